@@ -1,0 +1,142 @@
+"""LoRA and QLoRA fine-tuning, on train.py's loop.
+
+    python sft_lora.py config/sft_smollm.py --data=chats.jsonl --dry_run=True      # look at the labels first
+    python sft_lora.py config/sft_smollm.py --data=chats.jsonl
+
+- The loss is on every turn of the assistant, with its end-of-turn token, and on nothing else.
+- An update is batch_size examples, packed end to end with no padding. No example sees another.
+- The run ends with its best adapter in PEFT's format, and the test scores before and after.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+import configurator
+from model import require
+from prepare_data import SourceSettings
+from support import archs
+from support.adapter import write_adapter
+from support.batches import Examples
+from support.chat import Chat
+from support.conversations import Columns
+from support.errors import UserError, note, optional, run_script
+from support.examples import FineTuningData
+from support.hardware import World
+from support.job import Job, choose_model, open_init_from
+from support.lora import LoRA, add_lora, find_targets
+from support.parallel import like
+from support.run import Run
+from support.tokenizer import Tokenizer
+from train import LoopSettings, read_settings, train
+
+
+@dataclass
+class Settings(LoopSettings, SourceSettings):
+    lora_r: int = 16  # rank
+    lora_alpha: float = 32.0  # the update is scaled by alpha / r
+    lora_dropout: float = 0.05  # on the adapters' input
+    lora_targets: tuple[str, ...] = ("auto",)  # layers as PEFT names them, all-linear, or auto: by architecture
+    use_4bit: bool = False  # hold the blocks' frozen matrices in NF4
+    packing: bool = True  # false: a row for each example, padded
+    train_on: Literal["assistant", "all"] = "assistant"  # whose tokens are targets
+    dry_run: bool = False  # show some examples and the counts, and load no weights
+    test_fraction: float = 0.1  # the share that is held out for the test, unless the data brings its own splits
+    prompt_column: str | None = None  # with response_column, for data whose columns have other names
+    response_column: str | None = None  # the assistant's answer
+    seq_len: int | None = None  # longer examples are cut; none: the model's context, 1,024 for a published one
+    batch_size: int = 8  # examples in one update, over all ranks
+    micro_batch: int = 1  # the most rows of seq_len tokens on one device at a time
+    lr: float = 2e-4  # AdamW's peak learning rate
+    weight_decay: float = 0.0  # on the adapters
+    eval_interval: float = 100  # steps, or below 1 a share of the run; a new best is saved
+    save_interval: float = 100  # steps, or below 1 a share of the run
+
+    def __post_init__(self) -> None:
+        LoopSettings.__post_init__(self)
+        SourceSettings.__post_init__(self)
+        require(bool(self.init_from), "init_from is not set: name the model to fine-tune")
+        require(self.lora_r > 0 and self.lora_alpha > 0, "lora_r and lora_alpha must be positive")
+        require(0 <= self.lora_dropout < 1, f"lora_dropout={self.lora_dropout} must be at least 0 and below 1")
+        require(
+            0 <= self.test_fraction < 1 - self.val_fraction, "test_fraction and val_fraction leave nothing to train on"
+        )
+        require(
+            bool(self.prompt_column) == bool(self.response_column), "give prompt_column and response_column together"
+        )
+        require(not (self.text_column and self.prompt_column), "give text_column or prompt_column, not both")
+        require(not (self.use_4bit and self.parallel == "fsdp"), "use_4bit does not go with parallel=fsdp; use ddp")
+
+
+def load_examples(s: Settings, arguments: configurator.Arguments, tokenizer: Tokenizer, seq_len: int) -> FineTuningData:
+    columns = Columns(s.prompt_column, s.response_column, s.text_column)
+    readers = s.readers(s.open(columns.names()))
+    own = {
+        "val_fraction": "val" in readers,
+        "test_fraction": "test" in readers or ("val" in readers and not s.val_data),
+    }
+    arguments.refuse_inert({key: "data that brings its own splits" for key in own if own[key]})
+    shares = {
+        "val": 0 if own["val_fraction"] else s.val_fraction,
+        "test": 0 if own["test_fraction"] else s.test_fraction,
+    }
+    return FineTuningData(readers, Chat(tokenizer), columns, shares, s.seed, seq_len, s.train_on == "all")
+
+
+def finish(run: Run, score: Callable[..., dict[str, float]], test: Examples) -> dict[str, Any]:
+    """Score the test split with no adapter and with the best one, which is written out and left in the model."""
+    job, (step, best) = run.job, run.best()
+    assert job.lora and job.base
+    if run.world.rank == 0:
+        write_adapter(
+            run.folder / "adapter", best, job.lora, job.base.skeleton(), job.arch, job.base.origin, job.tokenizer
+        )
+    summary: dict[str, Any] = {"best_step": step}
+    for prefix, strength in (("base_test", 0), ("test", 1)):
+        with torch.no_grad():
+            for name, tensor in best.items():
+                p = job.model.get_parameter(name)
+                p.copy_(like(strength * tensor, p))
+        if test:
+            scores = score(test)
+            summary |= {f"{prefix}_{key}": scores[key] for key in ("loss", "perplexity", "accuracy")}
+    return summary
+
+
+def main(argv: list[str]) -> None:
+    arguments = configurator.Arguments(argv)
+    arguments.check(__doc__, [Settings])
+    s: Settings = read_settings(arguments, Settings, "sft_lora")
+    optional("safetensors", "fine-tuning")
+    world = None if s.dry_run else World.detect(s.device, s.dtype)
+    base = open_init_from(str(s.init_from), s.out_dir, s.overwrite)
+    if s.seq_len is None:
+        arguments.given.pop("seq_len", None)
+    arch, config, _ = choose_model(arguments, None, base)
+    with torch.device("meta"):
+        model = archs.classes(arch)[1](config)
+    lora = LoRA(s.lora_r, s.lora_alpha, s.lora_dropout, find_targets(model, arch, s.lora_targets), s.use_4bit)
+
+    data = load_examples(s, arguments, base.read_tokenizer(), config.seq_len)
+    if world is None:
+        for example in data.splits["train"][:3]:
+            print(data.show(example), end="\n" + "-" * 80 + "\n")
+        print(data.report(), json.dumps(data.counts()), sep="\n")
+        return
+    note(data.report())
+    for name in ("train", "val"):
+        if not data.splits[name]:
+            raise UserError(f"data={s.data} leaves no examples for the {name} split")
+
+    torch.manual_seed(s.seed)
+    add_lora(model, lora)
+    job = Job(arch, model, data.tokenizer, data.splits["train"], data.splits["val"], data.fingerprint(), {}, base, lora)
+    job.packing, job.finish = s.packing, lambda run, score: finish(run, score, data.splits["test"])
+    train(s, job, world)
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,106 @@
+"""Adapters in PEFT's format."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from model import LanguageModel
+from support import hf
+from support.errors import UserError, optional
+from support.files import read_json, whole, write_json
+from support.lora import LoRA, block_linears
+from support.tokenizer import Tokenizer
+
+CONFIG = "adapter_config.json"
+_OURS = "looplab.json"  # what PEFT's config has no place for
+_READ = {"r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision"}
+_NO_BEARING = {  # on the merged weights, given that the tensors themselves say which layers are adapted
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "lora_dropout"),
+    *(
+        "auto_mapping",
+        "inference_mode",
+        "megatron_core",
+        "peft_version",
+        "qalora_group_size",
+        "task_type",
+        "eva_config",
+    ),
+}
+_ALLOWED: dict[str, list[Any]] = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+}
+
+
+def _key(arch: str, name: str) -> str:
+    return f"base_model.model.{hf.their_name(arch, name)}"
+
+
+def write_adapter(
+    folder: Path,
+    tensors: dict[str, Tensor],
+    lora: LoRA,
+    model: LanguageModel,
+    arch: str,
+    base: dict[str, Any],
+    tokenizer: Tokenizer,
+) -> None:
+    """`model` is the base, without adapters."""
+    adapted = {hf.their_name(arch, name) for name in lora.modules}
+    endings = {name.rpartition(".")[2] for name in adapted}
+    implied = {
+        name for name in (hf.their_name(arch, n) for n in block_linears(model)) if name.rpartition(".")[2] in endings
+    }
+    exact = implied == adapted and arch != "deepseek"  # there, PEFT would take gate_proj to mean the experts' too
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base["name"],
+        "revision": base["revision"] if base["hub"] else None,
+        "r": lora.r,
+        "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+        "lora_dropout": lora.dropout,
+        "target_modules": sorted(endings if exact else adapted),
+        "fan_in_fan_out": arch == "gpt2",
+        "bias": "none",
+        "inference_mode": True,
+    }
+    with whole(folder) as scratch:
+        tokenizer.save(scratch)
+        write_json(scratch / CONFIG, config)
+        write_json(scratch / _OURS, {"base": base, "use_4bit": lora.use_4bit})
+        renamed = {_key(arch, name): tensor.clone() for name, tensor in tensors.items()}
+        optional("safetensors.torch", "an adapter").save_file(
+            renamed, scratch / "adapter_model.safetensors", {"format": "pt"}
+        )
+
+
+def base_of(folder: Path) -> dict[str, Any]:
+    if (folder / _OURS).exists():
+        return read_json(folder / _OURS)["base"]
+    config = read_json(folder / CONFIG)
+    if not config.get("base_model_name_or_path"):
+        raise UserError(f"{folder / CONFIG} does not name its base_model_name_or_path")
+    return {"name": config["base_model_name_or_path"], "revision": config.get("revision"), "hub": True}
+
+
+def read_adapter(folder: Path, model: LanguageModel, arch: str) -> tuple[dict[str, Tensor], LoRA]:
+    config = read_json(folder / CONFIG)
+    for key, value in config.items():
+        if value and key not in _READ | _NO_BEARING and value not in _ALLOWED.get(key, []):
+            raise UserError(f"{folder / CONFIG}: {key}={value!r} is not implemented")
+    files = [folder / "adapter_model.safetensors", folder / "adapter_model.bin"]
+    found = hf.read_file(next((path for path in files if path.exists()), files[0]))
+    modules = [
+        name for name in block_linears(model) if all(_key(arch, f"{name}.lora_{m}.weight") in found for m in "AB")
+    ]
+    names = [f"{name}.lora_{m}.weight" for name in modules for m in "AB"]
+    tensors = {name: found.pop(_key(arch, name))() for name in names}
+    if found:
+        raise UserError(f"the adapter in {folder} has tensors that are not implemented: {', '.join(sorted(found)[:4])}")
+    r, alpha = config.get("r", 8), config.get("lora_alpha", 8)
+    use_4bit = (folder / _OURS).exists() and read_json(folder / _OURS)["use_4bit"]
+    return tensors, LoRA(r, alpha * math.sqrt(r) if config.get("use_rslora") else alpha, 0.0, modules, use_4bit)

@@ -1,0 +1,111 @@
+"""One checkpoint: a folder that appears whole or not at all, and is the same under DDP, FSDP and compile.
+
+state.json      format, the model's config, progress, and a checksum of every other file
+model.pt        the tensors that train (all of them, unless there is a base model to refer to)
+optimizer.pt
+tokenizer/
+"""
+
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from support.errors import UserError, note
+from support.files import digest, read_json, whole, write_json
+from support.tokenizer import Tokenizer
+
+FORMAT = 1
+
+
+class Damaged(UserError):
+    pass
+
+
+def _checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def save(folder: Path, state: dict[str, Any], tensors: dict[str, dict[str, Tensor]], tokenizer: Tokenizer) -> None:
+    with whole(folder) as scratch:
+        tokenizer.save(scratch / "tokenizer")
+        for name, values in tensors.items():
+            with (scratch / f"{name}.pt").open("wb") as file:
+                try:
+                    torch.save(values, file)
+                except RuntimeError as error:  # torch hides the system's error behind one of its own
+                    raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        files = {p.relative_to(scratch).as_posix(): _checksum(p) for p in sorted(scratch.rglob("*")) if p.is_file()}
+        state = {"format": FORMAT} | state | {"files": files}
+        write_json(scratch / "state.json", state | {"checksum": digest(state)})
+
+
+def read_state(folder: Path, skip: str | None = None) -> dict[str, Any]:
+    """The state of a checkpoint whose files, but for `skip`, are as they were written."""
+    try:
+        state = read_json(folder / "state.json")
+    except (UserError, FileNotFoundError) as error:
+        raise Damaged(f"the checkpoint {folder} is damaged: {error}") from None
+    if state.get("format", FORMAT) != FORMAT:
+        raise UserError(f"the checkpoint {folder} has format {state['format']}; this version reads format {FORMAT}")
+    if state.pop("checksum", None) != digest(state):
+        raise Damaged(f"the checkpoint {folder} is damaged: state.json has changed")
+    for name, checksum in state["files"].items():
+        if name != skip and not ((folder / name).is_file() and _checksum(folder / name) == checksum):
+            raise Damaged(f"the checkpoint {folder} is damaged: {name} is missing or has changed")
+    return state
+
+
+def read_tensors(folder: Path, name: str) -> dict[str, Tensor]:
+    return read_pickled(folder / f"{name}.pt")
+
+
+def read_pickled(path: Path) -> dict[str, Tensor]:
+    """Tensors that torch.save wrote, through the CPU, mapped where the file allows it. Runs no code."""
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(f"{path} is damaged, or holds more than tensors ({type(error).__name__})") from None
+
+
+def folder_of(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step_{step:06d}"
+
+
+def steps_in(run: Path) -> list[int]:
+    names = (re.fullmatch(r"step_(\d+)", path.name) for path in (run / "checkpoints").glob("step_*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def latest(run: Path, skip: str | None = None) -> tuple[Path, dict[str, Any]] | None:
+    """The newest sound checkpoint and its state; None if the run has no checkpoints at all."""
+    steps = steps_in(run)
+    for step in reversed(steps):
+        try:
+            return folder_of(run, step), read_state(folder_of(run, step), skip)
+        except Damaged as error:
+            if step == steps[0]:
+                raise UserError(f"{error}, and there is no earlier one") from None
+            note(f"{error}; using the one before it")
+    return None
+
+
+def best(run: Path) -> tuple[Path, dict[str, Any]]:
+    """The checkpoint with the lowest validation loss, or the newest if none was evaluated. The run must have one."""
+    newest = latest(run, skip="optimizer.pt")
+    assert newest
+    folder = folder_of(run, newest[1]["progress"]["best_step"] or newest[1]["progress"]["step"])
+    try:
+        return folder, read_state(folder, skip="optimizer.pt")
+    except Damaged as error:
+        note(f"{error}; using {newest[0].name}, which is not the best")
+        return newest

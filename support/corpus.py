@@ -1,0 +1,146 @@
+"""From records to the documents of each split, and from documents to pieces that can be encoded independently."""
+
+import hashlib
+import heapq
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from support.errors import UserError
+from support.records import MAX_RECORD, Row, TextFile, as_text, plain
+from support.sources import Reader
+
+TEXT_COLUMNS = ("text", "content", "document", "body")
+_PIECE = 1 << 17  # characters
+_CUT = re.compile(r"[^\W_](?=[ \n\t\u3002\uff0c])")  # no tokenizer that we load joins a letter to one of these
+
+
+class Document(NamedTuple):
+    chunks: Callable[[], Iterable[str]]
+    length: int  # characters
+    key: int  # a hash of the text
+
+
+Documents = Callable[[Counter[str]], Iterator[Document]]  # reads a split from its start, counting what it skips
+
+
+def _document(chunks: Callable[[], Iterable[str]]) -> Document:
+    state, length, blank = hashlib.sha256(), 0, True
+    for chunk in chunks():
+        state.update(chunk.encode())
+        length, blank = length + len(chunk), blank and (not chunk or chunk.isspace())
+    return Document(chunks, 0 if blank else length, int.from_bytes(state.digest()[:8]))
+
+
+def _text(row: Row, columns: tuple[str, ...]) -> str:
+    if not (present := [name for name in columns if name in row.fields]) and row.fields:
+        raise UserError(f"{row.where}: no column '{columns[0]}' among {list(row.fields)}; name one with --text_column")
+    return next(filter(None, (as_text(row.fields[name], row.where, name) for name in present)), "")
+
+
+def text_columns(named: str | None) -> tuple[str, ...]:
+    return (plain(named),) if named else TEXT_COLUMNS
+
+
+def _are_lines(read: Reader, columns: tuple[str, ...]) -> bool:
+    """WikiText's rows are the lines of one text: each is empty or ends in its only newline, and many are empty."""
+    texts = [_text(r, columns) if isinstance(r, Row) else "file" for r in itertools.islice(read(), 100)]
+    lines = all(text.find("\n") == len(text) - 1 for text in texts)
+    return lines and len(texts) > texts.count("") >= max(len(texts) / 10, 2)
+
+
+def documents(read: Reader, columns: tuple[str, ...], min_chars: int, skipped: Counter[str]) -> Iterator[Document]:
+    if _are_lines(read, columns):
+        yield _document(lambda: (_text(row, columns) or "\n" for row in read() if isinstance(row, Row)))
+        return
+    for record in read():
+        try:
+            document = _document(record.chunks if isinstance(record, TextFile) else [_text(record, columns)].copy)
+        except UnicodeEncodeError:
+            skipped["with half of a surrogate pair"] += 1
+            continue
+        if document.length >= max(min_chars, 1):
+            yield document
+        else:
+            skipped["shorter than min_chars" if document.length else "empty"] += 1
+
+
+def _slice(document: Document, start: int, stop: int) -> Document:
+    def chunks() -> Iterator[str]:
+        at = 0
+        for chunk in document.chunks():
+            yield chunk[max(start - at, 0) : stop - at]
+            if (at := at + len(chunk)) >= stop:
+                return
+
+    return Document(chunks, stop - start, document.key)
+
+
+def _listed(chosen: list[Document], skipped: Counter[str]) -> Iterator[Document]:
+    return iter(chosen)
+
+
+def without(train: Documents, keys: set[int], skipped: Counter[str]) -> Iterator[Document]:
+    """The documents whose text is not in another split."""
+    for document in train(skipped):
+        if document.key in keys:
+            skipped["held out, or a copy of one that is"] += 1
+        else:
+            yield document
+
+
+def hold_out(corpus: Documents, fraction: float, most: int, horizon: float) -> tuple[Documents, Documents]:
+    """Split into (train, val), with `fraction` of the first `horizon` characters, and `most` at most, in val.
+
+    A single text gives its tail. Of several documents, whole ones are taken in the order of their hashes: that is a
+    random choice that needs no seed, and it sends copies of a text the same way.
+    """
+    lowest: list[tuple[int, Document]] = []  # a heap of the lowest hashes, as many as could be needed
+    keys: set[int] = set()
+    total = held = 0
+    first = shortest = None
+    several = False
+    for document in corpus(Counter()):
+        first, total = first or document, total + document.length
+        several = several or document.key != first.key
+        shortest = document if shortest is None or document.length < shortest.length else shortest
+        if document.length <= most and document.key not in keys:
+            keys.add(document.key)
+            heapq.heappush(lowest, (-document.key, document))
+            held += document.length
+            while held - lowest[0][1].length > most:
+                _, dropped = heapq.heappop(lowest)
+                held -= dropped.length
+                keys.remove(dropped.key)
+        if several and total >= min(horizon, most / fraction):
+            break
+    if first is None or shortest is None:
+        return corpus, partial(_listed, [])
+    quota = min(min(total if several else first.length, horizon) * fraction, most)
+    if not several:
+        cut = int(first.length - quota)
+        return partial(_listed, [_slice(first, 0, cut)]), partial(_listed, [_slice(first, cut, first.length)])
+    chosen = []
+    for _, document in sorted(lowest, reverse=True):
+        if document.length <= quota:
+            chosen.append(document)
+            quota -= document.length
+    chosen = chosen or [shortest]
+    return partial(without, corpus, {document.key for document in chosen}), partial(_listed, chosen)
+
+
+def pieces(document: Document) -> Iterator[str]:
+    """A document's text, cut only where encoding the parts gives the ids of encoding the whole."""
+    text, searched = "", _PIECE
+    for chunk in document.chunks():
+        text += chunk
+        while len(text) > searched and (cut := _CUT.search(text, searched)):
+            yield text[: cut.end()]
+            text, searched = text[cut.end() :], _PIECE
+        searched = max(searched, len(text) - 1)
+        if len(text) > MAX_RECORD:
+            raise UserError(f"over {MAX_RECORD:,} characters with no space or line end, from {text[:40]!r} on")
+    yield text

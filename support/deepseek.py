@@ -1,0 +1,99 @@
+"""DeepSeek-V2 and V3, from ultron.py's latent attention and experts. Here is only what those lack: routing within
+groups, interleaved rotary pairs, and YaRN (arXiv 2309.00071)."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from model import KV, Block, Positions, Transformer, TransformerConfig, derived, rotate
+from ultron import Experts, LatentAttention
+
+
+@dataclass
+class DeepSeekConfig(TransformerConfig):
+    q_latent_dim: int = derived(0)
+    kv_latent_dim: int = derived(512)
+    plain_dim: int = derived(128)  # channels of a query or key that are not rotated; head_dim are
+    value_dim: int = derived(128)
+    interleaved: bool = derived(True)
+    dense_layers: int = derived(0)
+    n_experts: int = derived(0)
+    n_shared_experts: int = derived(0)
+    n_experts_per_tok: int = derived(0)
+    expert_dim: int = derived(0)
+    sigmoid_routing: bool = derived(False)  # with a selection bias, as in V3; else softmax, as in V2
+    n_groups: int = derived(1)
+    groups_per_tok: int = derived(1)
+    normalize_routing: bool = derived(False)
+    routed_scale: float = derived(1.0)
+
+
+def _yarn_gains(yarn: dict[str, Any] | None) -> tuple[float, float]:
+    """What YaRN multiplies the rotated channels by, and the attention logits."""
+    if not yarn:
+        return 1.0, 1.0
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(yarn["factor"], 1))
+
+    rotated, everywhere = yarn.get("mscale"), yarn.get("mscale_all_dim") or 0
+    default = gain(rotated) / gain(everywhere) if rotated and everywhere else gain(1)
+    return yarn.get("attention_factor") or default, gain(everywhere) ** 2
+
+
+class _Attention(LatentAttention):
+    def __init__(self, config: DeepSeekConfig) -> None:
+        super().__init__(config, config.plain_dim, config.head_dim, config.value_dim)
+        self.interleaved = config.interleaved
+        self.rotated_gain, self.logit_gain = _yarn_gains(config.rope_scaling)
+
+    def rotate(self, x: Tensor, pos: Positions) -> Tensor:
+        x = torch.cat([x[..., ::2], x[..., 1::2]], dim=-1) if self.interleaved else x
+        return self.rotated_gain * rotate(x, pos)
+
+    def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
+        q, kv = super().project(x, pos)
+        return self.logit_gain * q, kv
+
+
+class _Experts(Experts):
+    def __init__(self, config: DeepSeekConfig) -> None:
+        super().__init__(config)
+        self.config = config
+        if not config.sigmoid_routing:
+            del self.selection_bias
+
+    def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        c = self.config
+        scores = logits.sigmoid() if c.sigmoid_routing else logits.softmax(-1)
+        groups = (scores + self.selection_bias if c.sigmoid_routing else scores).unflatten(1, (c.n_groups, -1))
+        merit = groups.topk(2 if c.sigmoid_routing else 1).values.sum(-1)  # (N, groups)
+        shut = torch.ones_like(merit, dtype=torch.bool).scatter(1, merit.topk(c.groups_per_tok).indices, False)
+        chosen = groups.masked_fill(shut[..., None], -math.inf).flatten(1).topk(self.k).indices
+        weights = scores.gather(1, chosen)
+        if c.normalize_routing:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return chosen, c.routed_scale * weights
+
+
+class DeepSeek(Transformer):
+    def make_block(self, index: int) -> Block:
+        routed = self.config.n_experts and index >= self.config.dense_layers
+        return Block(self.config, _Attention(self.config), _Experts(self.config) if routed else None)
+
+    def frequencies(self, device: torch.device) -> Tensor:
+        """Waves that turned often in the first context stay as they are; slow ones are stretched; a ramp between."""
+        D, theta, yarn = self.config.head_dim, self.config.rope_theta, self.config.rope_scaling
+        pair = torch.arange(D // 2, device=device).float()
+        frequency = 1 / theta ** (2 * pair / D)
+        if not yarn:
+            return frequency
+        waves = yarn["original_max_position_embeddings"] / (2 * math.pi)
+        fast, slow = (
+            D / 2 * math.log(waves / n, theta) for n in (yarn.get("beta_fast") or 32, yarn.get("beta_slow") or 1)
+        )
+        first, last = max(math.floor(fast), 0), min(math.ceil(slow), D - 1)
+        return torch.lerp(frequency, frequency / yarn["factor"], ((pair - first) / (last - first or 1e-3)).clamp(0, 1))

@@ -1,0 +1,136 @@
+"""Fine-tuning data: rows read, encoded, cut to length and split, with a count of all that was lost on the way."""
+
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from support.batches import Example, Examples
+from support.chat import Chat, Rejected
+from support.conversations import Columns, Conversation, read_row
+from support.errors import UserError
+from support.records import TextFile
+from support.sources import Reader
+
+
+class _Unusable(Exception):
+    """Why a row makes no example."""
+
+
+def _is_empty(message: dict[str, Any]) -> bool:
+    return not message["content"].strip() and "tool_calls" not in message
+
+
+class FineTuningData:
+    def __init__(
+        self,
+        readers: dict[str, Reader],
+        chat: Chat,
+        columns: Columns,
+        shares: dict[str, float],
+        seed: int,
+        seq_len: int,
+        train_all: bool,
+    ) -> None:
+        """`shares` says how much of the training rows to hold out for "val" and "test"."""
+        self._chat, self._columns, self._train_all, self._seq_len = chat, columns, train_all, seq_len
+        self.tokenizer = chat.tokenizer  # with the template as it is trained
+        self.rows = 0
+        self._dropped: dict[str, list[str]] = {}  # by reason, where each row was
+        self._remarks: Counter[str] = Counter()
+        keyed = {name: list(self._read(read, seed)) for name, read in readers.items()}
+
+        # Examples are held out in the order of a seeded hash of their tokens, so copies go the same way.
+        order = sorted({key for key, _, _ in keyed["train"]})
+        owner = {key: name for name in ("val", "test") for key, _, _ in keyed.get(name, [])}
+        free = (key for key in order if key not in owner)
+        made = {
+            key: name
+            for name, share in shares.items()
+            if share
+            for key in itertools.islice(free, max(round(share * len(order)), 1))
+        }
+        self.splits = {name: Examples() for name in ("train", "val", "test")}
+        for name, entries in keyed.items():
+            for key, where, example in entries:
+                if owner.get(key, name) != name:
+                    self._drop(f"also in the {owner[key]} split", where)
+                else:
+                    self.splits[made.get(key, name)].append(example)
+
+    def _drop(self, reason: str, where: str) -> None:
+        self._dropped.setdefault(reason, []).append(where)
+
+    def _read(self, read: Reader, seed: int) -> Iterator[tuple[bytes, str, Example]]:
+        for record in tqdm(read(), "encoding", unit="row", delay=2, mininterval=1):
+            self.rows += 1
+            where = str(record.path) if isinstance(record, TextFile) else record.where
+            content = "".join(record.chunks()) if isinstance(record, TextFile) else read_row(record, self._columns)
+            try:
+                example = self._encode(content)
+            except _Unusable as error:
+                self._drop(str(error), where)
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from None
+            else:
+                yield hashlib.sha256(f"{seed}:".encode() + example[0].tobytes()).digest()[:12], where, example
+
+    def _encode(self, content: Conversation | str) -> Example:
+        if isinstance(content, Conversation):
+            answers = [message for message in content.messages if message["role"] == "assistant"]
+            if not answers or any(map(_is_empty, answers)):
+                raise _Unusable("with no answer, or an empty one")
+            if any(_is_empty(message) for message in content.messages if message["role"] == "user"):
+                raise _Unusable("with an empty prompt")
+        elif not content.strip():
+            raise _Unusable("that are empty")
+        try:
+            json.dumps(content, ensure_ascii=False, default=str).encode()
+            ids, trained = self._chat.encode(content)
+        except UnicodeEncodeError:
+            raise _Unusable("with half of a surrogate pair") from None
+        except Rejected as error:
+            raise _Unusable(f"that the chat template can't render ({error})") from None
+        trained = trained | self._train_all
+        trained[:1] = False  # nothing predicts the first token
+        cut = self._seq_len + 1
+        if not trained[:cut].any():
+            raise _Unusable(f"with no target within seq_len={self._seq_len}")
+        self._remarks[f"examples cut to seq_len={self._seq_len}"] += len(ids) > cut
+        return ids[:cut].copy(), trained[:cut].copy()
+
+    def fingerprint(self) -> str:
+        state = hashlib.sha256()
+        for name, examples in self.splits.items():
+            for ids, trained in examples:
+                state.update(name.encode() + ids.tobytes() + trained.tobytes())
+        return state.hexdigest()[:16]
+
+    def counts(self) -> dict[str, int]:
+        examples = [example for split in self.splits.values() for example in split]
+        return {
+            "rows": self.rows,
+            "examples": len(examples),
+            "dropped": sum(map(len, self._dropped.values())),
+            "tokens": sum(len(ids) for ids, _ in examples),
+            "trained_tokens": sum(int(trained.sum()) for _, trained in examples),
+        }
+
+    def report(self) -> str:
+        lines = [f"{self.rows:,} rows: " + ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())]
+        if lengths := [len(ids) for split in self.splits.values() for ids, _ in split]:
+            lines.append(f"  tokens an example: {min(lengths)} to {max(lengths)}, median {np.median(lengths):.0f}")
+        lines += [f"  dropped {len(at):,} rows {reason}; the first is {at[0]}" for reason, at in self._dropped.items()]
+        lines += [f"  {count:,} {remark}" for remark, count in (self._remarks + self._chat.remarks).items()]
+        return "\n".join(lines)
+
+    def show(self, example: Example) -> str:
+        """The text, with the trained spans between ⟦ and ⟧."""
+        runs = itertools.groupby(zip(*(array.tolist() for array in example), strict=True), key=lambda pair: pair[1])
+        parts = [(trained, self._chat.tokenizer.decode([i for i, _ in pairs])) for trained, pairs in runs]
+        return "".join(f"⟦{text}⟧" if trained else text for trained, text in parts)

@@ -1,0 +1,90 @@
+"""Writing files so that they appear whole, and telling whether a file has changed."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from support.errors import UserError
+
+WHOLLY_HASHED = 64 << 20  # bytes; larger files are sampled
+
+
+def _flush(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """Remove a file or folder. A folder first loses its name, so that half of it never passes for all of it."""
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+    elif path.name.endswith(".partial"):
+        shutil.rmtree(path)
+    else:
+        remove(_partial(path))
+        shutil.rmtree(path.rename(_partial(path)))
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def whole(path: Path) -> Iterator[Path]:
+    """Yield a scratch name to write a file or a folder to. It becomes `path` once it is all on the disk."""
+    scratch = _partial(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove(scratch)
+    try:
+        yield scratch
+        for part in [*scratch.rglob("*"), scratch]:
+            _flush(part)
+        if path.is_dir():
+            path.rename(old := path.with_name(f".{path.name}.old.partial"))
+            scratch.rename(path)
+            remove(old)
+        else:
+            scratch.replace(path)
+        _flush(path.parent)
+    finally:
+        remove(scratch)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with whole(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold one JSON object")
+    return value
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    """A hash of a file's size and content: all of it up to 64 MiB, else 64 evenly spaced mebibytes."""
+    size = path.stat().st_size
+    starts = range(0, size, 1 << 20) if size <= WHOLLY_HASHED else [i * (size - (1 << 20)) // 63 for i in range(64)]
+    state = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        for start in starts:
+            file.seek(start)
+            state.update(file.read(1 << 20))
+    return state.hexdigest()[:16]

@@ -1,0 +1,50 @@
+"""GPT-2 and DialoGPT: learned positions, LayerNorm, one projection for q, k and v, and a GELU MLP."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from model import KV, Attention, Block, Positions, Transformer, TransformerConfig
+
+
+class _Attention(Attention):
+    def add_projections(self, config: Any) -> None:
+        self.c_attn = nn.Linear(config.dim, 3 * config.dim)
+        self.o_proj = nn.Linear(config.dim, config.dim)
+
+    def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
+        q, k, v = map(self.heads, self.c_attn(x).chunk(3, dim=-1))
+        return q, (k, v)
+
+
+class _MLP(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.c_fc = nn.Linear(config.dim, config.intermediate_dim)
+        self.c_proj = nn.Linear(config.intermediate_dim, config.dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.c_proj(F.gelu(self.c_fc(x), approximate="tanh"))
+
+
+class _LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float()).to(x.dtype)
+
+
+class GPT2(Transformer):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__(config)
+        self.wpe = nn.Embedding(config.max_positions, config.dim)
+        self.norm = _LayerNorm(config.dim, config.norm_eps)
+
+    def make_block(self, index: int) -> Block:
+        block = Block(self.config, _Attention(self.config), _MLP(self.config))
+        block.input_layernorm = _LayerNorm(self.config.dim, self.config.norm_eps)
+        block.post_attention_layernorm = _LayerNorm(self.config.dim, self.config.norm_eps)
+        return block
+
+    def embed(self, tokens: Tensor, index: Tensor, bounds: Tensor | None) -> tuple[Tensor, Positions]:
+        x, pos = super().embed(tokens, index, bounds)
+        return x + self.wpe(index), pos

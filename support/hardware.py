@@ -1,0 +1,165 @@
+"""The device, its precision and the other ranks."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from support.errors import UserError
+
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+
+# Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches counts.
+_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312}
+_PEAKS |= {"L40S": 362, "RTX 4090": 165, "RTX 3090": 71, "V100": 125, "Tesla T4": 65}
+
+
+def _unusable_gpu() -> bool:
+    """Whether the driver lists a GPU that the user has not hidden, though torch sees none."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+        return False
+    return "GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+
+
+def _pick_device(name: str, ranks: int) -> torch.device:
+    if name == "auto":
+        if not torch.cuda.is_available() and _unusable_gpu():
+            raise UserError(
+                f"device=auto: there is a GPU, but torch {torch.__version__} can't use it. Install a CUDA build of "
+                "torch that suits the driver, or pass --device=cpu"
+            )
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() and ranks == 1 else "cpu"
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda", "mps") or (index and (kind != "cuda" or not index.isdigit())):
+        raise UserError(f"device takes auto, cpu, mps, cuda or cuda:N, but got {name!r}")
+    if not getattr(torch, kind).is_available():
+        raise UserError(f"device={name}, but torch {torch.__version__} finds no such device here")
+    if ranks > 1 and (index or kind == "mps"):
+        raise UserError(f"device={name} is one device, but there are {ranks} ranks; use cuda or cpu")
+    if kind != "cuda":
+        return torch.device(kind)
+    device = torch.device("cuda", int(index or os.environ.get("LOCAL_RANK", "0")))
+    if device.index >= torch.cuda.device_count():
+        raise UserError(f"device: {device} is needed, but there are {torch.cuda.device_count()} GPUs")
+    torch.cuda.set_device(device)
+    torch.set_float32_matmul_precision("high")  # TF32
+    return device
+
+
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.float32
+
+
+@dataclass
+class World:
+    device: torch.device
+    dtype: torch.dtype  # of the products; trained weights are always float32
+    rank: int = 0
+    size: int = 1
+
+    @staticmethod
+    def detect(device: str = "auto", dtype: str = "auto") -> "World":
+        rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        chosen = _pick_device(device, size)
+        return World(chosen, _fastest_dtype(chosen) if dtype == "auto" else getattr(torch, dtype), rank, size)
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """Join the ranks that torchrun started. Beside NCCL runs gloo, so that hosts can talk while GPUs work."""
+        if "RANK" not in os.environ:
+            yield
+            return
+        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(hours=6)))  # a node may be preparing data
+        # torchrun's store outlives a restart, and would hand out the addresses of the ranks that died.
+        store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+        yield
+        self.any(False)
+        dist.destroy_process_group()
+
+    def autocast(self) -> torch.autocast:
+        on = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if on else None, enabled=on)
+
+    def sum(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Each tensor summed over the ranks, in one collective."""
+        if self.size == 1:
+            return values
+        flat = torch.cat([value.flatten() for value in values.values()])
+        dist.all_reduce(flat)
+        parts = flat.split([value.numel() for value in values.values()])
+        return {key: part.view_as(value) for (key, value), part in zip(values.items(), parts, strict=True)}
+
+    def any(self, flag: bool) -> bool:
+        """Whether the flag is set on some rank. Does not wait for a GPU."""
+        votes = torch.tensor(int(flag))
+        if self.size > 1:
+            dist.all_reduce(votes)
+        return bool(votes)
+
+    def share(self, value: Any) -> Any:
+        """The first rank's value, on every rank."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, device=torch.device("cpu"))
+        return box[0]
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def compiling_pays(self, flops: float) -> bool:
+        """Whether a compiler is there, and the run long enough to win back the time that it takes."""
+        if self.device.type == "cuda":
+            works = (
+                importlib.util.find_spec("triton")
+                and shutil.which("gcc")
+                and torch.cuda.get_device_capability()[0] >= 7
+            )
+            return bool(works) and flops / self.size > 1e16
+        return self.device.type == "cpu" and sys.platform == "linux" and bool(shutil.which("g++")) and flops > 1e14
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name() if self.device.type == "cuda" else self.device.type
+
+    @property
+    def peak_flops(self) -> float | None:
+        """Of all ranks together, where it is known."""
+        peak = next((peak for name, peak in _PEAKS.items() if name in self.name), None)
+        return peak * 1e12 * self.size if peak and self.dtype != torch.float32 else None
+
+    def peak_memory(self) -> float:
+        """Of this rank, in GB."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated() / 1e9
+        if self.device.type == "mps":
+            return torch.mps.driver_allocated_memory() / 1e9
+        if sys.platform == "win32":
+            return 0.0
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+
+
+@contextmanager
+def explain_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError) or any(w in str(error) for w in ("out of memory", "can't allocate memory")):
+            raise UserError(f"out of memory: {advice}. ({str(error)[:200]})") from None
+        raise

@@ -1,0 +1,95 @@
+"""Our models as lm-eval sees a language model. Imported only when tasks are asked for."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import lm_eval
+import torch
+from lm_eval.api.model import TemplateLM
+from lm_eval.tasks import TaskManager
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+from model import LanguageModel
+from support.batches import Layout
+from support.errors import UserError
+from support.generate import generate
+from support.tokenizer import Tokenizer
+
+
+class Harness(TemplateLM):
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, layout: Layout, n_loops: int) -> None:
+        super().__init__()
+        self._model, self._tokenizer, self._layout, self._n_loops = model, tokenizer, layout, n_loops
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._tokenizer.start()[0]
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        bos = [] if self._tokenizer.bos is None or add_special_tokens is False else [self._tokenizer.bos]
+        return bos + self._tokenizer.encode(string).tolist()
+
+    @torch.inference_mode()
+    def _loglikelihood_tokens(
+        self, requests: list[Any], disable_tqdm: bool = False, **_: Any
+    ) -> list[tuple[float, bool]]:
+        world, size, limit = self._layout.world, self._layout.micro_batch, self._layout.seq_len
+        rows = [(torch.tensor((context + ending)[-limit - 1 :]), len(ending)) for _, context, ending in requests]
+        if any(n > limit for _, n in rows):
+            raise UserError(f"a task has an answer of more tokens than the context of {limit}; raise seq_len")
+        order, scores = sorted(range(len(rows)), key=lambda i: -len(rows[i][0])), {}
+        for start in tqdm(range(0, len(order), size), "scoring", disable=disable_tqdm, delay=2):
+            batch = order[start : start + size]
+            inputs = pad_sequence([rows[i][0][:-1] for i in batch], batch_first=True).to(world.device)
+            first = min(len(rows[i][0]) - 1 - rows[i][1] for i in batch)  # no logits are needed before this position
+            with world.autocast():
+                logits = self._model.logits(inputs, self._n_loops, last=inputs.size(1) - first)[0]
+            for i, row in zip(batch, logits, strict=True):
+                ids, n = rows[i]
+                log_p, ending = row[: len(ids) - 1 - first][-n:].log_softmax(-1).cpu(), ids[-n:]
+                scores[i] = float(log_p.gather(1, ending[:, None]).sum()), torch.equal(log_p.argmax(-1), ending)
+        return [scores[i] for i in range(len(rows))]
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        totals = []
+        for request in requests:
+            windows = get_rolling_token_windows(
+                self.tok_encode(request.args[0]), self.eot_token_id, self._layout.seq_len, 1
+            )
+            parts = self._loglikelihood_tokens([(None, *make_disjoint_window(w)) for w in windows], disable_tqdm=True)
+            totals.append(sum(log_p for log_p, _ in parts))
+        return totals
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        with self._layout.world.autocast():
+            return [self._generate(*request.args) for request in tqdm(requests, disable=disable_tqdm, delay=2)]
+
+    def _generate(self, prompt: str, options: dict[str, Any]) -> str:
+        until = options.get("until") or []
+        until, ids, text = [until] if isinstance(until, str) else until, [], ""
+        tokens = torch.tensor([self.tok_encode(prompt) or [self.eot_token_id]], device=self._layout.world.device)
+        temperature = options.get("temperature", 1.0) if options.get("do_sample") else 0
+        drawing = temperature, options.get("top_k", 0), options.get("top_p", 1.0)
+        for (token,), _ in generate(
+            self._model, tokens, options.get("max_gen_toks", 256), *drawing, self._n_loops, self._tokenizer.vocab_size
+        ):
+            if token in self._tokenizer.stop_ids:
+                break
+            ids.append(token)
+            text = self._tokenizer.decode(ids)
+            if ends := [text.index(stop) for stop in until if stop and stop in text]:
+                return text[: min(ends)]
+        return text
+
+
+def run_tasks(
+    model: LanguageModel, tokenizer: Tokenizer, layout: Layout, n_loops: int, tasks: Sequence[str], limit: int | None
+) -> Any:
+    manager = TaskManager(include_defaults=not all(Path(task).is_file() for task in tasks))
+    if unknown := [task for task in tasks if task not in manager.all_tasks and not Path(task).is_file()]:
+        raise UserError(f"tasks: lm-eval has no task {unknown[0]}; `lm-eval ls tasks` lists them")
+    harness = Harness(model, tokenizer, layout, n_loops)
+    return lm_eval.simple_evaluate(harness, tasks=list(tasks), task_manager=manager, limit=limit, bootstrap_iters=1000)

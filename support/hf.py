@@ -1,0 +1,154 @@
+"""Hugging Face's weight files, to and from our tensors, one tensor at a time."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from model import LanguageModel
+from support import hub
+from support.checkpoint import read_pickled
+from support.errors import UserError, optional
+from support.files import read_json, write_json
+from support.parallel import Weights
+
+_RENAMED = {  # parts of our names, and theirs
+    "gpt2": {
+        "embed_tokens": "wte",
+        "layers": "h",
+        "input_layernorm": "ln_1",
+        "post_attention_layernorm": "ln_2",
+        "self_attn": "attn",
+        "o_proj": "c_proj",
+        "norm": "ln_f",
+    },
+    "deepseek": {
+        "router": "gate.weight",
+        "selection_bias": "gate.e_score_correction_bias",
+        **{f"{name}_weight": f"experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")},
+    },
+}
+_MLP = ("gate_proj", "up_proj", "down_proj")
+LORA_TARGETS = {  # where they are not simply the attention's projections
+    "gpt2": ("c_attn", "c_proj"),
+    "deepseek": ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", *_MLP),
+}
+_COMPUTED = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")  # buffers in older files
+_FILE_BYTES = 4 << 30
+
+
+def their_name(arch: str, name: str) -> str:
+    """A name of stacked experts has {} where the expert's number goes."""
+    name = ".".join(_RENAMED.get(arch, {}).get(part, part) for part in name.split("."))
+    return name if name.startswith("lm_head") else f"{'transformer' if arch == 'gpt2' else 'model'}.{name}"
+
+
+def _turned(arch: str, name: str, tensor: Tensor) -> Tensor:
+    """GPT-2 stores its blocks' matrices transposed."""
+    return tensor.T if arch == "gpt2" and name.startswith("layers.") and tensor.ndim == 2 else tensor
+
+
+def read_file(path: Path) -> Weights:
+    if not path.is_file():
+        raise UserError(f"{path} is missing")
+    if path.suffix != ".safetensors":
+        tensors = read_pickled(path)
+        return {key: partial(tensors.__getitem__, key) for key in tensors}
+    safetensors = optional("safetensors", "reading a published model")
+
+    def read(key: str) -> Tensor:
+        with safetensors.safe_open(path, "pt") as file:  # opened for each, or the map would hold a second copy
+            return file.get_tensor(key)
+
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {key: partial(read, key) for key in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged: {error}") from None
+
+
+def weight_files(name: str, revision: str | None) -> list[Path]:
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        folder = hub.fetch(name, [single, f"{single}.index.json"], revision)
+        if (folder / single).exists():
+            return [folder / single]
+        if (index := folder / f"{single}.index.json").exists():
+            parts = sorted({Path(part).name for part in read_json(index).get("weight_map", {}).values()})
+            return [hub.fetch(name, parts, revision) / part for part in parts[:1]] + [
+                folder / part for part in parts[1:]
+            ]
+    raise UserError(f"{name} has neither model.safetensors nor pytorch_model.bin")
+
+
+def read_weights(files: list[Path], arch: str, model: LanguageModel, name: str) -> Weights:
+    """The tensors of `model` under our names. Any that are missing or left over are refused."""
+    found = {key: read for path in files for key, read in read_file(path).items() if not _COMPUTED.fullmatch(key)}
+    prefix = their_name(arch, "")
+    found = {key if key.startswith((prefix, "lm_head")) else prefix + key: read for key, read in found.items()}
+    if head := found.pop("lm_head.decoder.weight", None):  # DialoGPT's spelling
+        found["lm_head.weight"] = head
+
+    def take(key: str) -> Callable[[], Tensor]:
+        if key not in found:
+            raise UserError(f"{name} lacks the tensor {key}")
+        return found.pop(key)
+
+    def single(ours: str, read: Callable[[], Tensor]) -> Tensor:
+        if (tensor := read()).element_size() < 2 or not tensor.is_floating_point():
+            raise UserError(f"{name}: {ours} is stored as {tensor.dtype}, which is not implemented")
+        return _turned(arch, ours, tensor)
+
+    def stacked(ours: str, reads: list[Callable[[], Tensor]]) -> Tensor:
+        return torch.stack([single(ours, read) for read in reads])
+
+    weights: Weights = {}
+    for ours, tensor in model.state_dict().items():
+        if "{}" in (theirs := their_name(arch, ours)):
+            weights[ours] = partial(stacked, ours, [take(theirs.format(i)) for i in range(len(tensor))])
+        else:
+            weights[ours] = partial(single, ours, take(theirs))
+    if "lm_head.weight" in found and torch.equal(found["lm_head.weight"](), weights["embed_tokens.weight"]()):
+        del found["lm_head.weight"]  # a tied head, stored twice
+    if (model.config.published or {}).get("num_nextn_predict_layers"):  # V3's extra layer only drafts tokens
+        found = {
+            key: read for key, read in found.items() if not key.startswith(f"model.layers.{model.config.n_layers}.")
+        }
+    if found:
+        raise UserError(f"{name} has tensors that are not implemented: {', '.join(sorted(found)[:4])}")
+    return weights
+
+
+def write_weights(folder: Path, arch: str, weights: Weights, dtype: torch.dtype) -> None:
+    """As safetensors, in files of a few GB, so that the model is never whole in memory."""
+    save_file = optional("safetensors.torch", "export").save_file
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for ours, read in weights.items():
+            theirs, tensor = their_name(arch, ours), _turned(arch, ours, read())
+            tensor = tensor if ours.endswith("selection_bias") else tensor.to(dtype)
+            for i, part in enumerate(tensor if "{}" in theirs else [tensor]):
+                yield theirs.format(i), part.clone(memory_format=torch.contiguous_format)
+
+    files: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        save_file(held, folder / str(len(files)), metadata={"format": "pt"})
+        files.append(list(held))
+        held.clear()
+
+    for key, tensor in tensors():
+        if held and sum(t.nbytes for t in held.values()) + tensor.nbytes > _FILE_BYTES:
+            flush()
+        held[key], total = tensor, total + tensor.nbytes
+    flush()
+    names = [f"model-{i + 1:05d}-of-{len(files):05d}.safetensors" for i in range(len(files))]
+    for i, file_name in enumerate(names):
+        (folder / str(i)).rename(folder / (file_name if len(files) > 1 else "model.safetensors"))
+    if len(files) > 1:
+        index = {key: file_name for file_name, keys in zip(names, files, strict=True) for key in keys}
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": index})

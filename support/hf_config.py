@@ -1,0 +1,181 @@
+"""Hugging Face's config.json, to and from our configs. A setting that we don't implement is refused by name."""
+
+import re
+from typing import Any
+
+from model import Transformer
+from support import archs
+from support.errors import UserError
+
+_FAMILIES = {  # model_type: its class in transformers
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+    "deepseek_v2": "DeepseekV2ForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+}
+_SHAPE = {  # ours: theirs
+    "vocab_size": "vocab_size",
+    "dim": "hidden_size",
+    "intermediate_dim": "intermediate_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+}
+_ROPE = {  # the kinds of scaling: what they must say, and what they may
+    "default": ("", ""),
+    "llama3": ("factor low_freq_factor high_freq_factor original_max_position_embeddings", ""),
+    "yarn": ("factor original_max_position_embeddings", "beta_fast beta_slow mscale mscale_all_dim attention_factor"),
+}
+_NO_BEARING = re.compile(  # on the logits: provenance, generation defaults, other heads, training and memory options
+    r"_.*|.*_token_id|.*version|unsloth.*|transformers\..*|(torch_)?dtype|architectures|auto_map|.*_class|is_llama_config"
+    r"|initializer_range|use_cache|pretraining_tp|ep_size|gradient_checkpointing|.*_pdrop|attention_dropout|summary_.*"
+    r"|task_specific_params|id2label|label2id|num_labels|return_dict|output_.*|chunk_size_feed_forward|n_ctx|use_bfloat16"
+    r"|do_sample|temperature|top_[kp]|typical_p|m(ax|in)_length|num_beam.*|num_return_sequences|.*_penalty|early_stopping"
+    r"|reorder_and_upcast_attn|max_window_layers|.*aux.*|num_nextn_predict_layers|num_mtp_layers|qk_head_dim"
+)
+
+
+class _Reader:
+    """Hands out settings, and remembers which of them nobody asked for."""
+
+    def __init__(self, raw: dict[str, Any]) -> None:
+        self.left = dict(raw)
+
+    def __call__(self, key: str, *default: Any) -> Any:
+        if key not in self.left and not default:
+            raise ValueError(f"{key} is missing")
+        return self.left.pop(key, *default)
+
+    def only(self, key: str, *allowed: Any) -> Any:
+        if (value := self(key, allowed[0])) not in allowed:
+            raise ValueError(f"{key}={value!r} is not implemented")
+        return value
+
+
+def _rope(read: _Reader, scaled: str) -> dict[str, Any]:
+    rope = {
+        key: value
+        for key, value in ((read("rope_scaling", 0) or {}) | (read("rope_parameters", 0) or {})).items()
+        if value is not None
+    }
+    theta, kind = (
+        rope.pop("rope_theta", read("rope_theta", 10000.0)),
+        rope.pop("rope_type", rope.pop("type", "default")),
+    )
+    if kind not in ("default", scaled):
+        raise ValueError(f"rope_scaling of type {kind!r} is not implemented")
+    if rope.pop("partial_rotary_factor", read("partial_rotary_factor", 1)) != 1:
+        raise ValueError("partial_rotary_factor is not implemented")
+    needed, allowed = (set(keys.split()) for keys in _ROPE[kind])
+    if odd := (set(rope) ^ needed) - allowed:
+        raise ValueError(f"rope_scaling: {', '.join(sorted(odd))} is missing or not implemented")
+    return {"rope_theta": float(theta), "rope_scaling": rope or None}
+
+
+def _llama_like(read: _Reader, family: str) -> dict[str, Any]:
+    read.only("hidden_act", "silu", "swish")
+    values = {ours: read(theirs) for ours, theirs in _SHAPE.items()}
+    read.only("layer_types", None, ["full_attention"] * values["n_layers"])
+    window = read("sliding_window", 4096)  # Qwen's counts only with use_sliding_window, which is refused as unread
+    return values | {
+        "n_kv_heads": read("num_key_value_heads", 0) or 0,
+        "head_dim": read("head_dim", 128 if family == "qwen3" else 0) or 0,
+        "norm_eps": read("rms_norm_eps", 1e-6),
+        "tie_embeddings": read("tie_word_embeddings", False),
+        "max_positions": read("max_position_embeddings", 2048),
+        "sliding_window": (window or 0) if family == "mistral" else 0,
+        "qkv_bias": family == "qwen2",
+        "qk_norm": family == "qwen3",
+        **_rope(read, "yarn" if family.startswith("deepseek") else "llama3"),
+    }
+
+
+def _gpt2(read: _Reader) -> dict[str, Any]:
+    read.only("activation_function", "gelu_new", "gelu_pytorch_tanh")
+    read.only("scale_attn_weights", True)
+    dim = read("n_embd")
+    return {
+        "vocab_size": read("vocab_size"),
+        "dim": dim,
+        "intermediate_dim": read("n_inner", None) or 4 * dim,
+        "n_layers": read("n_layer"),
+        "n_heads": read("n_head"),
+        "norm_eps": read("layer_norm_epsilon", 1e-5),
+        "tie_embeddings": read("tie_word_embeddings", True),
+        "max_positions": read("n_positions", 1024),
+        "qk_norm": False,
+    }
+
+
+def _deepseek(read: _Reader, v3: bool) -> dict[str, Any]:
+    read.only("moe_layer_freq", 1)
+    read.only("scoring_func", "sigmoid" if v3 else "softmax")
+    grouped = read.only("topk_method", *(["noaux_tc"] if v3 else ["greedy", "group_limited_greedy"])) != "greedy"
+    groups, groups_per_tok = read("n_group", 8), read("topk_group", 4)
+    return {
+        "q_latent_dim": read("q_lora_rank") or 0,
+        "kv_latent_dim": read("kv_lora_rank"),
+        "head_dim": read("qk_rope_head_dim"),
+        "plain_dim": read("qk_nope_head_dim"),
+        "value_dim": read("v_head_dim"),
+        "interleaved": read("rope_interleave", True),
+        "dense_layers": read("first_k_dense_replace"),
+        "n_experts": read("n_routed_experts") or 0,
+        "n_shared_experts": read("n_shared_experts") or 0,
+        "n_experts_per_tok": read("num_experts_per_tok"),
+        "expert_dim": read("moe_intermediate_size"),
+        "sigmoid_routing": v3,
+        "n_groups": groups if grouped else 1,
+        "groups_per_tok": groups_per_tok if grouped else 1,
+        "normalize_routing": read("norm_topk_prob", True) if v3 else read.only("norm_topk_prob", False),
+        "routed_scale": read("routed_scaling_factor"),
+    }
+
+
+def from_hf(raw: dict[str, Any], name: str) -> tuple[str, Any]:
+    """Our `arch` and config for a published model."""
+    read = _Reader(raw)
+    by_class = [family for family, cls in _FAMILIES.items() if cls in (raw.get("architectures") or [])]
+    family = read("model_type", None) or next(iter(by_class), "gpt2" if "n_embd" in raw else None)
+    try:
+        if family not in _FAMILIES:
+            raise ValueError(f"model_type={family!r} is not implemented; there are {', '.join(_FAMILIES)}")
+        if scheme := raw.get("quantization_config"):
+            raise ValueError(
+                f"quantization_config ({scheme.get('quant_method')}) is not implemented; use 16-bit weights"
+            )
+        arch, values = ("gpt2", _gpt2(read)) if family == "gpt2" else ("transformer", _llama_like(read, family))
+        if family.startswith("deepseek"):
+            arch, values = "deepseek", values | _deepseek(read, v3=family.endswith("3"))
+        if unread := [
+            f"{key}={value!r}" for key, value in read.left.items() if value and not _NO_BEARING.fullmatch(key)
+        ]:
+            raise ValueError(f"{', '.join(unread)} is not implemented")
+        published = raw | {"model_type": family, "architectures": [_FAMILIES[family]]}
+        return arch, archs.classes(arch)[0](**values, seq_len=min(values["max_positions"], 1024), published=published)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"{name}, config.json: {error}") from None
+
+
+def to_hf(arch: str, config: Any) -> dict[str, Any]:
+    """The config.json under which transformers computes what this model does."""
+    if config.n_loops > 1 or not issubclass(archs.classes(arch)[1], Transformer):
+        raise UserError(
+            f"this {arch} model has no Hugging Face form that loads without custom code; share its run folder"
+        )
+    if config.published:
+        return {key: value for key, value in config.published.items() if key not in ("auto_map", "torch_dtype")}
+    family = "qwen3" if config.qk_norm else "llama"
+    return {theirs: getattr(config, ours) for ours, theirs in _SHAPE.items()} | {
+        "model_type": family,
+        "architectures": [_FAMILIES[family]],
+        "num_key_value_heads": config.n_kv_heads,
+        "head_dim": config.head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": config.norm_eps,
+        "rope_theta": config.rope_theta,
+        "tie_word_embeddings": config.tie_embeddings,
+        "max_position_embeddings": config.seq_len,
+    }

@@ -1,0 +1,141 @@
+"""Opening a model from any kind of place: a run, a checkpoint, an adapter, a Hugging Face folder or a Hub id."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from model import LanguageModel
+from support import adapter, archs, checkpoint, hf, hub
+from support.errors import UserError
+from support.files import digest, file_digest, read_json
+from support.hardware import World
+from support.hf_config import from_hf
+from support.lora import LoRA, merge
+from support.parallel import Weights, place
+from support.tokenizer import Tokenizer, read_tokenizer
+
+
+@dataclass
+class Stored:
+    """A model whose weights have not been read, nor even downloaded. A fine-tune's come with its adapter merged."""
+
+    arch: str
+    config: Any
+    read_tokenizer: Callable[[], Tokenizer]
+    weights: Callable[[], Weights]
+    origin: dict[str, Any]  # `name`, `revision` and `hub`: how a fine-tune finds this very model again
+    run: Path | None = None
+    data: str | None = None  # the fingerprint of that run's data
+
+    def check_depths(self, depths: Iterable[int]) -> None:
+        for n_loops in depths:
+            try:
+                self.skeleton().check_depth(n_loops)
+            except ValueError as error:
+                raise UserError(str(error)) from None
+
+    def skeleton(self) -> LanguageModel:
+        with torch.device("meta"):
+            return archs.classes(self.arch)[1](self.config)
+
+    def load(self, world: World) -> LanguageModel:
+        """Ready for inference."""
+        model = self.skeleton().requires_grad_(False).eval()
+        place(model, self.weights(), world)
+        return model
+
+
+def lazy(tensors: dict[str, torch.Tensor]) -> Weights:
+    return {name: partial(tensors.__getitem__, name) for name in tensors}
+
+
+def _local(folder: Path, revision: str) -> dict[str, Any]:
+    return {"name": str(folder.resolve()), "revision": revision, "hub": False}
+
+
+def open_base(origin: dict[str, Any], beside: Path) -> Stored:
+    """The model that a fine-tune started from. A local one may have been moved together with the fine-tune."""
+    if origin["hub"]:
+        return open_model(origin["name"], origin["revision"])
+    path = Path(origin["name"])
+    tails = [Path(*path.parts[-n:]) for n in (1, 2, 3)]
+    for folder in [path, *(parent / tail for parent in beside.resolve().parents[:3] for tail in tails)]:
+        with suppress(UserError):
+            other = folder.is_dir() and not beside.resolve().is_relative_to(folder)
+            if other and (base := open_model(str(folder))).origin["revision"] == origin["revision"]:
+                return base
+    raise UserError(f"{beside} holds only what was trained on top of {path}, which is gone or has changed")
+
+
+def _checkpoint(folder: Path, state: dict[str, Any]) -> Stored:
+    if state["arch"] not in archs.ARCHS | archs.PUBLISHED_ONLY:
+        raise UserError(f"{folder} holds a model of arch={state['arch']}, which this checkout does not have")
+    schema = archs.classes(state["arch"])[0]
+    if unknown := set(state["model"]) - {field.name for field in dataclasses.fields(schema)}:
+        raise UserError(f"{folder} has the keys {', '.join(sorted(unknown))}, which this version does not know")
+
+    def weights() -> Weights:
+        tensors = checkpoint.read_tensors(folder, "model")
+        base = open_base(state["base"], folder).weights() if state["base"] else {}
+        return merge(stored.skeleton(), base, tensors, LoRA(**state["lora"])) if state["lora"] else base | lazy(tensors)
+
+    origin = _local(folder, digest(state["files"]["model.pt"]))
+    run = folder.parents[1] if folder.resolve().parent.name == "checkpoints" else None
+    config, tokenizer = schema(**state["model"]), partial(read_tokenizer, folder / "tokenizer")
+    stored = Stored(state["arch"], config, tokenizer, weights, origin, run, state["experiment"]["data"])
+    return stored
+
+
+def _run(folder: Path) -> Stored:
+    if not (found := checkpoint.latest(folder, skip="optimizer.pt")):
+        raise UserError(f"the run in {folder} has no checkpoint yet")
+    return _checkpoint(*(checkpoint.best(folder) if found[1]["lora"] else found))
+
+
+def _adapter(folder: Path, name: str, revision: str | None) -> Stored:
+    base = open_base(adapter.base_of(folder), folder)
+
+    def weights() -> Weights:
+        hub.fetch(name, ["adapter_model.*"], revision)
+        return merge(base.skeleton(), base.weights(), *adapter.read_adapter(folder, base.skeleton(), base.arch))
+
+    own = (folder / "tokenizer.json").exists()
+    origin = _origin(folder, name, "adapter_*")
+    return Stored(
+        base.arch, base.config, partial(read_tokenizer, folder) if own else base.read_tokenizer, weights, origin
+    )
+
+
+def _origin(folder: Path, name: str, files: str) -> dict[str, Any]:
+    if not Path(name).expanduser().is_dir():
+        return {"name": name, "revision": folder.name, "hub": True}  # the cache names a snapshot by its commit
+    return _local(folder, digest([file_digest(path) for path in sorted(folder.glob(files))[:2] if path.is_file()]))
+
+
+def open_model(name: str, revision: str | None = None) -> Stored:
+    folder = hub.fetch(name, hub.SMALL_FILES, revision)
+    on_hub = not Path(name).expanduser().is_dir()
+    revision = folder.name if on_hub else None
+    if (folder / "state.json").exists():
+        return _checkpoint(folder.resolve(), checkpoint.read_state(folder, skip="optimizer.pt"))
+    if (folder / adapter.CONFIG).exists():
+        return _adapter(folder, name, revision)
+    if not (folder / "config.json").exists():
+        raise UserError(f"{name} is no run, checkpoint, adapter or Hugging Face model: it has no config.json")
+    raw = read_json(folder / "config.json")
+    if "out_dir" in raw:
+        stored = _run(hub.fetch(name, ["checkpoints/*"], revision))
+        return dataclasses.replace(stored, origin=_origin(folder, name, "")) if on_hub else stored
+    arch, config = from_hf(raw, name)
+
+    def weights() -> Weights:
+        return hf.read_weights(hf.weight_files(name, revision), arch, stored.skeleton(), name)
+
+    stored = Stored(arch, config, partial(read_tokenizer, folder, name), weights, _origin(folder, name, "*model*"))
+    return stored

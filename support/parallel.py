@@ -1,0 +1,88 @@
+"""Putting a model on its devices: loading block by block, DDP or FSDP, compilation."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from model import LanguageModel
+from support.errors import UserError
+from support.hardware import World
+from support.nf4 import NF4Linear
+
+Weights = dict[str, Callable[[], Tensor]]  # each tensor is read when it is asked for
+
+
+def _fill(module: nn.Module, prefix: str, weights: Mapping[str, Callable[[], Tensor]], world: World) -> None:
+    """Give a module its own tensors. Frozen matrices take the dtype of the products; all else is float32."""
+    for name, old in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+        key = f"{prefix}.{name}".lstrip(".").replace(
+            ".base_layer.", "."
+        )  # LoRA wraps layers, but they keep their names
+        value = weights[key]() if key in weights else old.detach()
+        if value.is_meta or value.shape != old.shape:
+            found = "is missing" if value.is_meta else f"has shape {tuple(value.shape)}, not {tuple(old.shape)}"
+            raise UserError(f"the tensor {key} {found}")
+        if isinstance(module, NF4Linear) and name == "weight":
+            module.quantize(value.to(world.device))
+            continue
+        dtype = world.dtype if name.endswith("weight") and old.ndim > 1 and not old.requires_grad else torch.float32
+        value = value.to(world.device, dtype, copy=key in weights, memory_format=torch.contiguous_format)
+        setattr(module, name, nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value)
+
+
+def place(model: LanguageModel, weights: Weights, world: World, shard: bool = False) -> None:
+    """Load the weights, one tensor at a time. With `shard`, each block is split before the next one is read."""
+    names = {module: name for name, module in model.named_modules()}
+    for unit in [*model.shardable(), model]:
+        for module in list(unit.modules()):
+            if module in names:
+                _fill(module, names.pop(module), weights, world)
+        if shard:
+            from torch.distributed.fsdp import fully_shard
+
+            fully_shard(unit, mesh=dist.init_device_mesh(world.device.type, (world.size,)))
+
+
+def compile_blocks(model: LanguageModel) -> None:
+    """Blocks of one kind share their code. A size that has changed once is dynamic from then on, so this settles."""
+    settings: Any = torch._dynamo.config
+    settings.recompile_limit = 64  # counted over all kinds of block, since they are one function
+    settings.optimize_ddp = False  # the graphs are small already, so the all-reduce overlaps as it is
+    for module in model.compilable():
+        module.compile()
+
+
+def replicate(model: LanguageModel, world: World, sharded: bool) -> nn.Module:
+    """The module to call in training, whose backward pass averages gradients over the ranks."""
+    if sharded or not dist.is_initialized():
+        return model
+    return DistributedDataParallel(model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
+
+
+def reducing(module: nn.Module, now: bool) -> AbstractContextManager[Any]:
+    """DDP reduces only an update's last micro-batch. FSDP reduces each, so that gradients stay sharded."""
+    return module.no_sync() if isinstance(module, DistributedDataParallel) and not now else nullcontext()
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a tensor that FSDP may have sharded."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def gathered(tensor: Any) -> Tensor:
+    """All of such a tensor. Every rank must ask."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def like(whole: Tensor, model_tensor: Any) -> Tensor:
+    """A whole tensor on the device of another, and sharded as that is."""
+    if not hasattr(model_tensor, "placements"):
+        return whole.to(model_tensor.device)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, model_tensor.device_mesh, model_tensor.placements, src_data_rank=None)

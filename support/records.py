@@ -1,0 +1,255 @@
+"""The one reader of users' files: text, JSON and JSON lines, CSV, TSV and Parquet, gzipped or not.
+
+An ordinary file reads like its clean twin, however it was saved. An ambiguous or broken one is refused with the file,
+the line and the cause. Nothing is read whole, so memory does not grow with the file.
+"""
+
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from support.errors import UserError
+
+MAX_RECORD = 64 << 20  # characters in one row, or in one stretch of text with no place to cut it
+_CHUNK = 1 << 18
+_FORMATS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_NOT_TEXT = (b"PK\x03\x04", b"%PDF-", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9", b"\xff\xd8\xff", b"\x89PNG", b"{\\rtf")
+_BLANK = re.compile(r"[\s\ufeff\x1a]*")  # files that were joined keep their byte-order marks
+
+
+class Row(NamedTuple):
+    where: str  # file and line, for messages
+    fields: dict[str, Any]  # under their plain names
+
+
+class TextFile(NamedTuple):
+    path: Path
+    encoding: str | None
+
+    def chunks(self) -> Iterator[str]:
+        """The text in pieces, with every kind of line end as \\n."""
+        line, encoding = 1, self.encoding
+        try:
+            with _open(self.path) as file:
+                data = file.read(_CHUNK)
+                if (encoding := _sniff(data, self.encoding)) is None:
+                    raise UserError(f"{self.path} is not text; the formats are text, JSON(L), CSV, TSV and Parquet")
+                decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+                while True:
+                    text = decoder.decode(data, final=not data)
+                    if "\0" in text:
+                        line += text.count("\n", 0, text.index("\0"))
+                        raise UserError(f"{self.path}, line {line}: a NUL byte, so this is damaged or is not text")
+                    if text:
+                        yield text
+                    if not data:
+                        return
+                    line, data = line + text.count("\n"), file.read(_CHUNK)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise UserError(
+                f"{self.path}, line {line}: byte {error.object[error.start]:#04x} is not {encoding}; if the file is in "
+                "another encoding, name it, as in --encoding=cp1252"
+            ) from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"{self.path}, line {line}: damaged gzip file ({error})") from None
+
+
+Record = Row | TextFile
+
+
+def _open(path: Path) -> IO[bytes]:
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if zipped else path.open("rb")  # type: ignore[return-value]
+
+
+def _sniff(head: bytes, named: str | None) -> str | None:
+    """A file's encoding, or None if it is not text. What the file itself shows comes before what the user named."""
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    if head.startswith(_NOT_TEXT):
+        return None
+    if b"\0" in head[:4096]:  # UTF-16 with no mark has zeros at every other byte
+        even, odd = (head[start:4096:2].count(0) / max(len(head[start:4096:2]), 1) for start in (0, 1))
+        wide = "utf-16-le" if odd > 0.5 > 10 * even else "utf-16-be" if even > 0.5 > 10 * odd else None
+        return wide or (named if named and "\0".encode(named).count(0) > 1 else None)
+    try:  # in a mixed folder, a legacy encoding would garble the UTF-8 files without any error
+        return (named or "utf-8") if codecs.getincrementaldecoder("utf-8")().decode(head).isascii() else "utf-8"
+    except UnicodeDecodeError:
+        return named or "utf-8"
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_readable(path: Path, encoding: str | None) -> bool:
+    """Whether a file that was met in a folder has one of our formats."""
+    if _suffix(path) in (*_FORMATS, ".txt") or path.suffix.lower() == ".gz":
+        return True
+    with path.open("rb") as file:
+        return _sniff(file.read(4096), encoding) is not None
+
+
+def plain(name: Any) -> str:
+    """A column's name, whatever its case and the spaces around it."""
+    return " ".join(str(name).replace("\ufeff", "").split()).lower()
+
+
+def make_row(where: str, value: Any) -> Row:
+    if value is None or isinstance(value, str):
+        return Row(where, {"text": value})
+    if not isinstance(value, dict):
+        raise UserError(f"{where}: a row should be an object or a string, not {json.dumps(value)[:40]}")
+    fields = {plain(name): field for name, field in value.items()}
+    if len(fields) < len(value):
+        raise UserError(f"{where}: two of the columns {list(value)} differ only in case or spacing")
+    return Row(where, fields)
+
+
+def as_text(value: Any, where: str, column: str) -> str:
+    """A field that should be text: a number is spelled out, and null is empty."""
+    if isinstance(value, str):
+        return value
+    if value is None or value != value:
+        return ""
+    if isinstance(value, bool | int | float):
+        return json.dumps(value)
+    raise UserError(f"{where}: '{column}' should be text, but is {type(value).__name__}: {str(value)[:60]}")
+
+
+def _no_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(value := dict(pairs)) < len(pairs):
+        raise ValueError(f"an object has the same key twice, among {[key for key, _ in pairs]}")
+    return value
+
+
+def _json_rows(file: TextFile, columns: Collection[str]) -> Iterator[Row]:
+    """Values one after another, at the top level or inside top-level arrays: JSON and JSON lines alike."""
+    chunks, decode = file.chunks(), json.JSONDecoder(object_pairs_hook=_no_twins).raw_decode
+    text, at, line, in_array, ended = "", 0, 1, False, False
+    while True:
+        start = _BLANK.match(text, at).end()  # type: ignore[union-attr]
+        line, at = line + text.count("\n", at, start), start
+        where, char = f"{file.path}, line {line}", text[at : at + 1]
+        if char and char in (",]" if in_array else ",["):
+            in_array, at = in_array ^ (char != ","), at + 1
+            continue
+        try:
+            value, end = decode(text, at)
+        except json.JSONDecodeError as error:
+            cut_off = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
+            if ended and not char and not in_array:
+                return
+            if ended or not cut_off:
+                cause = error.msg.removesuffix(" at") if char else "the array is never closed"
+                raise UserError(f"{where}: broken JSON in the row that starts here ({cause})") from None
+            if len(text) - at > MAX_RECORD:
+                raise UserError(f"{where}: a row of over {MAX_RECORD:,} characters") from None
+            more = "".join(itertools.islice(chunks, 1 + (len(text) - at) // _CHUNK))
+            text, at, ended = text[at:] + more, 0, not more
+            continue
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{where}: {'nested too deeply' if isinstance(error, RecursionError) else error}") from None
+        row = make_row(where, value)
+        lists = [field for field in row.fields.values() if isinstance(field, list)]
+        if not in_array and len(lists) == 1 and not any(name in row.fields for name in columns):  # {"data": [...]}
+            yield from (make_row(f"{where}, item {i + 1}", item) for i, item in enumerate(lists[0]))
+        else:
+            yield row
+        line, at = line + text.count("\n", at, end), end
+
+
+def _lines(file: TextFile) -> Iterator[str]:
+    rest = ""
+    for chunk in file.chunks():
+        *lines, rest = (rest + chunk).split("\n")
+        yield from (line + "\n" for line in lines)
+        if len(rest) > MAX_RECORD:
+            raise UserError(f"{file.path}: a line of over {MAX_RECORD:,} characters")
+    yield rest.rstrip("\x1a")
+
+
+def _csv_rows(file: TextFile, columns: Collection[str]) -> Iterator[Row]:
+    """The header is the line near the top, and the delimiter the one, that show most of the `columns` we look for."""
+    csv.field_size_limit(MAX_RECORD)
+    head = list(itertools.islice(_lines(file), 30))
+    delimiters = "\t,;|" if _suffix(file.path) == ".tsv" else ",;\t|"
+    tries = [
+        (
+            i,
+            delimiter,
+            [plain(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])],
+        )
+        for i, line in enumerate(head)
+        for delimiter in delimiters
+    ]
+    top, delimiter, header = max(tries, key=lambda t: (len(set(t[2]) & set(columns)), len(t[2]) > 1))
+    if not any(name in columns for name in header):
+        if not any(line.strip() for line in head):
+            return
+        raise UserError(
+            f"{file.path}, line 1: no header with any of the columns {', '.join(sorted(columns))}; the file starts "
+            f"with {head[0].strip()[:120]!r}. The keys that end in _column name others"
+        )
+    if any(header.count(name) > 1 for name in columns):
+        raise UserError(f"{file.path}, line {top + 1}: a column stands twice in the header {header}")
+    padded = f"{delimiter} " in head[top]  # a header with a space after each delimiter shows that the rows have one too
+    reader = csv.reader(
+        itertools.islice(_lines(file), top + 1, None), delimiter=delimiter, strict=True, skipinitialspace=padded
+    )
+    named = max(i for i, name in enumerate(header) if name) + 1
+    while True:
+        where = f"{file.path}, line {top + 2 + reader.line_num}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise UserError(f"{where}: broken quoting or an overlong field ({error})") from None
+        if not any(cell.strip() for cell in cells) or (len(cells[0]) < 99 and list(map(plain, cells)) == header):
+            continue  # an empty row, or the header again where files were joined
+        if len(cells) < named or any(cell.strip() for cell in cells[named:]):
+            raise UserError(f"{where}: {len(cells)} fields, but the header has {named}; is a {delimiter!r} unquoted?")
+        yield Row(where, dict(zip(header[:named], cells, strict=False)))
+
+
+def numbered(name: str, values: Iterable[Any]) -> Iterator[Row]:
+    return (make_row(f"{name}, row {i + 1}", value) for i, value in enumerate(values))
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with _open(path) as file:
+            batches = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20).iter_batches(256, use_threads=False)
+            yield from numbered(str(path), (row for batch in batches for row in batch.to_pylist()))
+    except (pyarrow.ArrowException, OSError, EOFError) as error:
+        raise UserError(f"{path}: damaged Parquet file ({error})") from None
+
+
+def read_records(path: Path, columns: Collection[str], encoding: str | None = None) -> Iterator[Record]:
+    """A text file as one record, or each row of a table. `columns` are the names that the caller can use."""
+    file, kind = TextFile(path, encoding), _FORMATS.get(_suffix(path))
+    if kind is None:
+        return iter([file])
+    return _parquet_rows(path) if kind == "parquet" else (_json_rows if kind == "json" else _csv_rows)(file, columns)

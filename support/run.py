@@ -1,0 +1,212 @@
+"""A run as the loop sees it: resumed if there is something to resume, then logged, saved and finished.
+
+Every rank makes every call, and the first one does the writing.
+"""
+
+import dataclasses
+import inspect
+import math
+import signal
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from support import checkpoint, run_folder
+from support.errors import UserError, note
+from support.files import digest
+from support.hardware import World
+from support.job import Job
+from support.loading import lazy
+from support.mirror import Mirror
+from support.optim import Optimizer
+from support.parallel import Weights, gathered
+from support.runlog import RunLog
+
+BUDGETS = ("max_steps", "epochs", "max_flops")
+_MAY_CHANGE = {  # on resuming. The data, the tokenizer and the model are compared by what they are, not by name
+    *BUDGETS,
+    *("device", "dtype", "compile", "parallel", "gradient_checkpointing", "micro_batch", "packing"),
+    *("out_dir", "overwrite", "log_interval", "eval_interval", "save_interval", "keep_last"),
+    *("wandb_project", "trackio_project", "trackio_space", "hub_model_id"),
+    *("val_data", "data_dir", "shard_tokens", "encoding", "lora_targets"),
+}
+
+
+@dataclass
+class Progress:
+    steps: int  # the budget
+    step: int = 0
+    tokens: int = 0
+    flops: float = 0.0
+    train_seconds: float = 0.0
+    lr: float = 0.0
+    best_step: int | None = None
+    best_loss: float | None = None
+    base_val_loss: list[float] | None = None  # of `init_from`: on the windows of the evaluations, and on all
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
+
+
+class Run:
+    def __init__(self, settings: Any, job: Job, world: World, steps: int) -> None:
+        self.settings, self.job, self.world = settings, job, world
+        self.folder = Path(settings.out_dir).expanduser()
+        self.progress = Progress(steps)
+        self.resumed: Path | None = None  # the checkpoint
+        self.finished = False
+        self.signal = 0
+        self._log: RunLog | None = None
+        self._mirror = Mirror(settings.hub_model_id, self.folder) if settings.hub_model_id and world.rank == 0 else None
+        self._since = 0.0
+        self._origin = job.base.origin if job.base else None
+        self._whole = job.params["params_trainable"] == job.params["params"]  # else the rest is the base's
+        classes = [cls for cls in type(job.model).__mro__ if not cls.__module__.startswith(("torch", "builtins"))]
+        self._source = {Path(f).name: digest(Path(f).read_text("utf-8")) for f in map(inspect.getfile, classes)}
+
+    def _experiment(self) -> dict[str, Any]:
+        job, origin = self.job, self._origin
+        settings = {key: value for key, value in dataclasses.asdict(self.settings).items() if key not in _MAY_CHANGE}
+        model = {key: value for key, value in dataclasses.asdict(job.model.config).items() if key != "published"}
+        found = {"arch": job.arch, "data": job.fingerprint, "tokenizer": job.tokenizer.fingerprint}
+        found |= {"lora_targets": digest(job.lora.modules)} if job.lora else {}
+        return settings | model | found | {"init_from": origin and origin["revision"]}
+
+    def _config(self) -> dict[str, Any]:
+        given = dataclasses.asdict(self.settings)
+        unused = {"overwrite", *(key for key in BUDGETS if given[key] is None)}
+        return {key: value for key, value in given.items() if key not in unused} | self.job.model_keys
+
+    @contextmanager
+    def open(self) -> Iterator["Run"]:
+        with ExitStack() as stack:
+            steps, found = self.progress.steps, None
+            if self.world.rank == 0:
+                stack.enter_context(run_folder.locked(self.folder))
+                run_folder.claim(self.folder, self.settings.overwrite)
+                if self._mirror and not self.settings.overwrite:
+                    self._mirror.pull()
+                if found := checkpoint.latest(self.folder):
+                    run_folder.check_same(self.folder, found[1], self._experiment(), steps)
+            found, complete = self.world.share((found, (self.folder / run_folder.COMPLETE).exists()))
+            if found:
+                self.resumed, state = found
+                self.progress = Progress(**state["progress"] | {"steps": steps})
+                self.finished = complete and self.progress.step == steps
+                if self.finished:
+                    note(f"{self.folder} has finished its {steps} steps; a larger budget would extend it")
+                elif not self.resumed.is_dir():
+                    raise UserError(
+                        f"rank {self.world.rank} can't see {self.resumed}: out_dir must be on a shared disk"
+                    )
+                if changed := [name for name, was in state["source"].items() if self._source.get(name) != was]:
+                    note(f"{' and '.join(changed)} changed after this run's last checkpoint")
+            if self.world.rank == 0 and not self.finished:
+                run_folder.begin(self.folder, self._config(), self.progress.step)
+                self._log = RunLog(self.folder, self.settings, self._config(), self.progress.run_id, steps)
+                stack.callback(self._log.close)
+            yield self
+
+    def weights(self) -> Weights:
+        """What the model starts from: the base, then whatever this run has trained."""
+        weights = self.job.base.weights() if self.job.base and not (self.resumed and self._whole) else {}
+        return weights | lazy(checkpoint.read_tensors(self.resumed, "model")) if self.resumed else weights
+
+    def best(self) -> tuple[int, dict[str, Tensor]]:
+        """The step of the best checkpoint, and its tensors."""
+        found = None
+        if self.world.rank == 0:
+            folder, state = checkpoint.best(self.folder)
+            found = state["progress"]["step"], checkpoint.read_tensors(folder, "model")
+        return self.world.share(found)
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """SIGTERM and Ctrl-C only set `signal`, so that the step can finish. A second Ctrl-C does not wait."""
+
+        def handle(number: int, _: Any) -> None:
+            if self.signal == number == signal.SIGINT and self.world.size == 1:
+                raise KeyboardInterrupt
+            self.signal = number
+
+        before = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _steps(self, interval: float) -> int:
+        return math.ceil(interval if interval >= 1 else interval * self.progress.steps)
+
+    def is_due(self, interval: float) -> bool:
+        return self.progress.step % self._steps(interval) == 0 or self.progress.step == self.progress.steps
+
+    def start_clock(self) -> None:
+        self._since = time.perf_counter()
+
+    def stop_clock(self) -> None:
+        self.world.synchronize()
+        self.progress.train_seconds += time.perf_counter() - self._since
+
+    def say(self, message: str) -> None:
+        if self.world.rank == 0:
+            print(message, flush=True)
+
+    def log(self, values: dict[str, Any], seconds_left: float | None = None) -> None:
+        if self._log:
+            where = {key: getattr(self.progress, key) for key in ("step", "tokens", "flops", "train_seconds")}
+            self._log.write(where | values, seconds_left)
+
+    def save(self, optimizer: Optimizer) -> None:
+        job, progress = self.job, self.progress
+        weights = job.model.state_dict() if self._whole else optimizer.params
+        tensors: dict[str, dict[str, Any]] = {"model": {}, "optimizer": {}}
+        for file, values in (("model", weights), ("optimizer", optimizer.state_dict())):
+            for name, value in values.items():
+                if not (value := gathered(value.detach())).isfinite().all():
+                    raise UserError(
+                        f"{name} is not finite at step {progress.step}, so nothing was saved; try a lower lr"
+                    )
+                if self._log:
+                    tensors[file][name] = value.cpu()
+        if self._log:
+            state = {
+                "arch": job.arch,
+                "model": dataclasses.asdict(job.model.config),
+                "origin": self._origin,
+                "base": None if self._whole else self._origin,
+                "lora": dataclasses.asdict(job.lora) if job.lora else None,
+                "progress": dataclasses.asdict(progress),
+                "experiment": self._experiment(),
+                "source": self._source,
+            }
+            try:
+                self._log.sync()
+                checkpoint.save(checkpoint.folder_of(self.folder, progress.step), state, tensors, job.tokenizer)
+            except OSError as error:
+                raise UserError(
+                    f"could not save step {progress.step} in {self.folder}: {error.strerror}. The earlier checkpoints "
+                    "are intact; make room, and run the same command again"
+                ) from None
+            run_folder.prune(
+                self.folder, self.settings.keep_last, self._steps(self.settings.save_interval), progress.best_step
+            )
+            if self._mirror and progress.step < progress.steps and not self.signal:
+                self._mirror.push()
+        self.world.any(False)  # no rank goes on, or leaves, before the checkpoint stands
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        if self._log:
+            totals = {key: getattr(self.progress, key) for key in ("steps", "tokens", "flops", "train_seconds")}
+            run_folder.finish(self.folder, summary | totals | self.job.params)
+        shown = ", ".join(f"{key} {value:.4f}" for key, value in summary.items() if isinstance(value, float))
+        self.say(f"finished {self.folder} in {self.progress.train_seconds:.1f} s of training: {shown}")
+
+    def publish(self) -> None:
+        if self._mirror:
+            self._mirror.push(wait=True)

@@ -1,0 +1,151 @@
+"""Token shards on disk: ours, nanoGPT's train.bin and val.bin, and llm.c's with their header."""
+
+import bisect
+import hashlib
+import itertools
+import pickle
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from support.errors import UserError
+from support.files import digest, file_digest, read_json, whole
+from support.tokenizer import Tokenizer, char_tokenizer, read_tokenizer
+
+FORMAT = 1
+_DTYPES = {"uint16": "<u2", "uint32": "<u4"}
+_LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first number of the header
+_CHECKED_AHEAD = 1 << 25  # tokens of each split; the rest are checked as they are read
+
+
+class _File(NamedTuple):
+    path: Path
+    dtype: str
+    offset: int  # bytes of header
+    length: int  # tokens
+
+
+class Tokens:
+    """The shards of one split, as one long sequence."""
+
+    def __init__(self, files: list[_File]) -> None:
+        self._files = [file for file in files if file.length]
+        self._starts = [0, *itertools.accumulate(file.length for file in self._files)]
+        self._limit = 2**32
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        (start, stop, _), parts = span.indices(len(self)), []
+        while start < stop:
+            index = bisect.bisect_right(self._starts, start) - 1
+            file, skip = self._files[index], start - self._starts[index]
+            count = min(stop - start, file.length - skip)
+            offset = file.offset + skip * np.dtype(file.dtype).itemsize
+            # Mapped anew for each read: a map that stays open keeps every page that it has touched.
+            parts.append(np.array(np.memmap(file.path, file.dtype, "r", offset, (count,))))
+            if (top := parts[-1].max()) >= self._limit:
+                raise UserError(
+                    f"data: {file.path} holds the id {top}, beyond the tokenizer's vocabulary of {self._limit:,}; "
+                    "name the tokenizer that made these shards"
+                )
+            start += count
+        return np.concatenate(parts)
+
+    def check(self, vocab_size: int) -> None:
+        self._limit = vocab_size
+        for start in range(0, min(len(self), _CHECKED_AHEAD), 1 << 20):
+            self[start : start + (1 << 20)]
+
+
+class Shards(NamedTuple):
+    train: Tokens
+    val: Tokens
+    tokenizer: Tokenizer | None  # None: the shards don't say
+    fingerprint: str  # of the tokens, wherever they lie
+
+
+def write_shard(path: Path, arrays: Iterable[np.ndarray], dtype: str) -> dict[str, Any]:
+    """Returns the shard's entry in meta.json."""
+    state, length = hashlib.sha256(), 0
+    with whole(path) as scratch, scratch.open("wb") as file:
+        for array in arrays:
+            data = array.astype(_DTYPES[dtype]).tobytes()
+            file.write(data)
+            state.update(data)
+            length += len(array)
+    return {"file": path.name, "tokens": length, "sha256": state.hexdigest()}
+
+
+def _describe(path: Path, dtype: str, expected: int | None = None) -> _File:
+    if not path.is_file():
+        raise UserError(f"the shard {path} is missing")
+    size, offset = path.stat().st_size, 0
+    if expected is None and size >= 1024 and (header := np.fromfile(path, "<i4", 3))[0] in _LLMC_DTYPES:
+        dtype, offset, expected = _LLMC_DTYPES[header[0]], 1024, int(header[2])
+    length, odd = divmod(size - offset, np.dtype(dtype).itemsize)
+    if odd or expected not in (None, length):
+        should = "a whole number of tokens" if expected is None else f"{expected:,} tokens"
+        raise UserError(f"the shard {path} is truncated or damaged: its {size:,} bytes should hold {should}")
+    return _File(path, dtype, offset, length)
+
+
+class _DataOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}, and loading that would run code")
+
+
+def _nanogpt_tokenizer(path: Path) -> Tokenizer:
+    try:
+        with path.open("rb") as file:
+            itos = _DataOnly(file).load()["itos"]
+        if any(len(itos[i]) != 1 for i in range(len(itos))):
+            raise ValueError("its tokens are not single characters")
+        return char_tokenizer("".join(itos[i] for i in range(len(itos))))
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(f"{path} is not a character vocabulary of nanoGPT's: {error}") from None
+
+
+def _foreign(folder: Path, split: str) -> list[Path]:
+    return sorted(path for path in folder.glob("*.bin") if split in path.stem.lower().replace("-", "_").split("_"))
+
+
+def find_shards(data: str) -> Path | None:
+    """The folder of shards that `data` names, if it does."""
+    folder = Path(data).expanduser()
+    if folder.suffix == ".bin" and folder.is_file():
+        raise UserError(f"data: name the folder that holds the shards, {folder.parent}")
+    if (folder / "progress.json").exists() and (folder / "tokenizer").is_dir() and not (folder / "meta.json").exists():
+        raise UserError(f"the shards in {folder} are unfinished; run the same prepare_data.py command again")
+    if ((folder / "meta.json").exists() and (folder / "tokenizer").is_dir()) or _foreign(folder, "train"):
+        return folder
+    inside = [path.parent for path in folder.glob("*/meta.json") if _foreign(path.parent, "train")]  # a data_dir
+    if len(inside) > 1:
+        raise UserError(f"data: {folder} holds several sets of shards; name one, such as {inside[0]}")
+    return inside[0] if inside else None
+
+
+def open_shards(folder: Path) -> Shards:
+    meta = read_json(folder / "meta.json") if (folder / "meta.json").exists() else {}
+    if meta.get("format", FORMAT) != FORMAT:
+        raise UserError(f"the shards in {folder} have format {meta['format']}; this version reads format {FORMAT}")
+    try:
+        dtype = _DTYPES[meta.get("dtype", "uint16")]
+        if "shards" in meta:
+            listed = [meta["shards"][split] for split in ("train", "val")]
+            files = [[_describe(folder / s["file"], dtype, s["tokens"]) for s in split] for split in listed]
+            fingerprint = digest([[s["sha256"] for s in split] for split in listed])
+            return Shards(Tokens(files[0]), Tokens(files[1]), read_tokenizer(folder / "tokenizer"), fingerprint)
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder / 'meta.json'} is damaged: {error!r}") from None
+    if not meta and (folder / "tokenizer").is_dir():
+        raise UserError(f"the shards in {folder} have no meta.json; prepare them again")
+    files = [[_describe(path, dtype) for path in _foreign(folder, split)] for split in ("train", "val")]
+    if not files[1]:
+        raise UserError(f"data: {folder} has no validation shard (val.bin, or *_val_*.bin)")
+    tokenizer = _nanogpt_tokenizer(folder / "meta.pkl") if (folder / "meta.pkl").exists() else None
+    ends = [[[f.length for f in split], file_digest(split[0].path), file_digest(split[-1].path)] for split in files]
+    return Shards(Tokens(files[0]), Tokens(files[1]), tokenizer, digest(ends))

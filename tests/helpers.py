@@ -1,0 +1,122 @@
+"""Tiny models, tiny data, and ways to run the scripts."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import train
+from model import Batch
+from support import archs, checkpoint
+from support.run_folder import read_metrics
+
+ROOT = Path(__file__).parents[1]
+VOCAB = 61
+SHAPE = {"dim": 32, "n_heads": 4, "n_kv_heads": 2, "intermediate_dim": 48, "seq_len": 32, "vocab_size": VOCAB}
+LAYERS = {"prelude_layers": 1, "recurrent_layers": 2, "coda_layers": 1, "n_loops": 4}
+MODELS = {
+    "transformer": ("transformer", {"n_layers": 2}),
+    "windowed": ("transformer", {"n_layers": 2, "sliding_window": 4, "tie_embeddings": False}),
+    "ultron": ("ultron", LAYERS | {"act_threshold": 0}),
+    "truncated": ("ultron", LAYERS | {"act_threshold": 0, "backprop_loops": 2}),
+    "halting": ("ultron", LAYERS | {"ponder_cost": 0.1}),
+    "experts": ("ultron", LAYERS | {"n_experts": 4}),
+    "latent": ("ultron", LAYERS | {"attn_type": "mla", "q_latent_dim": 12}),
+    "looped": ("looped_qwen", {"n_layers": 2, "loop_window": 3}),
+    "looped_hidden": ("looped_qwen", {"n_layers": 2, "loop_window": 3, "loop_input": "hidden", "backprop_loops": 1}),
+}
+
+TINY = ["--tokenizer=bytes", "--dim=32", "--n_heads=2", "--seq_len=16", "--batch_size=5", "--log_interval=1"]
+TINY += ["--max_steps=6", "--lr=3e-3", "--device=cpu", "--dtype=float32", "--val_fraction=0.02"]
+TRANSFORMER = [*TINY, "--n_layers=2"]
+ULTRON = [*TINY, "--arch=ultron", "--prelude_layers=1", "--recurrent_layers=1", "--coda_layers=1", "--n_loops=3"]
+ULTRON_MOE = [*ULTRON, "--n_experts=4", "--optimizer=muon", "--ponder_cost=0.01"]
+
+
+def randomize(model, std=0.2):
+    """Much starts at zero or one, which would hide mistakes."""
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if tensor.is_floating_point():
+                is_gain = tensor.ndim == 1 and name.endswith("weight")
+                tensor.normal_(1.0 if is_gain else 0.0, std)
+    return model
+
+
+def tiny(name, **changes):
+    arch, settings = MODELS[name]
+    schema, cls = archs.classes(arch)
+    torch.manual_seed(0)
+    return randomize(cls(schema(**SHAPE | settings | changes)))
+
+
+def ids(rows, length, seed=1, vocab=VOCAB):
+    return torch.randint(vocab, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def batch_of(tokens, depths=None):
+    return Batch(tokens[:, :-1], tokens[:, 1:].flatten(), None, depths)
+
+
+def gradients(model, *batches):
+    """The summed objective, and its gradient by name."""
+    model.zero_grad()
+    total = 0.0
+    for batch in batches:
+        objective = model(batch)["objective"]
+        objective.backward()
+        total += objective.item()
+    return total, {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def prose(words, seed=0):
+    draw = random.Random(seed)
+    vocabulary = ["the", "loop", "runs", "again", "until", "it", "halts", "café", "state", "core", "and", "deep"]
+    return "".join(draw.choice(vocabulary) + draw.choice("     \n") for _ in range(words))
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def pretrain(data, settings, *flags, out="run"):
+    train.main([*settings, f"--data={data}", f"--out_dir={out}", *flags])
+    return Path(out)
+
+
+def losses(run, key="loss"):
+    return [row[key] for row in read_metrics(Path(run)) if key in row]
+
+
+def summary(run):
+    return json.loads((Path(run) / "summary.json").read_text())
+
+
+def weights(run):
+    return checkpoint.read_tensors(checkpoint.latest(Path(run))[0], "model")
+
+
+def command(script, *arguments, ranks=0, launcher=()):
+    torchrun = ["-m", "torch.distributed.run", *(launcher or ["--standalone"]), f"--nproc_per_node={ranks}"]
+    return [sys.executable, *(torchrun if ranks else []), str(ROOT / script), *map(str, arguments)]
+
+
+def execute(script, *arguments, ranks=0, status=0, env=None):
+    done = subprocess.run(
+        command(script, *arguments, ranks=ranks),
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env=os.environ | (env or {}),
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done

@@ -1,0 +1,306 @@
+"""The one training loop, on one device or on many.
+
+    python train.py config/quickstart.py
+    torchrun --nproc_per_node=8 train.py config/ultron_moe.py --key=value
+
+The rows of a step and their depths are a function of (seed, step), and the loss is a sum over the update's targets on
+all ranks, divided once. So micro_batch, the number of ranks, parallel, compile and gradient_checkpointing change speed
+and memory only, and running the same command again resumes exactly.
+"""
+
+import dataclasses
+import functools
+import math
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+import configurator
+from model import LanguageModel, require
+from prepare_data import CorpusSettings, load_corpus
+from support import archs, checkpoint, parallel
+from support.batches import Layout, Windows, mix, shuffled
+from support.errors import UserError, run_script
+from support.evaluate import evaluate, perplexity, spread
+from support.hardware import Precision, World, explain_out_of_memory
+from support.job import MODEL_SCHEMAS, Job, choose_model, open_init_from
+from support.optim import Optimizer
+from support.run import BUDGETS, Run
+from support.runlog import check_trackers
+
+MAX_SKIPPED = 25  # updates in a row that may be skipped as not finite; float16 needs a few to find its scale
+
+
+@dataclass
+class LoopSettings:
+    init_from: str | None = None  # start from a run, a Hub id or a Hugging Face folder
+    batch_size: int = 64  # sequences (in sft_lora.py, examples) in one update, over all ranks
+    micro_batch: int = 8  # the most rows of seq_len tokens on one device at a time
+    max_steps: int | None = None  # the budget in updates; of the three budgets, the last one given counts
+    epochs: float | None = None  # the budget in passes over the data; one, if no budget is given
+    max_flops: float | None = None  # the budget in FLOPs, at the expected depth
+    optimizer: Literal["adamw", "muon"] = "adamw"  # muon: for the blocks' matrices, with AdamW for the rest
+    lr: float = 3e-4  # AdamW's peak learning rate
+    muon_lr: float = 0.02  # Muon's; it follows the same schedule
+    min_lr: float | None = None  # where lr ends; none: a tenth of it
+    schedule: Literal["cosine", "linear", "wsd"] = "cosine"  # wsd: flat, then linear over the last 40%
+    warmup_steps: float = 0.05  # below 1, a share of the run
+    weight_decay: float = 0.1  # on matrices only
+    beta1: float = 0.9  # AdamW's
+    beta2: float = 0.95  # AdamW's
+    eps: float = 1e-8  # AdamW's
+    grad_clip: float = 1.0  # the largest gradient norm; 0: no clipping
+    seed: int = 42  # of the weights, the order of the data, the depths and dropout
+    device: str = "auto"  # cuda, mps or cpu
+    dtype: Precision = "auto"  # of the products: float32, bfloat16 or float16
+    compile: bool | Literal["auto"] = "auto"  # auto: when the run is long enough to win the time back
+    parallel: Literal["ddp", "fsdp"] = "ddp"  # fsdp shards weights and optimizer state over the ranks
+    gradient_checkpointing: bool = False  # recompute each block in the backward pass, to save memory
+    out_dir: str = ""  # empty: runs/<config name>
+    overwrite: bool = False  # start over instead of resuming
+    log_interval: float = 10  # steps, or below 1 a share of the run
+    eval_interval: float = 500  # steps, or below 1 a share of the run; a new best is saved
+    eval_tokens: int = 1_000_000  # bounds the evaluations during the run; the last one takes the whole split
+    save_interval: float = 1000  # steps, or below 1 a share of the run
+    keep_last: int = 3  # checkpoints, besides the best
+    wandb_project: str | None = None  # log to this project of wandb
+    trackio_project: str | None = None  # log to this project of trackio
+    trackio_space: str | None = None  # and show it in this Space (owner/name)
+    hub_model_id: str | None = None  # mirror the run in this private Hub repository (owner/name)
+
+    def __post_init__(self) -> None:
+        positive = [*BUDGETS, "batch_size", "micro_batch", "lr", "muon_lr", "eps", "eval_tokens", "keep_last"]
+        for key in [*positive, "log_interval", "eval_interval", "save_interval"]:
+            require((value := getattr(self, key)) is None or value > 0, f"{key}={value} must be positive")
+        for key in ("warmup_steps", "weight_decay", "grad_clip", "seed"):
+            require(getattr(self, key) >= 0, f"{key}={getattr(self, key)} must not be negative")
+        for key in ("beta1", "beta2"):
+            require(0 <= getattr(self, key) < 1, f"{key}={getattr(self, key)} must be at least 0 and below 1")
+        require(0 <= (self.min_lr or 0) <= self.lr, f"min_lr={self.min_lr} must be between 0 and lr={self.lr}")
+
+
+@dataclass
+class Settings(LoopSettings, CorpusSettings):
+    arch: str | None = None  # transformer, ultron or looped_qwen; none: that of init_from, or transformer
+
+    def __post_init__(self) -> None:
+        LoopSettings.__post_init__(self)
+        CorpusSettings.__post_init__(self)
+
+
+SCHEMAS = [Settings, *MODEL_SCHEMAS]
+
+
+def learning_rate(s: LoopSettings, step: int, steps: int) -> float:
+    """For the update that follows `step` finished ones."""
+    warmup = int(s.warmup_steps if s.warmup_steps >= 1 else s.warmup_steps * steps)
+    if step < warmup:
+        return s.lr * (step + 1) / warmup
+    done = (step - warmup) / (steps - warmup)
+    height = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "wsd": min(1, (1 - done) / 0.4)}
+    floor = s.lr / 10 if s.min_lr is None else s.min_lr
+    return floor + (s.lr - floor) * height[s.schedule]
+
+
+class Steps:
+    """What each step trains on and costs, and how many the budget buys."""
+
+    def __init__(self, s: LoopSettings, job: Job) -> None:
+        self.s, self.job, self.model = s, job, job.model
+        self._body_flops = functools.cache(job.model.flops)
+        self._head_flops = (4 + 2 * job.model.head.requires_grad) * job.model.head.numel()
+        sizes = [job.train.size(i) for i in spread(job.train, 64 * job.model.config.seq_len)]
+        depths = Counter(self._depths(100_000, seed=0))
+        self.mean_tokens = s.batch_size * sum(inputs for inputs, _ in sizes) / len(sizes)
+        expected = sum(self.flops(size, depth) * n for size in sizes for depth, n in depths.items())
+        self.mean_flops = s.batch_size * expected / len(sizes) / depths.total()
+        by_flops = s.max_flops and max(round(s.max_flops / self.mean_flops), 1)
+        self.count = int(s.max_steps or by_flops or math.ceil((s.epochs or 1) * len(job.train) / s.batch_size))
+        if s.warmup_steps >= self.count:
+            raise UserError(f"warmup_steps={s.warmup_steps:g} is as long as the whole run of {self.count} steps")
+
+    def _depths(self, n: int, seed: int) -> list[int]:
+        if self.job.lora:  # examples share rows, so a fine-tune has one depth
+            return [self.model.config.n_loops] * n
+        return self.model.draw_depths(n, torch.Generator().manual_seed(seed))
+
+    def rows(self, step: int) -> tuple[list[int], list[int]]:
+        """The indices of a step's rows, and their depths."""
+        s, n = self.s, len(self.job.train)
+        indices = [shuffled(step * s.batch_size + i, n, s.seed) for i in range(s.batch_size)]
+        return indices, self._depths(s.batch_size, mix(s.seed, step))
+
+    def flops(self, size: tuple[int, int], depth: int) -> float:
+        inputs, targets = size
+        return inputs * self._body_flops(inputs, depth, True) + targets * self._head_flops
+
+
+def update(run: Run, steps: Steps, layout: Layout, module: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+    """One optimizer update. What it returns is still on the device, which the host has not waited for."""
+    s, job, world, progress = run.settings, run.job, run.world, run.progress
+    indices, depths = steps.rows(progress.step)
+    sizes = [job.train.size(i) for i in indices]
+    n_targets = sum(targets for _, targets in sizes)
+    torch.manual_seed(mix(s.seed, progress.step, world.rank))  # for dropout
+    sums: dict[str, Any] = {}
+    for batch, weight, last in layout.deal(job.train, indices, depths):
+        with parallel.reducing(module, now=last):
+            with world.autocast():
+                out = module(batch)
+            # The ranks' gradients will be averaged, and we want their sum.
+            (out.pop("objective") * optimizer.scale * (world.size / n_targets)).backward()
+        sums = {key: sums.get(key, 0) + weight * value.float() for key, value in out.items()}
+    sums = world.sum(sums)
+    progress.lr = learning_rate(s, progress.step, steps.count)
+    grad_norm, applied = optimizer.step(sums["loss"], progress.lr)
+    with torch.no_grad():
+        logged = job.model.after_update(torch.where(applied, sums["tally"], 0) if "tally" in sums else None)
+    progress.step += 1
+    progress.tokens += sum(inputs for inputs, _ in sizes)
+    progress.flops += sum(map(steps.flops, sizes, depths))
+    return {"loss": sums["loss"] / n_targets, "grad_norm": grad_norm, "mean_depth": sums["depth"] / n_targets} | logged
+
+
+def loop(run: Run, steps: Steps) -> None:
+    s, job, world, progress, model = run.settings, run.job, run.world, run.progress, run.job.model
+    sharded = s.parallel == "fsdp" and torch.distributed.is_initialized()
+    compiled = world.compiling_pays(steps.count * steps.mean_flops) if s.compile == "auto" else s.compile
+    run.say(
+        f"model   {job.arch}: {job.params['params']:,} parameters ({job.params['params_non_embedding']:,} without "
+        f"embeddings, {job.params['params_active']:,} active, {job.params['params_trainable']:,} train)\n"
+        f"data    {len(job.train):,} training and {len(job.val):,} validation rows, tokenizer {job.tokenizer.name}\n"
+        f"budget  {steps.count:,} steps of {steps.mean_tokens:,.0f} tokens: "
+        f"{steps.count * s.batch_size / len(job.train):.3g} epochs, {steps.count * steps.mean_flops:.3g} FLOPs\n"
+        f"device  {world.size} x {world.name}, {str(world.dtype).removeprefix('torch.')}"
+        f"{', compiled' if compiled else ''}{', fsdp' if sharded else ''}; writing to {run.folder}"
+    )
+    parallel.place(model, run.weights(), world, sharded)
+    for block in model.blocks():
+        block.checkpointed = s.gradient_checkpointing
+    if compiled:
+        parallel.compile_blocks(model)
+    module, optimizer = parallel.replicate(model, world, sharded), Optimizer(model, s, world)
+    layout = Layout(world, s.micro_batch, model.config.seq_len, job.packing)
+    score = functools.partial(evaluate, model, job.tokenizer, layout=layout)
+    partial_val = len(spread(job.val, s.eval_tokens)) < len(job.val)
+
+    if run.resumed:
+        optimizer.load_state_dict(checkpoint.read_tensors(run.resumed, "optimizer"))
+        next_lr = learning_rate(s, min(progress.step, steps.count - 1), steps.count)
+        run.say(f"resuming from step {progress.step}; lr goes from {progress.lr:.3g} to {next_lr:.3g}")
+    elif job.base:  # at its own depth and before any update, the model is its base
+        bounds = [s.eval_tokens, None][: 1 + partial_val]
+        progress.base_val_loss = [score(job.val, max_tokens=n, n_loops=job.base.config.n_loops)["loss"] for n in bounds]
+        run.say(f"the base model has val_loss {progress.base_val_loss[-1]:.4f}")
+
+    def validation(scores: dict[str, float], which: int) -> dict[str, float]:
+        base = {"base_val_loss": progress.base_val_loss[which]} if progress.base_val_loss else {}
+        return {"val_loss": scores["loss"], "val_bpb": scores["bpb"]} | base
+
+    logged, scores = dataclasses.replace(progress), None
+    with run.catching_signals():
+        run.start_clock()
+        while progress.step < steps.count:
+            values = update(run, steps, layout, module, optimizer)
+            stopping = world.any(run.signal > 0)
+            logs, evaluates, saves = (run.is_due(n) for n in (s.log_interval, s.eval_interval, s.save_interval))
+            logs = logs or progress.step == 1
+            if not (logs or evaluates or saves or stopping):
+                continue
+            run.stop_clock()
+            if (skipped := -int(optimizer.streak)) >= min(MAX_SKIPPED, steps.count):
+                raise UserError(
+                    f"the loss or its gradient was not finite in the last {skipped} updates, none of which reached the "
+                    "weights; try a lower lr, or another dtype"
+                )
+            if logs:
+                row: dict[str, Any] = {key: value.tolist() for key, value in values.items()} | speed(
+                    progress, logged, world
+                )
+                pace = (progress.train_seconds - logged.train_seconds) / (progress.step - logged.step)
+                run.log(
+                    row | {"lr": progress.lr, "perplexity": perplexity(row["loss"])},
+                    pace * (steps.count - progress.step),
+                )
+                logged = dataclasses.replace(progress)
+            if evaluates:
+                scores = score(job.val, max_tokens=s.eval_tokens)
+                run.log(validation(scores, 0))
+                if scores["loss"] < (progress.best_loss or math.inf):
+                    progress.best_step, progress.best_loss, saves = progress.step, scores["loss"], True
+            if saves or stopping:
+                run.save(optimizer)
+            if stopping:
+                run.say(f"stopped and saved at step {progress.step}; the same command resumes")
+                sys.exit(128 + (run.signal or 15))
+            run.start_clock()
+
+    extra = job.finish(run, score) if job.finish else {}
+    if scores is None or partial_val or (job.lora and progress.best_step != progress.step):
+        scores = score(job.val)
+    if not math.isfinite(scores["loss"]):
+        raise UserError("the run diverged: its validation loss is not finite. Try a lower lr")
+    run.finish(validation(scores, -1) | extra)
+
+
+def speed(now: Any, before: Any, world: World) -> dict[str, float]:
+    seconds = now.train_seconds - before.train_seconds
+    rates = {
+        "tokens_per_second": (now.tokens - before.tokens) / seconds,
+        "flops_per_second": (now.flops - before.flops) / seconds,
+    }
+    mfu = {"mfu": rates["flops_per_second"] / world.peak_flops} if world.peak_flops else {}
+    return rates | mfu | {"peak_memory_gb": world.peak_memory()}
+
+
+def train(s: LoopSettings, job: Job, world: World) -> None:
+    steps = Steps(s, job)
+    with world.connected(), Run(s, job, world, steps.count).open() as run:
+        if not run.finished:
+            with explain_out_of_memory("lower micro_batch, or pass --gradient_checkpointing=True"):
+                loop(run, steps)
+        run.publish()
+
+
+def read_settings(arguments: configurator.Arguments, schema: Any, default_name: str) -> Any:
+    arguments.keep_last(*BUDGETS)
+    s = arguments.build(schema)
+    s.out_dir = s.out_dir or f"runs/{arguments.name or default_name}"
+    arguments.refuse_inert({"muon_lr": "optimizer=adamw"} if s.optimizer == "adamw" else {})
+    arguments.refuse_inert({"val_fraction": "val_data"} if s.val_data else {})
+    check_trackers(s)
+    return s
+
+
+def main(argv: list[str]) -> None:
+    arguments = configurator.Arguments(argv)
+    arguments.check(__doc__, SCHEMAS)
+    s: Settings = read_settings(arguments, Settings, "train")
+    world = World.detect(s.device, s.dtype)
+    base = open_init_from(s.init_from, s.out_dir, s.overwrite) if s.init_from else None
+    arch, config, model_keys = choose_model(arguments, s.arch, base)
+    s.arch = arch if arch in archs.ARCHS else None
+    with torch.device("meta"):
+        if not base and not all(p.requires_grad for p in archs.classes(arch)[1](config).parameters()):
+            raise UserError(f"arch={arch} leaves most weights frozen, so it needs init_from")
+
+    tokenizer, shards = load_corpus(s, arguments, base.read_tokenizer() if base else None)
+    windows = Windows(shards.train, config.seq_len, ragged=False), Windows(shards.val, config.seq_len, ragged=True)
+    if not all(windows):
+        raise UserError(
+            f"data={s.data} has {len(shards.train):,} training and {len(shards.val):,} validation tokens: less than "
+            f"one window of seq_len={config.seq_len}"
+        )
+    config.vocab_size = config.vocab_size if base else tokenizer.vocab_size
+    torch.manual_seed(s.seed)
+    with torch.device("meta" if base else "cpu"):
+        model: LanguageModel = archs.classes(arch)[1](config)
+    train(s, Job(arch, model, tokenizer, *windows, shards.fingerprint, model_keys, base), world)
+
+
+if __name__ == "__main__":
+    run_script(main)
