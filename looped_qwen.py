@@ -65,7 +65,7 @@ class LoopAttention(Attention):
         self.loop_window = config.loop_window
         # No published model has these, so they are real even when the rest is built on the meta device to be loaded.
         self.gate_w = nn.Parameter(torch.zeros(config.n_heads, 1, config.head_dim, device="cpu"))
-        self.gate_b = nn.Parameter(torch.full((config.n_heads, 1, 1), config.gate_bias, device="cpu"))
+        self.gate_b = nn.Parameter(torch.full((config.n_heads, 1, 1), float(config.gate_bias), device="cpu"))
 
     def mix(self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Any) -> tuple[Tensor, KV]:
         """Pass 1 returns its keys and values. Later passes get those as `earlier`, and return their gates."""

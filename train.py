@@ -218,7 +218,7 @@ def loop(run: Run, steps: Steps) -> None:
                     "weights; try a lower lr, or another dtype"
                 )
             if logs:
-                row: dict[str, Any] = {key: value.tolist() for key, value in values.items()} | speed(
+                row: dict[str, Any] = {key: parallel.gathered(value).tolist() for key, value in values.items()} | speed(
                     progress, logged, world
                 )
                 pace = (progress.train_seconds - logged.train_seconds) / (progress.step - logged.step)

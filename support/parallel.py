@@ -1,5 +1,6 @@
 """Putting a model on its devices: loading block by block, DDP or FSDP, compilation."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -45,6 +46,7 @@ def place(model: LanguageModel, weights: Weights, world: World, shard: bool = Fa
         if shard:
             from torch.distributed.fsdp import fully_shard
 
+            warnings.filterwarnings("ignore", "FSDP2-wrapped .* returned a view")  # values, which are never written to
             fully_shard(unit, mesh=dist.init_device_mesh(world.device.type, (world.size,)))
 
 
