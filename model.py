@@ -151,6 +151,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: Tensor | No
     """Causal attention of the last T of S positions: each sees the last `window` (0: all) of its own example."""
     (B, H, T, _), S = q.shape, k.size(2)
     flash = q.is_cuda and q.dtype == torch.bfloat16
+    if q.is_cpu and q.dtype != torch.float32 and torch.is_grad_enabled():  # its 16-bit backward is 5 times slower
+        with torch.autocast("cpu", enabled=False):
+            return attend(q.float(), k.float(), v.float(), window, bounds).to(q.dtype)
     if bounds is not None:
         return (_attend_varlen if flash else _attend_each)(q, k, v, window, bounds)
     if T == 1:  # decoding: no mask, and a group's heads become the rows of one product

@@ -111,7 +111,7 @@ def main(argv: list[str]) -> None:
     arguments.check(__doc__, [Settings])
     s: Settings = read_settings(arguments, Settings, "sft_lora")
     optional("safetensors", "fine-tuning")
-    world = None if s.dry_run else World.detect(s.device, s.dtype)
+    world = None if s.dry_run else World.detect(s.device, s.dtype, training=True)
     base = open_init_from(str(s.init_from), s.out_dir, s.overwrite)
     if s.seq_len is None:
         arguments.given.pop("seq_len", None)

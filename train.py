@@ -280,7 +280,7 @@ def main(argv: list[str]) -> None:
     arguments = configurator.Arguments(argv)
     arguments.check(__doc__, SCHEMAS)
     s: Settings = read_settings(arguments, Settings, "train")
-    world = World.detect(s.device, s.dtype)
+    world = World.detect(s.device, s.dtype, training=True)
     base = open_init_from(s.init_from, s.out_dir, s.overwrite) if s.init_from else None
     arch, config, model_keys = choose_model(arguments, s.arch, base)
     s.arch = arch if arch in archs.ARCHS else None

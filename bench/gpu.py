@@ -5,18 +5,15 @@ python bench/gpu.py [config names...] [--key=value for train.py...]
 
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from common import train
 
-ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT))
-
-from support.run_folder import read_metrics  # noqa: E402
-from support.tokenizer import char_tokenizer  # noqa: E402
+from support.run_folder import read_metrics
+from support.tokenizer import char_tokenizer
 
 VOCAB = 50_257  # GPT-2's size
 
@@ -38,8 +35,7 @@ def main() -> None:
         for name in names:
             run = Path(scratch) / name
             settings = ["--tokenizer=none", "--device=cuda", "--compile=True", "--max_steps=20", "--log_interval=4"]
-            command = [sys.executable, ROOT / "train.py", f"config/{name}.py", f"--data={data}", f"--out_dir={run}"]
-            subprocess.run([*command, *settings, *flags], check=True, stdout=subprocess.DEVNULL)
+            train(run, f"config/{name}.py", f"--data={data}", *settings, *flags)
             rows = [row for row in read_metrics(run) if "loss" in row]
             rate, mfu = (
                 statistics.median(row.get(key, 0) for row in rows[-3:]) for key in ("tokens_per_second", "mfu")

@@ -56,10 +56,12 @@ def _pick_device(name: str, ranks: int) -> torch.device:
     return device
 
 
-def _fastest_dtype(device: torch.device) -> torch.dtype:
+def _auto_dtype(device: torch.device, training: bool) -> torch.dtype:
+    """The fastest that the device has natively. Scores and samples on a CPU are references, and stay in float32."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return torch.float32
+    native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native and training else torch.float32
 
 
 @dataclass
@@ -70,10 +72,10 @@ class World:
     size: int = 1
 
     @staticmethod
-    def detect(device: str = "auto", dtype: str = "auto") -> "World":
+    def detect(device: str = "auto", dtype: str = "auto", training: bool = False) -> "World":
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         chosen = _pick_device(device, size)
-        return World(chosen, _fastest_dtype(chosen) if dtype == "auto" else getattr(torch, dtype), rank, size)
+        return World(chosen, _auto_dtype(chosen, training) if dtype == "auto" else getattr(torch, dtype), rank, size)
 
     @contextmanager
     def connected(self) -> Iterator[None]:

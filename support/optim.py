@@ -17,7 +17,7 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Push each matrix's singular values towards 1, by five Newton-Schulz steps (Jordan et al. 2024)."""
     tall = matrices.size(1) > matrices.size(2)
     x = matrices.mT if tall else matrices
-    x = (x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-7)).to(dtype)
+    x = (x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-7)).to(dtype).contiguous()
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)

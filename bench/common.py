@@ -1,0 +1,33 @@
+"""What the benchmarks share: running the scripts in fresh processes, and reading what they leave."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+
+def run(script: str, *arguments: object) -> str:
+    """A script's stdout. Its stderr is shown only if it fails."""
+    done = subprocess.run([sys.executable, ROOT / script, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{script} {' '.join(map(str, arguments))} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def train(out_dir: Path, *arguments: object, script: str = "train.py") -> dict[str, Any]:
+    """The run's summary. A run that has finished is not repeated, so a benchmark can be interrupted."""
+    run(script, *arguments, f"--out_dir={out_dir}")
+    return json.loads((out_dir / "summary.json").read_text())
+
+
+def score(model: object, *arguments: object) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in run("eval.py", f"--model={model}", "--json=True", *arguments).splitlines()]
+
+
+def table(header: list[str], rows: list[list[Any]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row) + " |")
