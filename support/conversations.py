@@ -1,5 +1,6 @@
 """From a row of fine-tuning data, in any of the usual shapes, to a conversation or a plain text."""
 
+import itertools
 import json
 from typing import Any, NamedTuple
 
@@ -92,6 +93,29 @@ def _message(turn: Any, where: str) -> Message:
     return message | ({"tool_calls": [_tool_call(call, where) for call in calls]} if calls else {})
 
 
+def _tool(tool: Any, where: str) -> dict[str, Any]:
+    if not isinstance(tool, dict) or not isinstance(tool.get("function", tool), dict):
+        raise UserError(f"{where}: a tool should be an object, not {str(tool)[:60]!r}")
+    return tool if "function" in tool else {"type": "function", "function": tool}
+
+
+def _turns(fields: dict[str, Any], name: str | None, role: str, where: str) -> list[Message]:
+    """A column that holds either one turn's text, or a list of turns."""
+    value = fields.get(name or "")
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [_message(turn, where) for turn in value]
+    return [{"role": role, "content": as_text(value, where, str(name))}]
+
+
+def _history(value: Any, where: str) -> list[Message]:
+    """Alpaca's earlier rounds."""
+    rounds = _listed(_parsed(value, where, "'history'"))
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in rounds):
+        raise UserError(f"{where}: 'history' should be a list of [prompt, response] pairs")
+    roles = itertools.cycle(["user", "assistant"])
+    return [_message({"role": next(roles), "content": text}, where) for pair in rounds for text in pair]
+
+
 def read_row(row: Row, columns: Columns) -> Conversation | str:
     """Each row is read by its own columns, so one file may hold several shapes."""
     where, fields = row
@@ -100,45 +124,31 @@ def read_row(row: Row, columns: Columns) -> Conversation | str:
     def first(*names: str) -> str | None:
         return next((name for name in names if name in filled), None)
 
-    def turns(name: str | None, role: str) -> list[Message]:
-        value = filled.get(name or "")
-        if isinstance(value, list) and isinstance(value[0], dict):
-            return [_message(turn, where) for turn in value]
-        return [{"role": role, "content": as_text(value, where, str(name))}]
-
-    for name in filter(None, columns):
-        if plain(name) not in fields:
-            raise UserError(f"{where}: no column '{name}' among {list(fields)}")
-    if fields and not any(name in fields for name in columns.names()):
-        raise UserError(
-            f"{where}: none of the columns {list(fields)} is one that we know; name them with --prompt_column and "
-            "--response_column, or with --text_column"
-        )
-    prompt = plain(columns.prompt) if columns.prompt else first(*_PROMPTS)
-    response = plain(columns.response) if columns.response else first(*_RESPONSES)
-    if (listed := first(*_TURNS)) and not any(columns):
+    if missing := [name for name in columns if name and plain(name) not in fields]:
+        raise UserError(f"{where}: no column '{missing[0]}' among {list(fields)}")
+    if columns.text:
+        return as_text(fields[plain(columns.text)], where, columns.text)
+    prompt, response = first(*_PROMPTS), first(*_RESPONSES)
+    if columns.prompt:
+        messages = _turns(fields, plain(columns.prompt), "user", where)
+        messages += _turns(fields, plain(columns.response), "assistant", where)
+    elif listed := first(*_TURNS):
         messages = [_message(turn, where) for turn in _listed(_parsed(filled[listed], where, f"'{listed}'"))]
-    elif columns.text or not (any(columns) or (prompt and response) or ("text" not in filled and (prompt or response))):
-        return as_text(filled.get(plain(columns.text or "text")), where, "text")
-    else:
-        if not any(columns) and not (set(fields) & set(_PROMPTS) and set(fields) & set(_RESPONSES)):
-            raise UserError(
-                f"{where}: {list(fields)} lack a prompt or a response; name them with --prompt_column and "
-                "--response_column"
-            )
-        messages = turns(prompt, "user")
-        if not columns.prompt and (context := first(*(name for name in _CONTEXTS if name != prompt))):
+    elif not filled or ("text" in filled and not (prompt and response)):
+        return as_text(filled.get("text"), where, "text")
+    elif fields.keys() & _PROMPTS and fields.keys() & _RESPONSES:
+        messages = _history(filled.get("history", []), where) + _turns(filled, prompt, "user", where)
+        if context := first(*(name for name in _CONTEXTS if name != prompt)):
             messages[-1]["content"] += "\n\n" + as_text(filled[context], where, context)
-        earlier = [] if any(columns) else _listed(_parsed(filled.get("history", []), where, "'history'"))
-        pairs = [
-            _message({"role": r, "content": t}, where)
-            for p in earlier
-            for r, t in zip(("user", "assistant"), p, strict=False)
-        ]
-        messages = pairs + messages + turns(response, "assistant")
+        messages += _turns(filled, response, "assistant", where)
+    elif fields.keys() & {*_TURNS, "text"}:
+        return ""
+    else:
+        raise UserError(
+            f"{where}: no prompt and response among the columns {list(fields)}; name them with --prompt_column and "
+            "--response_column, or name a --text_column"
+        )
     if (system := first("system", "system_prompt")) and not any(m["role"] == "system" for m in messages):
-        messages = turns(system, "system") + messages
-    tools = _listed(_parsed(filled.get("tools", []), where, "'tools'"))
-    return Conversation(
-        messages, [t if "function" in t else {"type": "function", "function": t} for t in tools] or None
-    )
+        messages = _turns(filled, system, "system", where) + messages
+    tools = [_tool(tool, where) for tool in _listed(_parsed(filled.get("tools", []), where, "'tools'"))]
+    return Conversation(messages, tools or None)

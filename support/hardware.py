@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -70,6 +72,7 @@ class World:
     dtype: torch.dtype  # of the products; trained weights are always float32
     rank: int = 0
     size: int = 1
+    restarted: bool = False  # by torchrun, after a failure
 
     @staticmethod
     def detect(device: str = "auto", dtype: str = "auto", training: bool = False) -> "World":
@@ -84,13 +87,28 @@ class World:
             yield
             return
         store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(hours=6)))  # a node may be preparing data
-        # torchrun's store outlives a restart, and would hand out the addresses of the ranks that died.
-        store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+        fresh = dist.PrefixStore(self._name_attempt(store), store)
+        dist.init_process_group(backend, store=fresh, rank=self.rank, world_size=self.size)
+        counted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"  # only on the node that failed
+        self.restarted = self.any(store.add(f"starts/{self.rank}", 1) > 1 or counted)
         yield
         self.any(False)
         dist.destroy_process_group()
+
+    def _name_attempt(self, store: Any) -> str:
+        """A new name that all ranks agree on. torchrun's store outlives a restart, with the dead ranks' addresses."""
+        mine = uuid.uuid4().hex
+        if self.rank:
+            store.set(f"asks/{self.rank}", mine)
+            name = store.get(f"answer/{mine}").decode()
+            store.set(f"{name}/{self.rank}", "")
+            return name
+        for rank in range(1, self.size):
+            while not store.check([f"{mine}/{rank}"]):  # until then, the question may be a dead rank's
+                store.set(f"answer/{store.get(f'asks/{rank}').decode()}", mine)
+                time.sleep(0.01)
+        return mine
 
     def autocast(self) -> torch.autocast:
         on = self.dtype != torch.float32

@@ -63,6 +63,7 @@ def replicate(model: LanguageModel, world: World, sharded: bool) -> nn.Module:
     """The module to call in training, whose backward pass averages gradients over the ranks."""
     if sharded or not dist.is_initialized():
         return model
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 has no other name for it
     return DistributedDataParallel(model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
 
 

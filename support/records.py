@@ -13,6 +13,7 @@ import json
 import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -41,13 +42,22 @@ class TextFile(NamedTuple):
     path: Path
     encoding: str | None
 
+    def _named(self) -> str | None:
+        """The user's encoding, unless the file is UTF-8: in a mixed folder that would be garbled without any error."""
+        if self.encoding:
+            with _open(self.path) as file, suppress(UnicodeDecodeError):
+                decode = codecs.getincrementaldecoder("utf-8")().decode
+                if sum(not decode(data).isascii() for data in iter(lambda: file.read(_CHUNK), b"")):
+                    return None
+        return self.encoding
+
     def chunks(self) -> Iterator[str]:
         """The text in pieces, with every kind of line end as \\n."""
         line, encoding = 1, self.encoding
         try:
             with _open(self.path) as file:
-                data = file.read(_CHUNK)
-                if (encoding := _sniff(data, self.encoding)) is None:
+                data = file.read(max(_CHUNK, 4096))
+                if (encoding := _sniff(data, self._named())) is None:
                     raise UserError(f"{self.path} is not text; the formats are text, JSON(L), CSV, TSV and Parquet")
                 decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
                 while True:
@@ -90,10 +100,7 @@ def _sniff(head: bytes, named: str | None) -> str | None:
         even, odd = (head[start:4096:2].count(0) / max(len(head[start:4096:2]), 1) for start in (0, 1))
         wide = "utf-16-le" if odd > 0.5 > 10 * even else "utf-16-be" if even > 0.5 > 10 * odd else None
         return wide or (named if named and "\0".encode(named).count(0) > 1 else None)
-    try:  # in a mixed folder, a legacy encoding would garble the UTF-8 files without any error
-        return (named or "utf-8") if codecs.getincrementaldecoder("utf-8")().decode(head).isascii() else "utf-8"
-    except UnicodeDecodeError:
-        return named or "utf-8"
+    return named or "utf-8"
 
 
 def _suffix(path: Path) -> str:

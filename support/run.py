@@ -87,7 +87,7 @@ class Run:
             steps, found = self.progress.steps, None
             if self.world.rank == 0:
                 stack.enter_context(run_folder.locked(self.folder))
-                run_folder.claim(self.folder, self.settings.overwrite)
+                run_folder.claim(self.folder, self.settings.overwrite and not self.world.restarted)
                 if self._mirror and not self.settings.overwrite:
                     self._mirror.pull()
                 if found := checkpoint.latest(self.folder):

@@ -1,7 +1,6 @@
 """A run's folder: its lock, whether it may be resumed, and which checkpoints it keeps."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,7 +36,7 @@ def claim(run: Path, overwrite: bool) -> None:
     """Refuse a folder that is something else's. With `overwrite`, remove what a run wrote there, and nothing else."""
     if (run / "config.json").exists() and "out_dir" not in read_json(run / "config.json"):
         raise UserError(f"out_dir={run} has a config.json that is not a run's; choose another folder")
-    if overwrite and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":  # a restart is the same run
+    if overwrite:
         for name in _RESULTS:
             remove(run / name)
         for step in checkpoint.steps_in(run):

@@ -58,6 +58,7 @@ class RunLog:
                 "project": settings.trackio_project or "looplab",
                 "name": f"{run.name}-{run_id}",
                 "space_id": settings.trackio_space,
+                "private": True,
             },
         }
         for name in _trackers(settings):

@@ -67,7 +67,8 @@ def _download(url: str, data_dir: Path) -> Path:
 
 def _split_of(path: Path) -> str | None:
     """The split that a name such as train-00001.parquet, wiki.valid.txt or test/a.txt stands for."""
-    words = [*map(str.lower, path.parts[:-1]), *re.split(r"[^a-z]+", path.name.lower())]
+    name = re.findall(r"[a-z]+", re.sub(r"(\.[a-z]+)?(\.gz)?$|\d+-of-.*", "", path.name.lower())) or [""]
+    words = [*map(str.lower, path.parts[:-1]), name[0], name[-1]]
     named = {_SPLITS[word] for word in words if word in _SPLITS}
     return named.pop() if len(named) == 1 else None
 
@@ -93,6 +94,8 @@ def _find(name: str, encoding: str | None) -> dict[str, list[Path]]:
     splits: dict[str, list[Path]] = {}
     for path in files:
         splits.setdefault(named[path] or "train", []).append(path)
+    if len(splits) > 1:
+        note(f"{name}, by its file names: " + ", ".join(f"{len(paths)} {split}" for split, paths in splits.items()))
     return splits
 
 

@@ -1,5 +1,7 @@
 """Tiny models, tiny data, and ways to run the scripts."""
 
+import contextlib
+import io
 import json
 import os
 import random
@@ -9,9 +11,13 @@ from pathlib import Path
 
 import torch
 
+import eval as evaluation
+import sft_lora
 import train
 from model import Batch
 from support import archs, checkpoint
+from support.hardware import World
+from support.loading import open_model
 from support.run_folder import read_metrics
 
 ROOT = Path(__file__).parents[1]
@@ -35,6 +41,8 @@ TINY += ["--max_steps=6", "--lr=3e-3", "--device=cpu", "--dtype=float32", "--val
 TRANSFORMER = [*TINY, "--n_layers=2"]
 ULTRON = [*TINY, "--arch=ultron", "--prelude_layers=1", "--recurrent_layers=1", "--coda_layers=1", "--n_loops=3"]
 ULTRON_MOE = [*ULTRON, "--n_experts=4", "--optimizer=muon", "--ponder_cost=0.01"]
+FINE_TUNE = ["--init_from=base", "--batch_size=5", "--max_steps=4", "--lr=1e-2", "--lora_r=4", "--log_interval=1"]
+FINE_TUNE += ["--device=cpu", "--dtype=float32"]
 
 
 def randomize(model, std=0.2):
@@ -120,3 +128,28 @@ def execute(script, *arguments, ranks=0, status=0, env=None):
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def chat_rows(n):
+    return [
+        {"messages": [{"role": "user", "content": f"say {i}"}, {"role": "assistant", "content": "it halts"}]}
+        for i in range(n)
+    ]
+
+
+def fine_tune(*flags, out="tuned", config=()):
+    sft_lora.main(
+        [*config, *FINE_TUNE, f"--data={write_jsonl('rows.jsonl', chat_rows(30))}", f"--out_dir={out}", *flags]
+    )
+    return Path(out)
+
+
+@torch.no_grad()
+def logits_of(place, tokens):
+    return open_model(str(place)).load(World.detect("cpu")).logits(tokens)[0]
+
+
+def scores(place, *flags):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        evaluation.main([f"--model={place}", "--json=True", "--device=cpu", *flags])
+    return [json.loads(line) for line in out.getvalue().splitlines()]

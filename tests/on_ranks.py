@@ -1,0 +1,34 @@
+"""Under torchrun: the runs in runs.json, each (script, flags, the step at which the last rank gets SIGTERM)."""
+
+import contextlib
+import json
+import signal
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import sft_lora
+import train
+from support.hardware import World
+from support.parallel import local
+
+update = train.update
+
+
+def watched(run, steps, layout, module, optimizer):
+    values = update(run, steps, layout, module, optimizer)
+    held = {"parameters": module.parameters(), "state": optimizer.state_dict().values()}
+    sizes = {key: sum(local(t).numel() for t in tensors if t.ndim) for key, tensors in held.items()}
+    (run.folder / f"held{run.world.rank}.json").write_text(json.dumps(sizes))
+    if run.progress.step == stop and run.world.rank == run.world.size - 1:
+        signal.raise_signal(signal.SIGTERM)
+    return values
+
+
+train.update = watched
+with World.detect("cpu").connected():
+    World.connected = lambda _: contextlib.nullcontext()
+    for script, flags, stop in json.loads(Path("runs.json").read_text()):
+        with contextlib.suppress(SystemExit) if stop else contextlib.nullcontext():
+            {"train": train, "sft_lora": sft_lora}[script].main(flags)

@@ -1,0 +1,156 @@
+"""The real clients, against a stand-in Hub on loopback and in their offline modes."""
+
+import io
+import json
+import shutil
+import sqlite3
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+from helpers import TRANSFORMER, execute, fine_tune, ids, logits_of, losses, pretrain, prose, weights
+from published import publish
+from servers import Hub, serving
+
+from support.errors import UserError
+from support.loading import open_model
+from support.shards import open_shards
+
+TOKENS = ids(1, 9)
+MIRRORED = [*TRANSFORMER, "--hub_model_id=me/run", "--save_interval=2", "--keep_last=1"]
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    stand_in = Hub()
+    with serving(stand_in) as address:
+        settings = {
+            "ENDPOINT": address,
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+        }
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = address + "/{repo_id}/resolve/{revision}/{filename}"
+        for name, value in settings.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        monkeypatch.setenv("HF_TOKEN", "hf_secret")
+        stand_in.address = address
+        yield stand_in
+
+
+def upload(hub, repo, folder):
+    hub.repos[repo] = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_gated_missing_and_unreachable_are_told_apart_and_a_cached_model_works_offline(hub, monkeypatch):
+    publish("llama", max_shard_size="30KB")
+    upload(hub, "me/model", "base")
+    upload(hub, "me/gated", "base")
+    hub.gated.add("me/gated")
+    assert torch.equal(logits_of("me/model", TOKENS), logits_of("base", TOKENS))
+    for name, message in {"me/gated": "is gated", "me/missing": "not found on the Hub"}.items():
+        with pytest.raises(UserError, match=message):
+            open_model(name)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert torch.equal(logits_of("me/model", TOKENS), logits_of("base", TOKENS))
+    with pytest.raises(UserError, match="can't be reached"):
+        open_model("me/uncached")
+
+
+def test_a_fine_tune_stays_with_its_bases_revision(hub):
+    publish("llama")
+    upload(hub, "me/model", "base")
+    expected = logits_of(fine_tune("--init_from=me/model"), TOKENS)
+    publish("qwen2")
+    upload(hub, "me/model", "base")
+    assert torch.equal(logits_of("tuned", TOKENS), expected)
+    assert len(losses(fine_tune("--init_from=me/model", "--max_steps=5"))) == 5
+
+
+def test_a_fresh_machine_resumes_from_the_hub(hub, corpus):
+    pretrain(corpus, MIRRORED)
+    files = hub.repos["me/run"]
+    assert (
+        hub.private == {"me/run"}
+        and "TRAINING_COMPLETE" in files
+        and not any(b"hf_secret" in c for c in files.values())
+    )
+    assert {name.split("/")[1] for name in files if name.startswith("checkpoints")} == {"step_000006"}
+    assert torch.equal(logits_of("me/run", TOKENS), logits_of("run", TOKENS))
+    pretrain(corpus, MIRRORED, "--max_steps=8", out="fresh")
+    pretrain(corpus, TRANSFORMER, "--max_steps=8")
+    assert losses("fresh") == losses("run") and "checkpoints/step_000008/model.pt" in files
+    with pytest.raises(UserError, match="further along"):
+        pretrain(corpus, MIRRORED, "--overwrite", out="third")
+    assert "checkpoints/step_000008/model.pt" in files
+
+
+def test_a_failed_push_loses_nothing_and_is_tried_again(hub, corpus, capsys):
+    hub.refuses_commits = True
+    with pytest.raises(UserError, match="push to me/run failed"):
+        pretrain(corpus, MIRRORED)
+    assert "training goes on" in capsys.readouterr().err and weights("run") and Path("run/TRAINING_COMPLETE").exists()
+    hub.refuses_commits = False
+    pretrain(corpus, MIRRORED)
+    assert "summary.json" in hub.repos["me/run"]
+
+
+def parquet(texts):
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), file := io.BytesIO(), row_group_size=50)
+    return file.getvalue()
+
+
+def test_a_hub_dataset_is_streamed_up_to_max_tokens(hub):
+    card = "---\nconfigs:\n" + "".join(
+        f"- config_name: {name}\n  data_files:\n  - split: train\n    path: {name}/train*\n  - split: validation\n    path: {name}/valid*\n"
+        for name in ("small", "other")
+    )
+    hub.repos["me/corpus"] = {
+        "README.md": (card + "---\n").encode(),
+        "small/train-0.parquet": parquet([prose(200, seed) for seed in range(3000)]),
+        "small/train-1.parquet": b"never reached",
+        "small/valid-0.parquet": parquet(["held out"]),
+    }
+    env = {
+        "HF_ENDPOINT": hub.address,
+        "HF_HUB_OFFLINE": "0",
+        "HF_HOME": "home",
+        "PYTHONPATH": ".",
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    }
+    Path("sitecustomize.py").write_text(
+        "import datasets\ndatasets.config.USE_PARQUET_EXPORT = False"
+    )  # that is another host
+    flags = ["--data=me/corpus:small", "--tokenizer=bytes", "--max_tokens=5000", "--out_dir=shards"]
+    execute("prepare_data.py", *flags, env=env)
+    found = open_shards(Path("shards"))
+    assert len(found.train) == 5000 and found.tokenizer.decode(found.val[:]) == "held out"
+    assert found.tokenizer.decode(found.train[:]).startswith(prose(200, 0) + prose(200, 1))
+
+
+def test_trackers_continue_the_same_run(corpus):
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "TRACKIO_DIR": str(Path("trackio").resolve())}
+    flags = [*TRANSFORMER, f"--data={corpus}", "--out_dir=run", "--wandb_project=p", "--trackio_project=p"]
+    for steps in (3, 5):
+        assert "failed" not in execute("train.py", *flags, f"--max_steps={steps}", env=env).stderr
+    assert len({path.name for path in Path("run/wandb").glob("offline-run-*/*.wandb")}) == 1
+    rows = sqlite3.connect("trackio/p.db").execute("select run_name, step, metrics from metrics").fetchall()
+    assert len({name for name, _, _ in rows}) == 1
+    assert {step: json.loads(row)["loss"] for _, step, row in rows if "loss" in json.loads(row)} == dict(
+        enumerate(losses("run"), 1)
+    )
+
+
+def test_a_missing_tracker_is_named_first_and_a_failing_one_is_left(corpus, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(UserError, match="pip install wandb"):
+        pretrain(corpus, TRANSFORMER, "--wandb_project=p")
+    assert not Path("data").exists()
+    monkeypatch.setitem(sys.modules, "wandb", shutil)  # a module with no init()
+    assert len(losses(pretrain(corpus, TRANSFORMER, "--wandb_project=p"))) == 6
+    assert "wandb failed" in capsys.readouterr().err

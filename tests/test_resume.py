@@ -1,0 +1,232 @@
+import errno
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    FINE_TUNE,
+    ROOT,
+    TRANSFORMER,
+    ULTRON_MOE,
+    assert_close,
+    chat_rows,
+    command,
+    losses,
+    pretrain,
+    scores,
+    summary,
+    weights,
+    write_jsonl,
+)
+
+import model
+import sft_lora
+import train
+from support import checkpoint, run_folder
+from support.errors import UserError
+
+NOISY = [*ULTRON_MOE, "--dropout=0.1", "--save_interval=2", "--eval_interval=3"]
+
+
+class Crash(Exception):
+    pass
+
+
+def before_step(monkeypatch, step, action):
+    def update(run, *rest, update=train.update):
+        if run.progress.step + 1 == step:
+            action()
+        return update(run, *rest)
+
+    monkeypatch.setattr(train, "update", update)
+
+
+def crash():
+    raise Crash
+
+
+def interrupted(monkeypatch, corpus, settings, step):
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        before_step(patch, step, crash)
+        pretrain(corpus, settings)
+
+
+def assert_same_run(run, other):
+    assert_close(weights(run), weights(other), 0)
+    for key in ("step", "loss", "val_loss", "tokens", "flops"):
+        assert losses(run, key) == losses(other, key)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_same_command_resumes_exactly(corpus, monkeypatch, dtype):
+    settings = [*NOISY, f"--dtype={dtype}"]
+    interrupted(monkeypatch, corpus, settings, step=6)
+    with open("run/metrics.jsonl", "a") as file:
+        file.write('{"step": 6, "lo')
+    assert_same_run(pretrain(corpus, settings), pretrain(corpus, settings, out="calm"))
+
+
+def wait_for_step(process, run, step):
+    while process.poll() is None and max(losses(run, "step"), default=0) < step:
+        time.sleep(0.002)
+
+
+@pytest.mark.parametrize("script", ["train.py", "sft_lora.py"])
+def test_sigkill_at_random_moments_loses_nothing(corpus, script):
+    """LOOPLAB_KILLS=20 gives the long form. Every step saves, so most kills land in a save."""
+    kills, draw = int(os.environ.get("LOOPLAB_KILLS", "2")), random.Random(0)
+    flags = [*NOISY, f"--data={corpus}"]
+    if script == "sft_lora.py":
+        pretrain(corpus, ULTRON_MOE, "--seq_len=64", out="base")
+        flags = [*FINE_TUNE, f"--data={write_jsonl('rows.jsonl', chat_rows(30))}", "--eval_interval=3"]
+    flags += [f"--max_steps={8 * kills + 8}", "--save_interval=1"]
+    mid_save = 0
+    for kill in range(kills):
+        process = subprocess.Popen(command(script, *flags, "--out_dir=run"), stdout=subprocess.DEVNULL)
+        wait_for_step(process, "run", max(losses("run", "step"), default=0) + 2)
+        while kill % 2 and process.poll() is None and not list(Path("run/checkpoints").glob(".*.partial")):
+            pass
+        time.sleep(0 if kill % 2 else draw.uniform(0, 0.05))
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+        mid_save += bool(list(Path("run/checkpoints").glob(".*.partial")))
+    print(f"{mid_save} of {kills} kills left a save half done")
+    for out in ("run", "calm"):
+        {"train.py": train, "sft_lora.py": sft_lora}[script].main([*flags, f"--out_dir={out}"])
+    assert_same_run("run", "calm")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_finishes_the_step_and_saves(corpus, monkeypatch, number):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=str(128 + number)):
+        before_step(patch, 5, lambda: signal.raise_signal(number))
+        pretrain(corpus, NOISY)
+    assert checkpoint.steps_in(Path("run"))[-1] == 5 and not Path("run/TRAINING_COMPLETE").exists()
+    assert_same_run(pretrain(corpus, NOISY), pretrain(corpus, NOISY, out="calm"))
+
+
+def test_a_finished_run_says_so_and_a_larger_budget_extends_it(corpus, capsys, monkeypatch):
+    before = losses(pretrain(corpus, TRANSFORMER))
+    shutil.copy(corpus, "moved.txt")
+    Path("run").rename("elsewhere")
+    pretrain("moved.txt", TRANSFORMER, "--micro_batch=1", out="elsewhere")
+    assert "has finished its 6 steps" in capsys.readouterr().err
+    shutil.copy(model.__file__, "model.py")
+    with open("model.py", "a") as file:
+        file.write("# edited\n")
+    monkeypatch.setattr(model, "__file__", "model.py")
+    pretrain("moved.txt", TRANSFORMER, "--max_steps=9", out="elsewhere")
+    said = capsys.readouterr()
+    assert "lr goes from" in said.out and "model.py changed" in said.err
+    assert losses("elsewhere")[:6] == before and summary("elsewhere")["steps"] == len(losses("elsewhere")) == 9
+
+
+@pytest.mark.parametrize(
+    "flag", ["--lr=1e-3", "--dim=16", "--seed=1", "--batch_size=4", "--max_steps=5", "--data=other.txt"]
+)
+def test_another_experiment_is_refused_by_name(corpus, flag):
+    Path("other.txt").write_text(corpus.read_text("utf-8").replace("loop", "pool", 1), "utf-8")
+    before = losses(pretrain(corpus, TRANSFORMER))
+    with pytest.raises(UserError, match=f"{flag[2:].partition('=')[0]}.*out_dir.*init_from.*overwrite"):
+        pretrain(corpus, TRANSFORMER, flag)
+    assert losses("run") == before and Path("run/TRAINING_COMPLETE").exists()
+
+
+def test_overwrite_removes_only_what_a_run_wrote(corpus):
+    pretrain(corpus, TRANSFORMER)
+    mine = [Path("run/notes.txt"), Path("run/checkpoints/notes.txt")]
+    for path in mine:
+        path.touch()
+    pretrain(corpus, TRANSFORMER, "--overwrite", "--max_steps=2", "--dim=16")
+    assert all(path.exists() for path in mine) and checkpoint.steps_in(Path("run")) == [2] and len(losses("run")) == 2
+    Path("run/config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(UserError, match="not a run's"):
+        pretrain(corpus, TRANSFORMER, "--overwrite")
+
+
+def test_two_runs_cannot_share_a_folder(corpus):
+    with run_folder.locked(Path("run")), pytest.raises(UserError, match="another run is using"):
+        pretrain(corpus, TRANSFORMER)
+
+
+@pytest.mark.parametrize("file", ["model.pt", "optimizer.pt", "state.json"])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(corpus, monkeypatch, capsys, file):
+    interrupted(monkeypatch, corpus, NOISY, step=6)
+    content = bytearray((path := Path("run/checkpoints/step_000004") / file).read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    assert_same_run(pretrain(corpus, NOISY), pretrain(corpus, NOISY, out="calm"))
+    assert "step_000004 is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("state", "message"), [('{"format": 99}', "format 99"), ("", "no earlier one")])
+def test_a_run_never_starts_over_unasked(corpus, state, message):
+    (pretrain(corpus, TRANSFORMER) / "checkpoints/step_000006/state.json").write_text(state)
+    with pytest.raises(UserError, match=message):
+        pretrain(corpus, TRANSFORMER)
+
+
+def test_the_best_checkpoint_is_kept_besides_the_last_ones(corpus):
+    run = pretrain(
+        corpus,
+        TRANSFORMER,
+        "--lr=3",
+        "--warmup_steps=19",
+        "--max_steps=20",
+        "--eval_interval=1",
+        "--save_interval=4",
+        "--keep_last=2",
+    )
+    best = 1 + losses(run, "val_loss").index(min(losses(run, "val_loss")))
+    assert best < 16 and checkpoint.steps_in(run) == [best, 16, 20]
+
+
+@pytest.mark.parametrize("where", ["loss", "gradient"])
+def test_a_step_that_is_not_finite_changes_nothing(corpus, monkeypatch, where):
+    def poison(run, steps, layout, module, optimizer, update=train.update):
+        if run.progress.step == 3 and where == "loss":
+            module.norm.register_forward_hook(lambda _, __, out: out * torch.nan)
+        elif run.progress.step == 3:
+            module.core[0].self_attn.q_proj.weight.register_hook(lambda grad: grad * torch.inf)
+        return update(run, steps, layout, module, optimizer)
+
+    monkeypatch.setattr(train, "update", poison)
+    with pytest.raises(UserError, match="not finite in the last 25 updates"):
+        pretrain(corpus, ULTRON_MOE, "--max_steps=50", "--save_interval=3", "--keep_last=99")
+    for name in ("model", "optimizer"):
+        before, after = (checkpoint.read_tensors(checkpoint.folder_of(Path("run"), step), name) for step in (3, 27))
+        assert_close(after | {"streak": 0}, before | {"streak": 0}, 0)
+    assert losses("run", "grad_norm")[-1] is None
+
+
+def test_a_full_disk_is_reported_and_the_last_checkpoint_survives(corpus, monkeypatch):
+    def full(_):
+        if list(Path("run/checkpoints").glob(".step_000004.partial")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
+        patch.setattr(os, "fsync", full)
+        pretrain(corpus, NOISY, "--keep_last=1")
+    assert os.listdir("run/checkpoints") == ["step_000003"]
+    assert_same_run(pretrain(corpus, NOISY), pretrain(corpus, NOISY, out="calm"))
+
+
+def test_out_of_memory_names_the_keys(corpus, monkeypatch):
+    before_step(monkeypatch, 1, lambda: torch.empty(2**50))
+    with pytest.raises(UserError, match="micro_batch.*gradient_checkpointing"):
+        pretrain(corpus, TRANSFORMER)
+
+
+def test_format_1_still_opens_and_resumes():
+    """Never make these files again: they stand for what users have stored."""
+    shutil.copytree(ROOT / "tests/format_1", ".", dirs_exist_ok=True)
+    recorded = summary("run")["val_loss"]
+    assert scores("run")[0]["loss"] == pytest.approx(recorded, abs=1e-4)
+    train.main(["run/config.json", "--max_steps=24"])
+    assert summary("run")["steps"] == 24 and summary("run")["val_loss"] < recorded
