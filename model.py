@@ -98,8 +98,8 @@ class Batch:
 
 
 class Positions(NamedTuple):
-    cos: Tensor  # (T, D / 2)
-    sin: Tensor
+    cos: Tensor  # (T, D)
+    sin: Tensor  # (T, D), negated in the first half
     bounds: Tensor | None
 
 
@@ -144,7 +144,7 @@ def slot(cache: KVCache | None, block: nn.Module, loop: int = 0) -> LayerCache |
 
 def rotate(x: Tensor, pos: Positions) -> Tensor:
     a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * pos.cos - b * pos.sin, b * pos.cos + a * pos.sin], dim=-1).to(x.dtype)
+    return torch.addcmul(x * pos.cos, torch.cat([b, a], dim=-1), pos.sin).to(x.dtype)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: Tensor | None = None) -> Tensor:
@@ -207,6 +207,25 @@ def linear(n_in: int, n_out: int, bias: bool = False, zero: bool = False) -> nn.
     return layer
 
 
+class _RMSNormOnCPU(torch.autograd.Function):
+    """torch has no fused backward for RMSNorm on the CPU. LayerNorm's, at a mean of 0, is off by only one term."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, weight, scale), grad = ctx.saved_tensors, grad.contiguous()
+        wanted = [True, ctx.needs_input_grad[1], False]
+        dx, dw, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, 0 * scale, scale, weight, None, wanted
+        )
+        return dx.add_(scale * (grad * weight).sum(-1, keepdim=True) / len(weight)), dw, None
+
+
 class RMSNorm(nn.Module):
     def __init__(self, dim: int, eps: float) -> None:
         super().__init__()
@@ -214,6 +233,8 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            return _RMSNormOnCPU.apply(x.float().contiguous(), self.weight, self.eps).to(x.dtype)
         return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype)
 
 
@@ -407,6 +428,7 @@ class LanguageModel(nn.Module):
 
     def embed(self, tokens: Tensor, index: Tensor, bounds: Tensor | None) -> tuple[Tensor, Positions]:
         angles = index[:, None] * self.frequencies(tokens.device)
+        angles = torch.cat([-angles, angles], dim=-1)  # (T, D)
         return self.embed_tokens(tokens), Positions(angles.cos(), angles.sin(), bounds)
 
     def _run(self, tokens: Tensor, depths: list[int] | None, cache: KVCache | None, bounds: Tensor | None) -> Hidden:

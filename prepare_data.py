@@ -23,7 +23,7 @@ from tqdm import tqdm
 
 import configurator
 from model import require
-from support import corpus, shards
+from support import archs, corpus, shards
 from support.encoding import encode_documents
 from support.errors import UserError, run_script
 from support.files import digest, read_json, remove, write_json
@@ -213,7 +213,7 @@ def main(argv: list[str]) -> None:
 
     arguments = configurator.Arguments(argv)
     base = arguments.given["init_from"].value if "init_from" in arguments.given else None
-    theirs = {key for schema in train.SCHEMAS for key in configurator.keys(schema)}
+    theirs = {key for schema in (train.Settings, *archs.schemas()) for key in configurator.keys(schema)}
     for key in theirs - set(configurator.keys(CorpusSettings)):
         if key in arguments.given and (key == "init_from" or not arguments.is_flag(key)):
             del arguments.given[key]

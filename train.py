@@ -27,7 +27,7 @@ from support.batches import Layout, Windows, mix, shuffled
 from support.errors import UserError, run_script
 from support.evaluate import evaluate, perplexity, spread
 from support.hardware import Precision, World, explain_out_of_memory
-from support.job import MODEL_SCHEMAS, Job, choose_model, open_init_from
+from support.job import Job, choose_model, open_init_from
 from support.optim import Optimizer
 from support.run import BUDGETS, Run
 from support.runlog import check_trackers
@@ -90,9 +90,6 @@ class Settings(LoopSettings, CorpusSettings):
     def __post_init__(self) -> None:
         LoopSettings.__post_init__(self)
         CorpusSettings.__post_init__(self)
-
-
-SCHEMAS = [Settings, *MODEL_SCHEMAS]
 
 
 def learning_rate(s: LoopSettings, step: int, steps: int) -> float:
@@ -278,7 +275,7 @@ def read_settings(arguments: configurator.Arguments, schema: Any, default_name: 
 
 def main(argv: list[str]) -> None:
     arguments = configurator.Arguments(argv)
-    arguments.check(__doc__, SCHEMAS)
+    arguments.check(__doc__, [Settings, *archs.schemas()])
     s: Settings = read_settings(arguments, Settings, "train")
     world = World.detect(s.device, s.dtype, training=True)
     base = open_init_from(s.init_from, s.out_dir, s.overwrite) if s.init_from else None

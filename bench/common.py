@@ -10,12 +10,12 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 
-def run(script: str, *arguments: object) -> str:
-    """A script's stdout. Its stderr is shown only if it fails."""
+def run(script: str, *arguments: object, stream: str = "stdout") -> str:
+    """What a script printed. If it fails, the benchmark ends with its stderr."""
     done = subprocess.run([sys.executable, ROOT / script, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{script} {' '.join(map(str, arguments))} failed:\n{done.stderr}")
-    return done.stdout
+    return getattr(done, stream)
 
 
 def train(out_dir: Path, *arguments: object, script: str = "train.py") -> dict[str, Any]:
@@ -31,3 +31,4 @@ def score(model: object, *arguments: object) -> list[dict[str, Any]]:
 def table(header: list[str], rows: list[list[Any]]) -> None:
     for row in [header, ["---"] * len(header), *rows]:
         print("| " + " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row) + " |")
+    print(flush=True)

@@ -1,24 +1,28 @@
 """Where `arch` is looked up. A new model is one more line in ARCHS."""
 
-from typing import Any
+import importlib
+from typing import Any, get_type_hints
 
-from looped_qwen import LoopedQwen, LoopedQwenConfig
-from model import LanguageModel, Transformer, TransformerConfig
-from support.deepseek import DeepSeek, DeepSeekConfig
-from support.gpt2 import GPT2
-from ultron import Ultron, UltronConfig
+from model import LanguageModel
 
-ARCHS: dict[str, tuple[Any, type[LanguageModel]]] = {
-    "transformer": (TransformerConfig, Transformer),
-    "ultron": (UltronConfig, Ultron),
-    "looped_qwen": (LoopedQwenConfig, LoopedQwen),
+
+def _from_file(module: str, name: str) -> tuple[Any, type[LanguageModel]]:
+    """A model's config dataclass, which its __init__ names, and the model."""
+    model = getattr(importlib.import_module(module), name)
+    return get_type_hints(model.__init__)["config"], model
+
+
+ARCHS = {
+    "transformer": _from_file("model", "Transformer"),
+    "ultron": _from_file("ultron", "Ultron"),
+    "looped_qwen": _from_file("looped_qwen", "LoopedQwen"),
 }
-PUBLISHED_ONLY: dict[str, tuple[Any, type[LanguageModel]]] = {
-    "gpt2": (TransformerConfig, GPT2),
-    "deepseek": (DeepSeekConfig, DeepSeek),
-}
+PUBLISHED_ONLY = {"gpt2": _from_file("support.gpt2", "GPT2"), "deepseek": _from_file("support.deepseek", "DeepSeek")}
 
 
 def classes(arch: str) -> tuple[Any, type[LanguageModel]]:
-    """The config dataclass and the model."""
     return (ARCHS | PUBLISHED_ONLY)[arch]
+
+
+def schemas() -> list[Any]:
+    return [schema for schema, _ in ARCHS.values()]

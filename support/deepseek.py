@@ -80,6 +80,9 @@ class _Experts(Experts):
 
 
 class DeepSeek(Transformer):
+    def __init__(self, config: DeepSeekConfig) -> None:
+        super().__init__(config)
+
     def make_block(self, index: int) -> Block:
         routed = self.config.n_experts and index >= self.config.dense_layers
         return Block(self.config, _Attention(self.config), _Experts(self.config) if routed else None)

@@ -18,8 +18,6 @@ from support.loading import Stored, open_model
 from support.lora import LoRA
 from support.tokenizer import Tokenizer
 
-MODEL_SCHEMAS = [schema for schema, _ in archs.ARCHS.values()]
-
 
 @dataclass
 class Job:
@@ -77,7 +75,7 @@ def choose_model(arguments: Arguments, arch: str | None, base: Stored | None) ->
         raise UserError(f"arch takes {' or '.join(archs.ARCHS)}, but got {arch!r}")
     arch = arch or (base.arch if base else "transformer")
     schema = archs.classes(arch)[0]
-    for key in {key for other in MODEL_SCHEMAS for key in keys(other)} & set(arguments.given) - set(keys(schema)):
+    for key in {key for other in archs.schemas() for key in keys(other)} & set(arguments.given) - set(keys(schema)):
         arguments.give_way(key, "arch" if "arch" in arguments.given else "init_from", f"has no effect on arch={arch}")
     if base:
         fixed = dataclasses.asdict(base.config)

@@ -10,6 +10,7 @@ import eval as evaluation
 import sample
 import sft_lora
 import train
+from support import archs
 from support.errors import UserError
 from support.job import choose_model
 
@@ -54,7 +55,7 @@ def test_mistakes_in_a_file_are_named(text, message):
         configurator.parse(["a.py"], train.Settings, "")
 
 
-KEYS = sorted({key for schema in train.SCHEMAS for key in configurator.keys(schema)})
+KEYS = sorted({key for schema in (train.Settings, *archs.schemas()) for key in configurator.keys(schema)})
 VALUES = st.text(max_size=6) | st.sampled_from(
     ["0", "-1", "1e999", "nan", "1e30", "true", "", "0.5", "1,2", "²", "ultron"]
 )

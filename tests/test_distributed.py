@@ -85,7 +85,7 @@ def test_ranks_and_sharding_change_nothing(corpus):
 
 
 def test_two_nodes_train_one_model_and_outlive_a_killed_rank(corpus):
-    flags = [*IDLE, f"--data={corpus}", "--save_interval=2", "--max_steps=40"]
+    flags = [*IDLE, f"--data={corpus}", "--save_interval=2"]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launcher = [

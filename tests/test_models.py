@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import LAYERS, MODELS, SHAPE, VOCAB, assert_close, batch_of, gradients, ids, tiny
+from helpers import LAYERS, MODELS, SHAPE, VOCAB, assert_close, batch_of, gradients, ids, randomize, tiny
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -289,3 +289,13 @@ def test_caches_are_no_larger_than_they_need_be():
     looped = cached(tiny("looped"), 60)
     assert looped[1] * 10 < looped[0]  # the second pass keeps only its window
     assert cached(tiny("latent"), 8)[0] * 2 == cached(tiny("halting"), 8)[0]  # 8 + 8 channels against 2 x 2 x 8
+
+
+def test_rmsnorm_and_its_gradients_equal_torchs():
+    norm, x, upstream = (
+        randomize(base.RMSNorm(24, 1e-3)),
+        torch.randn(2, 5, 3, 24, requires_grad=True),
+        torch.randn(2, 3, 5, 24),
+    )
+    outs = norm(x.transpose(1, 2)), F.rms_norm(x.transpose(1, 2), (24,), norm.weight, 1e-3)
+    assert_close(*((out, torch.autograd.grad(out, [x, norm.weight], upstream)) for out in outs), 1e-5)

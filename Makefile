@@ -1,0 +1,38 @@
+# Each target makes the virtual environment that it needs, with the versions in constraints.txt.
+# To use the packages that are installed already instead, as on Colab: make TARGET VENV=
+PYTHON ?= python3
+VENV ?= .venv
+RUN = $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
+CORE = $(if $(VENV),$(VENV)/.core)
+DEV = $(if $(VENV),$(VENV)/.dev)
+
+.PHONY: quickstart test test-real lint gpu-check
+
+quickstart: $(CORE)
+	$(RUN) train.py config/quickstart.py
+	$(RUN) sample.py --model=runs/quickstart --prompt="    def __init__(self" --max_new_tokens=500 --temperature=0.6
+
+test: $(DEV)
+	$(RUN) -m pytest -q -n 2 --dist=worksteal
+
+test-real: $(DEV)
+	LOOPLAB_DATA="$(abspath $(DATA))" $(RUN) -m pytest -q -m real tests/test_real.py
+
+lint: $(DEV)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+gpu-check: $(DEV)
+	$(RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
+	$(RUN) -m pytest -q -n 4 tests/test_cuda.py
+	$(RUN) bench/gpu.py
+
+# The checkout is run in place, so only the packages that it needs are installed.
+$(VENV)/.core $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
+	test -x $(RUN) || $(PYTHON) -m venv $(VENV)
+	$(RUN) -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+		extras = sum(p['optional-dependencies'].values(), []) if '$*' == 'dev' else []; \
+		print(*p['dependencies'], *(e for e in extras if 'looplab' not in e), sep='\n')" > $@.txt
+	$(RUN) -m pip install -q -c constraints.txt -r $@.txt
+	touch $@

@@ -1,0 +1,117 @@
+"""Checks on published weights and real data: `make test-real DATA=FOLDER`. docs/development.md lists the files."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from helpers import TRANSFORMER, pretrain, scores
+
+import export
+import sample
+import sft_lora
+from support.chat import Chat
+from support.conversations import Columns, read_row
+from support.loading import open_model
+from support.records import read_records
+from support.tokenizer import load_tokenizer
+
+pytestmark = pytest.mark.real
+GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+DATA = Path(os.environ.get("LOOPLAB_DATA") or "absent").resolve()
+with_data = pytest.mark.skipif(not DATA.is_dir(), reason="DATA names no folder")
+TEXT = "Looped models reuse their layers.  Naïve 字 😀\n\n\tdef f(x): return x'll <|endoftext|> 12345 "
+
+
+def test_gpt2_tokens_equal_transformers_and_work_offline(monkeypatch):
+    expected = transformers.AutoTokenizer.from_pretrained(GPT2)(TEXT, split_special_tokens=True).input_ids
+    assert load_tokenizer("gpt2").encode(TEXT).tolist() == expected
+    assert load_tokenizer("gpt2").fingerprint == load_tokenizer(GPT2).fingerprint
+    monkeypatch.setattr("socket.socket.connect", None)
+    assert load_tokenizer("gpt2").decode(expected) == TEXT
+
+
+def test_a_run_with_gpt2_tokens_exports(corpus):
+    pretrain(corpus, TRANSFORMER, "--tokenizer=gpt2")
+    export.main(["--model=run", "--out_dir=out"])
+    Path("a.txt").write_text(text := TEXT.replace("<|endoftext|>", ""), "utf-8")
+    tokens = transformers.AutoTokenizer.from_pretrained("out")(text, return_tensors="pt").input_ids
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("out")(tokens, labels=tokens).loss.item()
+    assert scores("run", "--data=a.txt", "--seq_len=99")[0]["loss"] == pytest.approx(theirs, abs=1e-5)
+
+
+@with_data
+@pytest.mark.parametrize("name", [GPT2, SMOLLM])
+@torch.no_grad()
+def test_wikitext_loss_and_greedy_text_equal_transformers(name, capsys):
+    Path("a.txt").write_text(text := (DATA / "wikitext-2/test.txt").read_text("utf-8")[:9000], "utf-8")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokens = tokenizer(text, return_tensors="pt").input_ids[0]
+    windows = zip(tokens[:-1].split(1024), tokens[1:].split(1024), strict=True)
+    theirs = sum(
+        torch.nn.functional.cross_entropy(model(x[None]).logits[0], y, reduction="sum") for x, y in windows
+    ) / (len(tokens) - 1)
+    ours = scores(name, "--data=a.txt")[0]["loss"]
+    assert ours == pytest.approx(theirs.item(), abs=1e-3)
+    sample.main(
+        [f"--model={name}", "--prompt=The history of", "--temperature=0", "--max_new_tokens=30", "--device=cpu"]
+    )
+    greedy = model.generate(**tokenizer("The history of", return_tensors="pt"), max_new_tokens=30, do_sample=False)
+    assert capsys.readouterr().out == tokenizer.decode(greedy[0], skip_special_tokens=True) + "\n"
+    print(f"{name}: {ours:.6f} here, {theirs:.6f} in transformers")
+
+
+@pytest.mark.parametrize("folder", sorted(DATA.glob("model-configs/*")), ids=lambda folder: folder.name)
+def test_published_configs_give_transformers_parameter_count(folder):
+    raw = json.loads((folder / "config.json").read_text())
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(**{"model_type": "gpt2"} | raw | {"auto_map": {}})
+        theirs = transformers.AutoModelForCausalLM.from_config(config)
+    assert sum(p.numel() for p in open_model(str(folder)).skeleton().parameters()) == theirs.num_parameters()
+
+
+@with_data
+def test_chat_ids_equal_transformers():
+    chat, theirs = Chat(open_model(SMOLLM).read_tokenizer()), transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    for row in read_records(DATA / "sft/dummy_conversation.json", Columns().names()):
+        conversation = read_row(row, Columns())
+        ids, trained = chat.encode(conversation)
+        assert ids.tolist() == theirs.apply_chat_template(conversation.messages)["input_ids"]
+        assert theirs.decode(ids[trained]) == "".join(m["content"] + "<|im_end|>" for m in conversation.messages[1::2])
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("sft/*")), ids=lambda path: path.name)
+def test_no_row_is_lost_unannounced(path, capsys):
+    columns = ["--prompt_column=Question", "--response_column=Best Answer"] if path.suffix == ".csv" else []
+    sft_lora.main(["config/sft_smollm.py", f"--data={path}", "--dry_run", *columns])
+    counts, text = json.loads(capsys.readouterr().out.splitlines()[-1]), path.read_text("utf-8")
+    rows = len(json.loads(text)) if path.suffix == ".json" else len(text.strip().split("\n")) - len(columns) // 2
+    assert counts["examples"] + counts["dropped"] == counts["rows"] == rows and counts["examples"] > 0.9 * rows
+
+
+@with_data
+def test_lambada_scores_equal_those_of_lm_evals_own_back_end():
+    import lm_eval
+    from lm_eval.models.huggingface import HFLM
+
+    from support.batches import Layout
+    from support.hardware import World
+    from support.harness import run_tasks
+
+    task = {"task": "lambada", "dataset_path": "json", "test_split": "test", "output_type": "loglikelihood"}
+    task |= {"dataset_kwargs": {"data_files": {"test": str(DATA / "lambada_openai.jsonl")}}}
+    Path("lambada.yaml").write_text(
+        json.dumps(task | {"doc_to_text": "{{context}}", "doc_to_target": " {{continuation}}"})
+    )
+    stored, world, limit = open_model(GPT2), World.detect("cpu"), int(os.environ.get("LOOPLAB_TASKS", "20"))
+    ours = run_tasks(stored.load(world), stored.read_tokenizer(), Layout(world, 4, 1024), 1, ["lambada.yaml"], limit)
+    manager = lm_eval.tasks.TaskManager(include_defaults=False)
+    theirs = lm_eval.simple_evaluate(
+        HFLM(GPT2, device="cpu"), tasks=["lambada.yaml"], task_manager=manager, limit=limit, bootstrap_iters=0
+    )
+    a, b = (torch.tensor([s["filtered_resps"][0] for s in result["samples"]["lambada"]]) for result in (ours, theirs))
+    assert len(a) == limit and (a - b).abs().max() < 1e-3
+    print(f"{limit} tasks: accuracy {a[:, 1].mean():.3f}, log-likelihoods within {(a - b).abs().max():.1e}")
