@@ -1,8 +1,10 @@
 """What the benchmarks share: running the scripts in fresh processes, and reading what they leave."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,17 @@ def run(script: str, *arguments: object, stream: str = "stdout") -> str:
     if done.returncode:
         sys.exit(f"{script} {' '.join(map(str, arguments))} failed:\n{done.stderr}")
     return getattr(done, stream)
+
+
+def measured(*command: object, cwd: Path | None = None) -> tuple[str, float]:
+    """A Python process' output, and its peak memory in GB."""
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log, cwd=cwd)
+        _, status, usage = os.wait4(process.pid, 0)
+        log.seek(0)
+        if status:
+            sys.exit(f"{command} failed:\n{log.read()[-3000:]}")
+        return log.read(), usage.ru_maxrss * 1024 / 1e9
 
 
 def train(out_dir: Path, *arguments: object, script: str = "train.py") -> dict[str, Any]:

@@ -40,11 +40,9 @@ def main() -> None:
             rate, mfu = (
                 statistics.median(row.get(key, 0) for row in rows[-3:]) for key in ("tokens_per_second", "mfu")
             )
-            print(
-                f"{' '.join([name, *flags])}: {rate:,.0f} tokens/s, MFU {mfu:.1%}, {rows[-1]['peak_memory_gb']:.1f} GB, "
-                f"{rows[-1]['train_seconds'] - rows[-1]['tokens'] / rate:.0f} s of compiling and warming up",
-                flush=True,
-            )
+            warm_up = rows[-1]["train_seconds"] - rows[-1]["tokens"] / rate
+            print(f"{name}: {rate:,.0f} tokens/s, MFU {mfu:.1%}, {rows[-1]['peak_memory_gb']:.1f} GB,", end=" ")
+            print(f"{warm_up:.0f} s of compiling and warming up", flush=True)
 
 
 if __name__ == "__main__":

@@ -107,7 +107,8 @@ def parquet(texts):
 
 def test_a_hub_dataset_is_streamed_up_to_max_tokens(hub):
     card = "---\nconfigs:\n" + "".join(
-        f"- config_name: {name}\n  data_files:\n  - split: train\n    path: {name}/train*\n  - split: validation\n    path: {name}/valid*\n"
+        f"- config_name: {name}\n  data_files:\n  - split: train\n    path: {name}/train*\n"
+        f"  - split: validation\n    path: {name}/valid*\n"
         for name in ("small", "other")
     )
     hub.repos["me/corpus"] = {

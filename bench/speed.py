@@ -1,0 +1,152 @@
+"""Us and a peer in turn, in fresh processes. Run it on a quiet machine.
+
+    python bench/speed.py --data=FOLDER --nanogpt=CHECKOUT --parcae=CHECKOUT [--rounds=3] [--dtype=float32] [LINE...]
+
+FOLDER has the files that docs/development.md lists. --dtype is ours alone: the peers run in float32, as they do on a
+CPU by default. Times are of training only, with compilation and without start-up, evaluation or saving.
+"""
+
+import argparse
+import json
+import re
+import shutil
+import statistics
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from common import ROOT, measured, run, table
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STEP = ["--batch_size=16", "--micro_batch=16", "--seq_len=256", "--dim=256", "--n_heads=4", "--max_steps=5"]
+LOOPED = [*STEP, "--arch=ultron", "--tokenizer=bytes", "--recurrent_layers=2", "--intermediate_dim=684"]
+LOOPED += ["--backprop_loops=4", "--act_threshold=0"]
+Side = Callable[[int], dict[str, float]]  # from a seed to `seconds`, `gb`, and perhaps `tokens`, `flops`, `val_loss`
+
+
+def worker(name: str, *arguments: object) -> dict[str, float]:
+    said, gb = measured(ROOT / "bench/workers.py", name, *arguments)
+    return json.loads(said.splitlines()[-1]) | {"gb": gb}
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.options, self.data, self.scratch = options, Path(options.data).resolve(), scratch
+
+    def ours(self, flags: list[str], seed: int, script: str = "train.py", skip: int = 0) -> dict[str, float]:
+        """A real run, counted from the end of step `skip`."""
+        out = self.scratch / "run"
+        common = [f"--out_dir={out}", f"--data_dir={self.scratch}", f"--dtype={self.options.dtype}", "--overwrite"]
+        _, gb = measured(ROOT / script, *flags, *common, "--device=cpu", f"--seed={seed}")
+        summary = json.loads((out / "summary.json").read_text())
+        first = json.loads((out / "metrics.jsonl").read_text().partition("\n")[0])
+        seconds, tokens, flops = (summary[key] - skip * first[key] for key in ("train_seconds", "tokens", "flops"))
+        return {"seconds": seconds, "tokens": tokens, "flops": flops, "val_loss": summary["val_loss"], "gb": gb}
+
+    def nanogpt(self, shards: Path, steps: int, flags: list[str], seed: int, score: bool = True) -> dict[str, float]:
+        """Its own train.py, whose seed is fixed, with its evaluations left out of the time."""
+        out, checkout = self.scratch / "nanogpt", Path(self.options.nanogpt).resolve()
+        common = [f"--dataset={shards}", f"--out_dir={out}", "--device=cpu", "--compile=False", "--log_interval=1"]
+        common += [f"--{key}={steps + 1}" for key in ("max_iters", "lr_decay_iters", "eval_interval")]
+        common += ["--eval_iters=1", "--always_save_checkpoint=True", "--gradient_accumulation_steps=1"]
+        said, gb = measured("train.py", *flags, *common, cwd=checkout)
+        seconds = sum(map(float, re.findall(r"time ([\d.]+)ms", said)[1:-1])) / 1000
+        tokens = steps * int(re.findall(r"tokens per iteration will be: ([\d,]+)", said)[0].replace(",", ""))
+        scores = worker("nanogpt_loss", checkout, out, shards) if score else {}
+        return scores | {"seconds": seconds, "tokens": tokens, "gb": gb}
+
+    def shards_for_nanogpt(self, data: Path, *flags: str) -> Path:
+        folder = self.scratch / f"shards-{data.stem}"
+        run("prepare_data.py", f"--data={data}", f"--out_dir={folder}", *flags)
+        for split in ("train", "val"):
+            shutil.copy(folder / f"{split}_000000.bin", folder / f"{split}.bin")
+        return folder
+
+    def shakespeare(self) -> dict[str, Side]:
+        text = self.data / "tinyshakespeare.txt"
+        shards = self.shards_for_nanogpt(text, "--tokenizer=char")
+        worker("write_vocab_size", shards)
+        recipe = ["config/train_shakespeare_char.py", "--block_size=64", "--batch_size=12", "--n_layer=4"]
+        recipe += ["--n_head=4", "--n_embd=128", "--dropout=0.0"]
+        return {
+            "looplab": partial(self.ours, ["config/shakespeare_cpu.py", f"--data={text}"]),
+            "nanoGPT, its README's recipe": partial(self.nanogpt, shards, 2000, recipe),
+        }
+
+    def step(self) -> dict[str, Side]:
+        shards = self.shards_for_nanogpt(self.data / "tinyshakespeare.txt", "--val_fraction=0.005", "--overwrite")
+        (shards / "meta.pkl").unlink(missing_ok=True)
+        shape = ["--block_size=256", "--batch_size=16", "--n_layer=4", "--n_head=4", "--n_embd=256"]
+        return {
+            "looplab": partial(self.ours, [*STEP, "--n_layers=4", f"--data={shards}"], skip=1),
+            "nanoGPT": partial(self.nanogpt, shards, 4, shape, score=False),
+        }
+
+    def looped(self) -> dict[str, Side]:
+        flags = [*LOOPED, f"--data={self.data / 'tinyshakespeare.txt'}", "--val_fraction=0.001"]
+        return {
+            "looplab": partial(self.ours, flags, skip=1),
+            "Parcae": partial(worker, "parcae", self.options.parcae),
+            "looplab with 8 + 1 experts": partial(self.ours, [*flags, "--n_experts=8"], skip=1),
+        }
+
+    def lora(self) -> dict[str, Side]:
+        lines = (self.data / "sft/dolly_hhrlhf_train_small.jsonl").read_text("utf-8").split("\n")
+        (rows := self.scratch / "rows.jsonl").write_text("\n".join(lines[:32]), "utf-8")
+        (val := self.scratch / "val.jsonl").write_text(lines[32], "utf-8")
+        flags = ["config/sft_smollm.py", f"--data={rows}", f"--val_data={val}", "--test_fraction=0", "--batch_size=4"]
+        return {
+            "looplab": partial(self.ours, flags, script="sft_lora.py"),
+            "TRL, batches of 1, no checkpointing": partial(worker, "trl", SMOLLM, rows, self.scratch / "trl"),
+        }
+
+    def decoding(self) -> dict[str, Side]:
+        return {
+            "looplab": partial(worker, "our_decoding", SMOLLM, self.options.dtype),
+            "transformers": partial(worker, "their_decoding", SMOLLM),
+        }
+
+
+def report(sides: dict[str, Side], rounds: int, peak: float, by_time: bool) -> None:
+    results: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
+    for seed in range(rounds):
+        for name, side in sides.items():
+            results[name].append(side(seed))
+    rows: list[list[Any]] = []
+    speeds = []
+    for name, runs in results.items():
+        middle = {key: statistics.median(result[key] for result in runs) for key in runs[0]}
+        rates = sorted(1 / r["seconds"] if by_time else r["tokens"] / r["seconds"] for r in runs)
+        low, rate, high = (
+            f"{1 / r:.1f} s" if by_time else f"{r:,.1f}" for r in (rates[0], statistics.median(rates), rates[-1])
+        )
+        speeds.append(statistics.median(rates))
+        share = f"{middle['flops'] / middle['seconds'] / peak:.0%}" if "flops" in middle else ""
+        loss = middle["val_loss"] if by_time else ""
+        rows.append(
+            [name, f"{rate} ({low} to {high})", f"{speeds[0] / speeds[-1]:.2f}x", f"{middle['gb']:.2f}", share, loss]
+        )
+    table(["", "time" if by_time else "tokens/s", "looplab is", "GB", "of the peak", "val_loss"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("lines", nargs="*", default=["shakespeare", "step", "looped", "lora", "decoding"])
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--nanogpt", default="")
+    parser.add_argument("--parcae", default="")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    options = parser.parse_args()
+    peak = worker("matmul_peak", options.dtype)["flops"]
+    print(f"{options.dtype} products reach {peak / 1e9:.0f} GFLOP/s here\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        for line in options.lines:
+            print(line)
+            report(getattr(Bench(options, Path(scratch)), line)(), options.rounds, peak, by_time=line == "shakespeare")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""prepare_data.py on one file of 20 MB and one of 200 MB, against bare tiktoken on the same cores.
+
+python bench/tokenizing.py FOLDER_OF_TEXTS
+"""
+
+import os
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from common import ROOT, measured, table
+
+# The clock starts after the imports, as it does for tiktoken, but before the vocabulary is read.
+TIMED = f"import sys, time; sys.path.insert(0, {str(ROOT)!r}); import prepare_data, train; start = time.perf_counter()"
+TIMED += "; prepare_data.main(sys.argv[1:]); print(time.perf_counter() - start)"
+
+
+def bare(path: Path) -> float:
+    """tiktoken's fastest call, on text that is in memory already."""
+    from support.tokenizer import load_tokenizer
+
+    encode, text = load_tokenizer("gpt2").encode, path.read_text("utf-8")
+    pieces = [text[start : start + 2**17] for start in range(0, len(text), 2**17)]
+    start = time.perf_counter()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        sum(map(len, pool.map(encode, pieces)))
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    if sys.argv[1] == "--bare":
+        return print(bare(Path(sys.argv[2])))
+    text = "".join(path.read_text("utf-8-sig") for path in sorted(Path(sys.argv[1]).glob("*.txt"))).encode()
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for size in (20, 200):
+            with (path := Path(scratch, f"{size}.txt")).open("wb") as file:
+                file.writelines([text] * max(round(size * 1e6 / len(text)), 1))
+            said, gb = measured("-c", TIMED, f"--data={path}", f"--data_dir={scratch}", "--val_fraction=0.005")
+            ours, theirs = float(said.split()[-1]), float(measured(__file__, "--bare", path)[0].split()[-1])
+            rows.append(
+                [
+                    f"{path.stat().st_size / 1e6:.0f}",
+                    f"{ours:.1f}",
+                    f"{gb:.2f}",
+                    f"{theirs:.1f}",
+                    f"{theirs / ours:.0%}",
+                ]
+            )
+    table(["MB", "seconds", "peak GB", "bare tiktoken, seconds", "our share of its speed"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""The measurements that speed.py runs in processes of their own: each prints a JSON line last."""
+
+import json
+import pickle
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+PROMPT, NEW_TOKENS = "The history of looped language models begins with", 96
+
+
+def matmul_peak(dtype: str) -> dict[str, float]:
+    a, times = torch.randn(2048, 2048).to(getattr(torch, dtype)), []
+    for _ in range(10):
+        start = time.perf_counter()
+        a @ a.T
+        times.append(time.perf_counter() - start)
+    return {"flops": 2 * 2048**3 / min(times)}
+
+
+def write_vocab_size(shards: str) -> dict[str, float]:
+    size = {"vocab_size": json.loads(Path(shards, "meta.json").read_text())["vocab_size"]}
+    Path(shards, "meta.pkl").write_bytes(pickle.dumps(size))
+    return size
+
+
+@torch.no_grad()
+def nanogpt_loss(checkout: str, out: str, shards: str) -> dict[str, float]:
+    """Over the whole validation split, in the windows that we are scored on."""
+    sys.path.insert(0, checkout)
+    from model import GPT, GPTConfig
+
+    saved = torch.load(Path(out, "ckpt.pt"), weights_only=True)
+    model = GPT(GPTConfig(**saved["model_args"])).eval()
+    model.load_state_dict(saved["model"])
+    tokens, size = (
+        torch.from_numpy(np.fromfile(Path(shards, "val.bin"), np.uint16).astype(int)),
+        model.config.block_size,
+    )
+    windows = zip(tokens[:-1].split(size), tokens[1:].split(size), strict=True)
+    return {"val_loss": sum(model(x[None], y[None])[1].item() * len(y) for x, y in windows) / (len(tokens) - 1)}
+
+
+def parcae(checkout: str, seed: str) -> dict[str, float]:
+    """Its own model and sampler of depths, with the AdamW and clipping that our side has."""
+    sys.path.insert(0, checkout)
+    import parcae_lm
+
+    shape = {"n_embd": 256, "recurrent_embedding_dimension": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
+    shape |= {"intermediate_size": 1024, "recurrent_intermediation_embedding_dimension": 1024}
+    model = parcae_lm.create_model("parcae-small-140m", vocab_size=256, block_size=256, **shape).train()
+    optimizer, ends = torch.optim.AdamW(model.parameters(), 3e-4, fused=True), []
+    for step in range(5):
+        model.step, tokens = 5 * int(seed) + step, torch.randint(256, (16, 257))
+        model(tokens[:, :-1], labels=tokens[:, 1:].contiguous())["loss"].backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        ends.append(time.perf_counter())
+    return {"tokens": 4 * 16 * 256, "seconds": ends[-1] - ends[0]}
+
+
+def trl(name: str, rows: str, out: str, seed: str) -> dict[str, float]:
+    import datasets
+    import peft
+    from trl import SFTConfig, SFTTrainer
+
+    pairs = [json.loads(line) for line in Path(rows).read_text("utf-8").split("\n")]
+    turns = [
+        {
+            "prompt": [{"role": "user", "content": p["prompt"]}],
+            "completion": [{"role": "assistant", "content": p["response"]}],
+        }
+        for p in pairs
+    ]
+    settings = SFTConfig(
+        out,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=4,
+        gradient_checkpointing=False,
+        num_train_epochs=1,
+        max_length=1024,
+        bf16=False,
+        use_cpu=True,
+        save_strategy="no",
+        report_to=[],
+        seed=int(seed),
+        model_init_kwargs={"dtype": torch.float32},
+    )
+    lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    trainer = SFTTrainer(name, settings, train_dataset=datasets.Dataset.from_list(turns), peft_config=lora)
+    seconds = trainer.train().metrics["train_runtime"]
+    return {"tokens": sum(len(row["input_ids"]) for row in trainer.train_dataset), "seconds": seconds}
+
+
+def _second_call(decode) -> dict[str, float]:
+    decode(4)
+    start = time.perf_counter()
+    decode(NEW_TOKENS)
+    return {"tokens": NEW_TOKENS, "seconds": time.perf_counter() - start}
+
+
+def our_decoding(name: str, dtype: str, seed: str) -> dict[str, float]:
+    import common  # noqa: F401 (puts the repository on the path)
+
+    from support.generate import generate
+    from support.hardware import World
+    from support.loading import open_model
+
+    stored, world = open_model(name), World.detect("cpu", dtype)
+    model, tokens = stored.load(world), torch.tensor([stored.read_tokenizer().encode(PROMPT).tolist()])
+    with world.autocast():
+        return _second_call(lambda n: list(generate(model, tokens, n, temperature=0)))
+
+
+def their_decoding(name: str, seed: str) -> dict[str, float]:
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt")
+    return _second_call(lambda n: model.generate(**inputs, max_new_tokens=n, min_new_tokens=n, do_sample=False))
+
+
+if __name__ == "__main__":
+    print("\n" + json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
