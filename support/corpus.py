@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from support.errors import UserError
-from support.records import MAX_RECORD, Row, TextFile, as_text, plain
+from support.records import MAX_RECORD, Record, Row, TextFile, as_text, plain
 from support.sources import Reader
 
 TEXT_COLUMNS = ("text", "content", "document", "body")
@@ -36,24 +36,29 @@ def _document(chunks: Callable[[], Iterable[str]]) -> Document:
 
 
 def _text(row: Row, columns: tuple[str, ...]) -> str:
-    if not (present := [name for name in columns if name in row.fields]) and row.fields:
-        raise UserError(f"{row.where}: no column '{columns[0]}' among {list(row.fields)}; name one with --text_column")
-    return next(filter(None, (as_text(row.fields[name], row.where, name) for name in present)), "")
+    return next(filter(None, (as_text(row.fields.get(name), row.where, name) for name in columns)), "")
+
+
+def _lacks_text(record: Record, columns: tuple[str, ...]) -> bool:
+    return isinstance(record, Row) and not record.fields.keys() & columns
 
 
 def text_columns(named: str | None) -> tuple[str, ...]:
     return (plain(named),) if named else TEXT_COLUMNS
 
 
-def _are_lines(read: Reader, columns: tuple[str, ...]) -> bool:
+def _are_lines(head: list[Record], columns: tuple[str, ...]) -> bool:
     """WikiText's rows are the lines of one text: each is empty or ends in its only newline, and many are empty."""
-    texts = [_text(r, columns) if isinstance(r, Row) else "file" for r in itertools.islice(read(), 100)]
+    texts = [_text(r, columns) if isinstance(r, Row) else "file" for r in head]
     lines = all(text.find("\n") == len(text) - 1 for text in texts)
     return lines and len(texts) > texts.count("") >= max(len(texts) / 10, 2)
 
 
 def documents(read: Reader, columns: tuple[str, ...], min_chars: int, skipped: Counter[str]) -> Iterator[Document]:
-    if _are_lines(read, columns):
+    head = list(itertools.islice(read(), 100))
+    if head and isinstance(row := head[0], Row) and all(_lacks_text(record, columns) for record in head):
+        raise UserError(f"{row.where}: no column '{columns[0]}' among {list(row.fields)}; name one with --text_column")
+    if _are_lines(head, columns):
         yield _document(lambda: (_text(row, columns) or "\n" for row in read() if isinstance(row, Row)))
         return
     for record in read():
@@ -64,6 +69,8 @@ def documents(read: Reader, columns: tuple[str, ...], min_chars: int, skipped: C
             continue
         if document.length >= max(min_chars, 1):
             yield document
+        elif _lacks_text(record, columns):
+            skipped[f"with no column '{columns[0]}' (--text_column names another)"] += 1
         else:
             skipped["shorter than min_chars" if document.length else "empty"] += 1
 

@@ -1,6 +1,7 @@
 """How a user's mistake becomes one message on stderr and exit status 2."""
 
 import importlib
+import io
 import os
 import sys
 import time
@@ -28,6 +29,8 @@ def optional(module: str, purpose: str, package: str | None = None) -> Any:
 
 
 def run_script(main: Callable[[list[str]], object]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # samples are not ASCII, though a locale may be
     try:
         main(sys.argv[1:])
     except BrokenPipeError:  # as in `sample.py | head`

@@ -58,7 +58,7 @@ class TextFile(NamedTuple):
             with _open(self.path) as file:
                 data = file.read(max(_CHUNK, 4096))
                 if (encoding := _sniff(data, self._named())) is None:
-                    raise UserError(f"{self.path} is not text; the formats are text, JSON(L), CSV, TSV and Parquet")
+                    raise UserError(f"{self.path} is binary or has NUL bytes; it is not text, JSON, CSV or Parquet")
                 decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
                 while True:
                     text = decoder.decode(data, final=not data)

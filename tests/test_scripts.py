@@ -9,7 +9,7 @@ import lm_eval
 import matplotlib.figure
 import pytest
 import torch
-from helpers import ROOT, TRANSFORMER, ULTRON_MOE, ids, pretrain, prose, scores, summary, tiny, write_jsonl
+from helpers import ROOT, TRANSFORMER, ULTRON_MOE, execute, ids, pretrain, prose, scores, summary, tiny, write_jsonl
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from published import publish
@@ -171,3 +171,10 @@ def test_the_docs_new_model_trains_resumes_samples_and_evaluates(corpus, monkeyp
     assert "resuming from step 6" in capsys.readouterr().out
     sample.main(["--model=run", "--prompt=the", "--max_new_tokens=20"])
     assert "mean depth 3.00" in capsys.readouterr().err
+
+
+def test_a_sample_is_printed_in_an_ascii_locale(trained):
+    done = execute(
+        "sample.py", f"--model={trained}", "--max_new_tokens=99", "--temperature=9", env={"PYTHONIOENCODING": "ascii"}
+    )
+    assert not done.stdout.isascii()
