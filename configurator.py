@@ -22,7 +22,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from support.errors import UserError
+from support.errors import UserError, note
 from support.files import read_json
 
 _T = TypeVar("_T")
@@ -60,11 +60,15 @@ def keys(schema: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(schema) if field.metadata.get("key", True)]
 
 
+def _is_none(value: Any) -> bool:
+    return str(value).strip().lower() in ("none", "null", "")
+
+
 def _convert(value: Any, kind: Any) -> Any:
     """A flag's text or a file's value as `kind`. Raises ValueError if it is not one."""
     options, text = typing.get_args(kind), str(value).strip().lower()
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
-        if type(None) in options and (value is None or text in ("none", "null", "")):
+        if type(None) in options and _is_none(value):
             return None
         for option in options:
             try:
@@ -154,7 +158,7 @@ class Arguments:
 
     def keep_last(self, *rivals: str) -> None:
         """Of several ways to say one thing, the last one given replaces the others."""
-        for key in [key for key, given in self.given.items() if key in rivals and given.value is not None][:-1]:
+        for key in [key for key in self.given if key in rivals and not _is_none(self.given[key].value)][:-1]:
             del self.given[key]
 
     def give_way(self, key: str, winner: str, reason: str) -> None:
@@ -162,6 +166,7 @@ class Arguments:
         loser = self.given.pop(key)
         if loser.file is None or winner not in self.given or self.given[winner].position <= loser.position:
             raise UserError(f"{key}={loser.value} {reason}")
+        note(f"left out: {key}={loser.value} in {loser.file} {reason}")
 
     def refuse_inert(self, inert: dict[str, str]) -> None:
         for key, cause in inert.items():

@@ -89,9 +89,8 @@ def _own_split(s: Settings, stored: Stored, tokenizer: Tokenizer, seq_len: int) 
         examples = load_examples(settings, configurator.Arguments([]), tokenizer, seq_len)
         rows, fingerprint = examples.splits["val"], examples.fingerprint()
     else:
-        found = load_corpus(settings, configurator.Arguments([]), None if settings.tokenizer == "char" else tokenizer)[
-            1
-        ]
+        made_its_own = settings.tokenizer == "char" and not given.get("init_from")
+        _, found = load_corpus(settings, configurator.Arguments([]), None if made_its_own else tokenizer)
         rows, fingerprint = Windows(found.val, seq_len, ragged=True), found.fingerprint
     if fingerprint != stored.data:
         raise UserError(f"{settings.data} is no longer the data that {stored.run} was trained on; give --data")

@@ -41,7 +41,7 @@ class LoopedQwenConfig(TransformerConfig):
     loop_window: int = 64  # positions that a later pass sees of itself
     loop_input: Literal["embeddings", "hidden"] = "embeddings"  # where a later pass starts from
     gate_bias: float = 5.0  # the gates start at sigmoid of this
-    trainable: tuple[Literal["gates", "norms", "all"], ...] = ("gates", "norms")  # everything else is frozen
+    trainable: tuple[Literal["gates", "norms"], ...] = ("gates", "norms")  # everything else is frozen
     backprop_loops: int = 0  # only the last so many passes carry gradient; 0: all
 
     adjustable = (*TransformerConfig.adjustable, "loop_window", "trainable", "backprop_loops")
@@ -53,6 +53,11 @@ class LoopedQwenConfig(TransformerConfig):
         self.trainable = tuple(sorted(set(self.trainable)))
         require(bool(self.trainable), "trainable is empty: name gates, norms or both")
         require(self.n_loops > 1 or self.trainable != ("gates",), "trainable=gates trains nothing with n_loops=1")
+        self.check_passes(self.n_loops)
+
+    def check_passes(self, n_loops: int) -> None:
+        repeats = n_loops > 2 and self.loop_input == "embeddings"
+        require(not repeats, f"n_loops={n_loops} needs loop_input=hidden: from the embeddings, pass 3 repeats pass 2")
 
     def inert(self) -> dict[str, str]:
         keys = ["loop_window", "loop_input", "gate_bias", "backprop_loops"]
@@ -81,19 +86,24 @@ class LoopAttention(Attention):
 class LoopedQwen(Transformer):
     def __init__(self, config: LoopedQwenConfig) -> None:
         super().__init__(config)
-        self.requires_grad_("all" in config.trainable)
+        self.requires_grad_(False)
         for module in self.modules():
             if isinstance(module, RMSNorm) and "norms" in config.trainable:
                 module.requires_grad_()
             if isinstance(module, LoopAttention) and "gates" in config.trainable:
                 module.gate_w.requires_grad = module.gate_b.requires_grad = True
 
+    def check_depth(self, n_loops: int) -> None:
+        super().check_depth(n_loops)
+        self.config.check_passes(n_loops)
+
     def make_block(self, index: int) -> Block:
         return Block(self.config, LoopAttention(self.config) if self.config.n_loops > 1 else None)
 
     def _carries_gradient(self, t: int, n_loops: int) -> bool:
         recent = t >= n_loops - (self.config.backprop_loops or n_loops)
-        return recent and (t > 0 or self.config.trainable != ("gates",))  # pass 1 has no gates
+        only_gates = all("self_attn.gate_" in name for name, p in self.named_parameters() if p.requires_grad)
+        return recent and not (t == 0 and only_gates)  # pass 1 has no gates
 
     def hidden(self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None) -> Hidden:
         n_loops, embeddings = depths[0], x
@@ -101,15 +111,15 @@ class LoopedQwen(Transformer):
         gates = []
         for t in range(n_loops):
             x = x if self.config.loop_input == "hidden" else embeddings
-            carries_gradient = self._carries_gradient(t, n_loops)
-            with torch.set_grad_enabled(torch.is_grad_enabled() and carries_gradient):
+            carries_gradient = torch.is_grad_enabled() and self._carries_gradient(t, n_loops)
+            with torch.set_grad_enabled(carries_gradient):
                 for block in self.layers:
                     x, kept, _ = block(x, pos, slot(cache, block, t), first_pass.get(block))
                     if t == 0:
                         first_pass[block] = kept
                     elif t == n_loops - 1:
                         gates.append(torch.stack([kept[0].sum(), kept[0].new_full((), kept[0].numel())]))
-            if not carries_gradient:
+            if torch.is_grad_enabled() and not carries_gradient:
                 torch.clear_autocast_cache()  # the weights cast above have no gradient, and must not be reused
         depth = torch.full_like(x[..., 0], n_loops, dtype=torch.long)
         return Hidden(x, depth, None, torch.stack(gates) if gates else None)

@@ -149,8 +149,8 @@ def rotate(x: Tensor, pos: Positions) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: Tensor | None = None) -> Tensor:
     """Causal attention of the last T of S positions: each sees the last `window` (0: all) of its own example."""
-    (B, H, T, _), S = q.shape, k.size(2)
-    flash = q.is_cuda and q.dtype == torch.bfloat16
+    (B, H, T, D), S = q.shape, k.size(2)
+    flash = q.is_cuda and q.dtype == torch.bfloat16 and D % 8 == 0 and D <= 256
     if q.is_cpu and q.dtype != torch.float32 and torch.is_grad_enabled():  # its 16-bit backward is 5 times slower
         with torch.autocast("cpu", enabled=False):
             return attend(q.float(), k.float(), v.float(), window, bounds).to(q.dtype)

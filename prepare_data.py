@@ -197,9 +197,7 @@ def load_corpus(
             f"data={s.data} was made with another tokenizer ({found.tokenizer.name}) than that of init_from"
         )
     named_another = s.tokenizer not in (None, tokenizer.name) and (required or (folder and found.tokenizer))
-    if named_another and (
-        s.tokenizer == "char" or load_tokenizer(str(s.tokenizer)).fingerprint != tokenizer.fingerprint
-    ):
+    if named_another and (s.tokenizer == "char" or load_tokenizer(str(s.tokenizer)).pieces != tokenizer.pieces):
         owner = "init_from" if required else "data"
         arguments.give_way("tokenizer", owner, f"contradicts {owner}, which brings its own ({tokenizer.name})")
         s.tokenizer = None

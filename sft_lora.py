@@ -118,6 +118,8 @@ def main(argv: list[str]) -> None:
     arch, config, _ = choose_model(arguments, None, base)
     with torch.device("meta"):
         model = archs.classes(arch)[1](config)
+    if s.use_4bit and getattr(config, "n_experts", 0) > 0:
+        raise UserError("use_4bit does not cover routed experts, which are most of this model; use parallel=fsdp")
     lora = LoRA(s.lora_r, s.lora_alpha, s.lora_dropout, find_targets(model, arch, s.lora_targets), s.use_4bit)
 
     data = load_examples(s, arguments, base.read_tokenizer(), config.seq_len)

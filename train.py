@@ -260,7 +260,7 @@ def train(s: LoopSettings, job: Job, world: World) -> None:
         if not run.finished:
             with explain_out_of_memory("lower micro_batch, or pass --gradient_checkpointing=True"):
                 loop(run, steps)
-        run.publish()
+    run.publish()  # by the first rank alone, however long it takes
 
 
 def read_settings(arguments: configurator.Arguments, schema: Any, default_name: str) -> Any:

@@ -9,7 +9,6 @@ from support.records import Row, as_text, plain
 
 _TURNS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question", "input")
-_CONTEXTS = ("input", "context")
 _RESPONSES = ("output", "response", "completion", "answer")
 _ROLES = {
     "system": ("system", "developer"),
@@ -138,8 +137,9 @@ def read_row(row: Row, columns: Columns) -> Conversation | str:
         return as_text(filled.get("text"), where, "text")
     elif fields.keys() & _PROMPTS and fields.keys() & _RESPONSES:
         messages = _history(filled.get("history", []), where) + _turns(filled, prompt, "user", where)
-        if context := first(*(name for name in _CONTEXTS if name != prompt)):
-            messages[-1]["content"] += "\n\n" + as_text(filled[context], where, context)
+        for name in (*_PROMPTS, "context"):  # every part of the prompt, and a copy of the first one not twice
+            if name in filled and filled[name] != filled.get(prompt or ""):
+                messages[-1]["content"] += "\n\n" + as_text(filled[name], where, name)
         messages += _turns(filled, response, "assistant", where)
     elif fields.keys() & {*_TURNS, "text"}:
         return ""

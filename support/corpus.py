@@ -15,6 +15,7 @@ from support.sources import Reader
 
 TEXT_COLUMNS = ("text", "content", "document", "body")
 _PIECE = 1 << 17  # characters
+_LONG_TEXT = 50_000
 _CUT = re.compile(r"[^\W_](?=[ \n\t\u3002\uff0c])")  # no tokenizer that we load joins a letter to one of these
 
 
@@ -103,17 +104,18 @@ def hold_out(corpus: Documents, fraction: float, most: int, horizon: float) -> t
     """Split into (train, val), with `fraction` of the first `horizon` characters, and `most` at most, in val.
 
     A single text gives its tail. Of several documents, whole ones are taken in the order of their hashes: that is a
-    random choice that needs no seed, and it sends copies of a text the same way.
+    random choice that needs no seed, and it sends copies of a text the same way. Where the texts are few and
+    long, so that no choice of them comes near the share, the longest gives its tail.
     """
     lowest: list[tuple[int, Document]] = []  # a heap of the lowest hashes, as many as could be needed
     keys: set[int] = set()
     total = held = 0
-    first = shortest = None
+    first = longest = None
     several = False
     for document in corpus(Counter()):
         first, total = first or document, total + document.length
         several = several or document.key != first.key
-        shortest = document if shortest is None or document.length < shortest.length else shortest
+        longest = document if longest is None or document.length > longest.length else longest
         if document.length <= most and document.key not in keys:
             keys.add(document.key)
             heapq.heappush(lowest, (-document.key, document))
@@ -124,19 +126,23 @@ def hold_out(corpus: Documents, fraction: float, most: int, horizon: float) -> t
                 keys.remove(dropped.key)
         if several and total >= min(horizon, most / fraction):
             break
-    if first is None or shortest is None:
+    if longest is None:
         return corpus, partial(_listed, [])
-    quota = min(min(total if several else first.length, horizon) * fraction, most)
-    if not several:
-        cut = int(first.length - quota)
-        return partial(_listed, [_slice(first, 0, cut)]), partial(_listed, [_slice(first, cut, first.length)])
+    quota = left = min(min(total if several else longest.length, horizon) * fraction, most)
     chosen = []
     for _, document in sorted(lowest, reverse=True):
-        if document.length <= quota:
+        if document.length <= left:
             chosen.append(document)
-            quota -= document.length
-    chosen = chosen or [shortest]
-    return partial(without, corpus, {document.key for document in chosen}), partial(_listed, chosen)
+            left -= document.length
+    if several and (left < quota * 3 / 4 or longest.length < _LONG_TEXT):
+        chosen = chosen or [min((document for _, document in lowest), key=lambda d: d.length, default=longest)]
+        return partial(without, corpus, {document.key for document in chosen}), partial(_listed, chosen)
+    cut = int(longest.length - min(quota, longest.length / 2) if several else longest.length - quota)
+
+    def train(skipped: Counter[str]) -> Iterator[Document]:
+        return (_slice(d, 0, cut) if d.key == longest.key else d for d in (corpus(skipped) if several else [longest]))
+
+    return train, partial(_listed, [_slice(longest, cut, longest.length)])
 
 
 def pieces(document: Document) -> Iterator[str]:

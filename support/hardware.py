@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -20,6 +22,7 @@ from torch import Tensor
 from support.errors import UserError
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
+_PATIENCE = timedelta(hours=6)  # a rank may be preparing data, or fetching a run; torchrun notices one that died
 
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312}
@@ -78,6 +81,8 @@ class World:
     def detect(device: str = "auto", dtype: str = "auto", training: bool = False) -> "World":
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         chosen = _pick_device(device, size)
+        if chosen.type == "cuda" and dtype == "bfloat16" and _auto_dtype(chosen, training) != torch.bfloat16:
+            raise UserError("dtype=bfloat16, but this GPU only emulates it; use float16 or auto")
         return World(chosen, _auto_dtype(chosen, training) if dtype == "auto" else getattr(torch, dtype), rank, size)
 
     @contextmanager
@@ -86,10 +91,10 @@ class World:
         if "RANK" not in os.environ:
             yield
             return
-        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(hours=6)))  # a node may be preparing data
+        store, _, _ = next(dist.rendezvous("env://", timeout=_PATIENCE))
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
         fresh = dist.PrefixStore(self._name_attempt(store), store)
-        dist.init_process_group(backend, store=fresh, rank=self.rank, world_size=self.size)
+        dist.init_process_group(backend, store=fresh, rank=self.rank, world_size=self.size, timeout=_PATIENCE)
         counted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"  # only on the node that failed
         self.restarted = self.any(store.add(f"starts/{self.rank}", 1) > 1 or counted)
         yield
@@ -143,14 +148,13 @@ class World:
 
     def compiling_pays(self, flops: float) -> bool:
         """Whether a compiler is there, and the run long enough to win back the time that it takes."""
+        headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+        if not (sys.platform == "linux" and headers and shutil.which("g++")):
+            return False
         if self.device.type == "cuda":
-            works = (
-                importlib.util.find_spec("triton")
-                and shutil.which("gcc")
-                and torch.cuda.get_device_capability()[0] >= 7
-            )
-            return bool(works) and flops / self.size > 1e16
-        return self.device.type == "cpu" and sys.platform == "linux" and bool(shutil.which("g++")) and flops > 1e14
+            triton = importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability()[0] >= 7
+            return triton and flops / self.size > 1e16
+        return flops > 1e14
 
     @property
     def name(self) -> str:

@@ -47,7 +47,7 @@ class Job:
 
 
 def open_init_from(name: str, out_dir: str, overwrite: bool) -> Stored:
-    """A run that is resumed keeps the revision that it began with, though the Hub may have moved on."""
+    """A resumed run keeps the revision that it began with, though the Hub or the base run may have moved on."""
     run = Path(out_dir).expanduser()
     if Path(name).expanduser().resolve().is_relative_to(run.resolve()):
         raise UserError(
@@ -60,23 +60,22 @@ def open_init_from(name: str, out_dir: str, overwrite: bool) -> Stored:
             continue  # the run reports the damage when it opens its checkpoints
         if origin and origin["hub"] and origin["name"] == name:
             return open_model(name, origin["revision"])
+        if origin and (kept := Path(origin["name"])).is_dir() and kept.parent.parent == Path(name).resolve():
+            return open_model(str(kept))
     return open_model(name)
 
 
 def choose_model(arguments: Arguments, arch: str | None, base: Stored | None) -> tuple[str, Any, dict[str, Any]]:
     """The arch, its config, and the model's keys for config.json. A base model fixes all but its adjustable keys."""
     fixed: dict[str, Any] = {}
-    if base and arch not in (None, base.arch):
-        same_kind = arch in archs.ARCHS and issubclass(archs.classes(arch)[1], archs.classes(base.arch)[1])
-        if not same_kind:
-            arguments.give_way("arch", "init_from", f"contradicts init_from, which is a {base.arch} model")
-            arch = None
-    if arch is not None and arch not in archs.ARCHS and not (base and arch == base.arch):
+    if arch is not None and arch not in archs.ARCHS:
         raise UserError(f"arch takes {' or '.join(archs.ARCHS)}, but got {arch!r}")
+    if base and arch and not issubclass(archs.classes(arch)[1], archs.classes(base.arch)[1]):
+        raise UserError(f"arch={arch} contradicts init_from, which is a {base.arch} model; --arch=none keeps it so")
     arch = arch or (base.arch if base else "transformer")
     schema = archs.classes(arch)[0]
     for key in {key for other in archs.schemas() for key in keys(other)} & set(arguments.given) - set(keys(schema)):
-        arguments.give_way(key, "arch" if "arch" in arguments.given else "init_from", f"has no effect on arch={arch}")
+        arguments.give_way(key, "arch", f"has no effect on arch={arch}")
     if base:
         fixed = dataclasses.asdict(base.config)
         for key in set(keys(schema)) - set(keys(type(base.config))):  # such as n_loops, when a dense model is looped

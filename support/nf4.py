@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 
 def _nf4_levels() -> Tensor:
@@ -63,6 +64,8 @@ class NF4Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         device = x.device.type
+        if torch.compiler.is_compiling():  # the compiler would keep the dequantised weight after all, unless told
+            return checkpoint(lambda x: F.linear(x, self.dequantize().to(x.dtype), self.bias), x, use_reentrant=False)
         out = _FrozenProduct.apply(
             x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x, self
         )

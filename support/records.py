@@ -148,10 +148,19 @@ def _no_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
+def _wrapped(row: Row, columns: Collection[str]) -> list[Any] | None:
+    """The rows of a file that is one object around them, as in {"version": 1, "data": [...]}."""
+    lists = [field for field in row.fields.values() if isinstance(field, list) and field]
+    if len(lists) != 1 or row.fields.keys() & columns:
+        return None
+    known = isinstance(lists[0][0], dict) and any(plain(name) in columns for name in lists[0][0])
+    return lists[0] if known or len(row.fields) == 1 else None
+
+
 def _json_rows(file: TextFile, columns: Collection[str]) -> Iterator[Row]:
     """Values one after another, at the top level or inside top-level arrays: JSON and JSON lines alike."""
     chunks, decode = file.chunks(), json.JSONDecoder(object_pairs_hook=_no_twins).raw_decode
-    text, at, line, in_array, ended = "", 0, 1, False, False
+    text, at, line, first, in_array, ended = "", 0, 1, True, False, False
     while True:
         start = _BLANK.match(text, at).end()  # type: ignore[union-attr]
         line, at = line + text.count("\n", at, start), start
@@ -176,12 +185,12 @@ def _json_rows(file: TextFile, columns: Collection[str]) -> Iterator[Row]:
         except (ValueError, RecursionError) as error:
             raise UserError(f"{where}: {'nested too deeply' if isinstance(error, RecursionError) else error}") from None
         row = make_row(where, value)
-        lists = [field for field in row.fields.values() if isinstance(field, list)]
-        if not in_array and len(lists) == 1 and not any(name in row.fields for name in columns):  # {"data": [...]}
-            yield from (make_row(f"{where}, item {i + 1}", item) for i, item in enumerate(lists[0]))
+        alone = first and not in_array and _BLANK.fullmatch(text, end)
+        if alone and (items := _wrapped(row, columns)):
+            yield from (make_row(f"{where}, item {i + 1}", item) for i, item in enumerate(items))
         else:
             yield row
-        line, at = line + text.count("\n", at, end), end
+        line, at, first = line + text.count("\n", at, end), end, False
 
 
 def _lines(file: TextFile) -> Iterator[str]:

@@ -107,6 +107,8 @@ class Run:
                     note(f"{' and '.join(changed)} changed after this run's last checkpoint")
             if self.world.rank == 0 and not self.finished:
                 run_folder.begin(self.folder, self._config(), self.progress.step)
+                if self._origin and not self._origin["hub"] and not self._whole:
+                    run_folder.pin(Path(self._origin["name"]))
                 self._log = RunLog(self.folder, self.settings, self._config(), self.progress.run_id, steps)
                 stack.callback(self._log.close)
             yield self

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from support.errors import UserError
 from support.files import read_json, remove, whole, write_json
 
 COMPLETE = "TRAINING_COMPLETE"
+_PINNED = "PINNED"
 _RESULTS = [COMPLETE, "summary.json", "depths.json"]
 _WAYS_OUT = "Choose another --out_dir (with --init_from={} to start from its weights), or pass --overwrite=True"
 
@@ -36,14 +37,17 @@ def claim(run: Path, overwrite: bool) -> None:
     """Refuse a folder that is something else's. With `overwrite`, remove what a run wrote there, and nothing else."""
     if (run / "config.json").exists() and "out_dir" not in read_json(run / "config.json"):
         raise UserError(f"out_dir={run} has a config.json that is not a run's; choose another folder")
+    if not (run / "config.json").exists() and not checkpoint.steps_in(run):
+        for name in [*_RESULTS, "metrics.jsonl", "adapter"]:
+            if (run / name).exists():
+                raise UserError(f"out_dir={run} has a {name} that is not a run's; choose another folder")
     if overwrite:
         for name in _RESULTS:
             remove(run / name)
         for step in checkpoint.steps_in(run):
             remove(checkpoint.folder_of(run, step))
-        if (run / "config.json").exists():
-            for name in ("adapter", "metrics.jsonl", "config.json"):
-                remove(run / name)
+        for name in ("adapter", "metrics.jsonl", "config.json"):
+            remove(run / name)
 
 
 def check_same(run: Path, state: dict[str, Any], experiment: dict[str, Any], steps: int) -> None:
@@ -93,7 +97,15 @@ def prune(run: Path, keep_last: int, save_interval: int, best_step: int | None) 
     *older, newest = checkpoint.steps_in(run)
     regular = [step for step in older if step % save_interval == 0]
     for step in set(older) - {best_step, *[*(regular or older[-1:]), newest][-keep_last:]}:
-        remove(checkpoint.folder_of(run, step))
+        if not (checkpoint.folder_of(run, step) / _PINNED).exists():
+            remove(checkpoint.folder_of(run, step))
+
+
+def pin(base: Path) -> None:
+    """Keep a checkpoint from being pruned, because a fine-tune refers to it."""
+    if (base / "state.json").exists():
+        with suppress(OSError):  # a folder that can't be written to is not being pruned either
+            (base / _PINNED).touch()
 
 
 def finish(run: Path, summary: dict[str, Any]) -> None:

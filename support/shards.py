@@ -122,10 +122,9 @@ def find_shards(data: str) -> Path | None:
         raise UserError(f"the shards in {folder} are unfinished; run the same prepare_data.py command again")
     if ((folder / "meta.json").exists() and (folder / "tokenizer").is_dir()) or _foreign(folder, "train"):
         return folder
-    inside = [path.parent for path in folder.glob("*/meta.json") if _foreign(path.parent, "train")]  # a data_dir
-    if len(inside) > 1:
-        raise UserError(f"data: {folder} holds several sets of shards; name one, such as {inside[0]}")
-    return inside[0] if inside else None
+    if folder.is_dir() and (inside := next(folder.glob("*/train_000000.bin"), None)):
+        raise UserError(f"data: {folder} is where shards are kept; name your own files, or shards, as {inside.parent}")
+    return None
 
 
 def open_shards(folder: Path) -> Shards:

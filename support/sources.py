@@ -24,8 +24,8 @@ _SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkey
     ["val", "valid", "validation", "dev"], "val"
 )
 _NOT_DATA = re.compile(
-    r"\..*|~\$.*|__macosx|__pycache__|thumbs\.db|desktop\.ini|dataset_(infos?|dict)\.json"
-    r"|(readme|licen[cs]e|copying)([-_.]\w+)?(\.(md|txt|rst))?",
+    r"\..*|~\$.*|thumbs\.db|desktop\.ini|dataset_(infos?|dict)\.json"
+    r"|readme([-_.]\w{2,5})?(\.(md|txt|rst))?|(licen[cs]e|copying)(\.(md|txt|rst))?",
     re.IGNORECASE,
 )
 _STDLIB_LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
@@ -80,10 +80,10 @@ def _find(name: str, encoding: str | None) -> dict[str, list[Path]]:
     while not root.is_dir():
         root = root.parent
     found = sorted((path for path in map(Path, glob.glob(pattern, recursive=True)) if not path.is_dir()), key=_natural)
-    found = [path for path in found if not any(_NOT_DATA.fullmatch(part) for part in path.relative_to(root).parts)]
-    files = [path for path in found if is_readable(path, encoding)]
+    found = [path for path in found if not {"__MACOSX", "__pycache__"} & set(path.parts)]  # glob skips hidden ones
+    files = [path for path in found if not _NOT_DATA.fullmatch(path.name) and is_readable(path, encoding)]
     if len(files) < len(found):
-        note(f"{name}: left out {len(found) - len(files)} files that are not text, like {min(set(found) - set(files))}")
+        note(f"{name}: left out {len(found) - len(files)} files that are not data, like {min(set(found) - set(files))}")
     if not files:
         raise UserError(f"there are no data files in {name}")
     named = {path: _split_of(path.relative_to(root)) for path in files}

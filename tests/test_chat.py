@@ -130,6 +130,7 @@ def test_a_template_runs_in_a_sandbox():
         {"prompt": "Q\n\nC", "completion": "7"},
         {"prompt": turns("Q\n\nC"), "completion": turns("", "7")[1:]},
         {"QUESTION": "Q\n\nC", "ANSWER": "7"},
+        {"instruction": "Q", "question": "C", "answer": "7"},
         {"input": "Q\n\nC", "output": "7"},
     ],
 )

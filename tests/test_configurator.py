@@ -35,7 +35,9 @@ def test_later_overrides_earlier_and_the_last_budget_counts():
         "from math import pi\nimport os.path\n_n = 3\nlr = pi / 1000\nepochs = _n\ndata = 'x'\nseed = 1"
     )
     s = train.read_settings(
-        configurator.Arguments(["--max_steps=5", "--seed=2", "a.py", "--data=y"]), train.Settings, ""
+        configurator.Arguments(["--max_steps=5", "--seed=2", "a.py", "--data=y", "--max_flops=none"]),
+        train.Settings,
+        "",
     )
     assert (s.max_steps, s.epochs, s.seed, s.data, s.out_dir) == (None, 3, 1, "y", "runs/a")
 

@@ -178,3 +178,22 @@ def test_meta_pkl_never_runs_code():
     with pytest.raises(UserError, match="would run code"):
         shards.open_shards(Path())
     assert not Path("ran").exists()
+
+
+def test_a_few_long_texts_still_give_the_share_that_was_asked_for():
+    Path("texts").mkdir()
+    for name, text in {"a": "a " * 30_000, "b": "b " * 40_000, "note": "short"}.items():
+        Path(f"texts/{name}.txt").write_text(text)
+    found = prepared("texts")
+    assert texts(found.val) == [" " + "b " * 7000] and texts(found.train) == [
+        "a " * 30_000,
+        "b " * 32_999 + "b",
+        "short",
+    ]
+
+
+def test_the_folder_of_cached_shards_is_not_taken_for_a_corpus(corpus):
+    pretrain(corpus, TRANSFORMER)
+    Path("data/mine.txt").write_text("my own text")
+    with pytest.raises(UserError, match="where shards are kept"):
+        pretrain("data", TRANSFORMER, out="other")

@@ -203,3 +203,12 @@ def test_a_looped_model_has_no_hugging_face_form(corpus):
     pretrain(corpus, ULTRON)
     with pytest.raises(UserError, match="no Hugging Face form"):
         export.main(["--model=run", "--out_dir=out"])
+
+
+@pytest.mark.parametrize(
+    ("family", "flag", "message"), [("gpt2", "--seed=1", "is a gpt2 model"), ("llama", "--n_loops=3", "repeats")]
+)
+def test_a_loop_that_would_not_be_one_is_refused(corpus, family, flag, message):
+    publish(family)
+    with pytest.raises(UserError, match=message):
+        pretrain(corpus, ["config/looped_qwen.py", *CONTINUE], flag)

@@ -145,9 +145,11 @@ def test_overwrite_removes_only_what_a_run_wrote(corpus):
         path.touch()
     pretrain(corpus, TRANSFORMER, "--overwrite", "--max_steps=2", "--dim=16")
     assert all(path.exists() for path in mine) and checkpoint.steps_in(Path("run")) == [2] and len(losses("run")) == 2
-    Path("run/config.json").write_text('{"model_type": "llama"}')
-    with pytest.raises(UserError, match="not a run's"):
-        pretrain(corpus, TRANSFORMER, "--overwrite")
+    for name in ("config.json", "metrics.jsonl"):
+        Path(name).mkdir()
+        Path(name, name).write_text('{"model_type": "llama"}')
+        with pytest.raises(UserError, match="not a run's"):
+            pretrain(corpus, TRANSFORMER, "--overwrite", out=name)
 
 
 def test_two_runs_cannot_share_a_folder(corpus):

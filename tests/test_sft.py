@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from helpers import (
+    TRANSFORMER,
     ULTRON_MOE,
     assert_close,
     batch_of,
@@ -20,6 +21,7 @@ from helpers import (
     pretrain,
     scores,
     summary,
+    tiny,
     weights,
 )
 from published import publish, reload
@@ -231,3 +233,28 @@ def test_bad_settings_are_refused(flags, message):
     publish("llama")
     with pytest.raises(UserError, match=message):
         fine_tune(*flags)
+
+
+def test_extending_a_base_run_leaves_its_fine_tunes_whole(corpus):
+    settings = [*TRANSFORMER, "--seq_len=64", "--keep_last=1"]
+    pretrain(corpus, settings, out="base")
+    expected = logits_of(fine_tune(), TOKENS % 256)
+    pretrain(corpus, settings, "--max_steps=9", out="base")
+    assert torch.equal(logits_of("tuned", TOKENS % 256), expected) and len(losses(fine_tune("--max_steps=5"))) == 5
+
+
+def test_adapters_get_gradient_through_both_passes_whatever_the_base_trained():
+    results = []
+    for trainable in (("gates",), ("gates", "norms")):
+        model = tiny("looped", trainable=trainable)
+        add_lora(model, LoRA(2, 2, 0.0, find_targets(model, "looped_qwen", ("auto",))))
+        results.append(gradients(model, batch_of(ids(2, 9))))
+    assert_close(*results)
+
+
+def test_compiled_nf4_keeps_no_weights_either():
+    layer, x, saved = quantized(torch.randn(512, 256)), torch.randn(3, 256, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
+        out = torch.compile(layer, backend="aot_eager_decomp_partition")(x)
+    assert max(saved) == layer.codes.nbytes
+    assert_close(out, layer(x))
