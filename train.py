@@ -8,9 +8,9 @@ all ranks, divided once. So micro_batch, the number of ranks, parallel, compile 
 and memory only, and running the same command again resumes exactly.
 """
 
-import dataclasses
 import functools
 import math
+import signal
 import sys
 from collections import Counter
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from prepare_data import CorpusSettings, load_corpus
 from support import archs, checkpoint, parallel
 from support.batches import Layout, Windows, mix, shuffled
 from support.errors import UserError, run_script
-from support.evaluate import evaluate, perplexity, spread
+from support.evaluate import evaluate, spread
 from support.hardware import Precision, World, explain_out_of_memory
 from support.job import Job, choose_model, open_init_from
 from support.optim import Optimizer
@@ -162,96 +162,72 @@ def update(run: Run, steps: Steps, layout: Layout, module: nn.Module, optimizer:
     return {"loss": sums["loss"] / n_targets, "grad_norm": grad_norm, "mean_depth": sums["depth"] / n_targets} | logged
 
 
-def loop(run: Run, steps: Steps) -> None:
-    s, job, world, progress, model = run.settings, run.job, run.world, run.progress, run.job.model
+def set_up(run: Run, steps: Steps) -> tuple[nn.Module, Optimizer]:
+    """Put the model on its devices, as it starts or as it was saved. Returns the module to call, and its optimizer."""
+    s, world, model = run.settings, run.world, run.job.model
     sharded = s.parallel == "fsdp" and torch.distributed.is_initialized()
     compiled = world.compiling_pays(steps.count * steps.mean_flops) if s.compile == "auto" else s.compile
-    run.say(
-        f"model   {job.arch}: {job.params['params']:,} parameters ({job.params['params_non_embedding']:,} without "
-        f"embeddings, {job.params['params_active']:,} active, {job.params['params_trainable']:,} train)\n"
-        f"data    {len(job.train):,} training and {len(job.val):,} validation rows, tokenizer {job.tokenizer.name}\n"
-        f"budget  {steps.count:,} steps of {steps.mean_tokens:,.0f} tokens: "
-        f"{steps.count * s.batch_size / len(job.train):.3g} epochs, {steps.count * steps.mean_flops:.3g} FLOPs\n"
-        f"device  {world.size} x {world.name}, {str(world.dtype).removeprefix('torch.')}"
-        f"{', compiled' if compiled else ''}{', fsdp' if sharded else ''}; writing to {run.folder}"
-    )
+    run.say_plan(steps.mean_tokens, steps.mean_flops, compiled, sharded)
     parallel.place(model, run.weights(), world, sharded)
     for block in model.blocks():
         block.checkpointed = s.gradient_checkpointing
     if compiled:
         parallel.compile_blocks(model)
     module, optimizer = parallel.replicate(model, world, sharded), Optimizer(model, s, world)
-    layout = Layout(world, s.micro_batch, model.config.seq_len, job.packing)
-    score = functools.partial(evaluate, model, job.tokenizer, layout=layout)
-    partial_val = len(spread(job.val, s.eval_tokens)) < len(job.val)
-
     if run.resumed:
         optimizer.load_state_dict(checkpoint.read_tensors(run.resumed, "optimizer"))
-        next_lr = learning_rate(s, min(progress.step, steps.count - 1), steps.count)
-        run.say(f"resuming from step {progress.step}; lr goes from {progress.lr:.3g} to {next_lr:.3g}")
-    elif job.base:  # at its own depth and before any update, the model is its base
-        bounds = [s.eval_tokens, None][: 1 + partial_val]
+        next_lr = learning_rate(s, min(run.progress.step, steps.count - 1), steps.count)
+        run.say(f"resuming from step {run.progress.step}; lr goes from {run.progress.lr:.3g} to {next_lr:.3g}")
+    return module, optimizer
+
+
+def loop(run: Run, steps: Steps) -> None:
+    s, job, progress = run.settings, run.job, run.progress
+    module, optimizer = set_up(run, steps)
+    layout = Layout(run.world, s.micro_batch, job.model.config.seq_len, job.packing)
+    score = functools.partial(evaluate, job.model, job.tokenizer, layout=layout)
+    val_is_sampled = len(spread(job.val, s.eval_tokens)) < len(job.val)
+    if job.base and not run.resumed:  # at the base's depth and before any update, the model is its base
+        bounds = [s.eval_tokens, None] if val_is_sampled else [None]
         progress.base_val_loss = [score(job.val, max_tokens=n, n_loops=job.base.config.n_loops)["loss"] for n in bounds]
         run.say(f"the base model has val_loss {progress.base_val_loss[-1]:.4f}")
 
-    def validation(scores: dict[str, float], which: int) -> dict[str, float]:
-        base = {"base_val_loss": progress.base_val_loss[which]} if progress.base_val_loss else {}
-        return {"val_loss": scores["loss"], "val_bpb": scores["bpb"]} | base
-
-    logged, scores = dataclasses.replace(progress), None
+    scores = None
     with run.catching_signals():
         run.start_clock()
         while progress.step < steps.count:
             values = update(run, steps, layout, module, optimizer)
-            stopping = world.any(run.signal > 0)
-            logs, evaluates, saves = (run.is_due(n) for n in (s.log_interval, s.eval_interval, s.save_interval))
-            logs = logs or progress.step == 1
+            logs = run.is_due(s.log_interval) or progress.step == 1
+            evaluates, saves = run.is_due(s.eval_interval), run.is_due(s.save_interval)
+            stopping = run.world.any(run.signal > 0)
             if not (logs or evaluates or saves or stopping):
                 continue
-            run.stop_clock()
+            run.stop_clock()  # only here does the host wait for the device
             if (skipped := -int(optimizer.streak)) >= min(MAX_SKIPPED, steps.count):
                 raise UserError(
                     f"the loss or its gradient was not finite in the last {skipped} updates, none of which reached the "
                     "weights; try a lower lr, or another dtype"
                 )
             if logs:
-                row: dict[str, Any] = {key: parallel.gathered(value).tolist() for key, value in values.items()} | speed(
-                    progress, logged, world
-                )
-                pace = (progress.train_seconds - logged.train_seconds) / (progress.step - logged.step)
-                run.log(
-                    row | {"lr": progress.lr, "perplexity": perplexity(row["loss"])},
-                    pace * (steps.count - progress.step),
-                )
-                logged = dataclasses.replace(progress)
+                run.log_step(values)
             if evaluates:
                 scores = score(job.val, max_tokens=s.eval_tokens)
-                run.log(validation(scores, 0))
+                run.log_validation(scores)
                 if scores["loss"] < (progress.best_loss or math.inf):
                     progress.best_step, progress.best_loss, saves = progress.step, scores["loss"], True
             if saves or stopping:
                 run.save(optimizer)
             if stopping:
                 run.say(f"stopped and saved at step {progress.step}; the same command resumes")
-                sys.exit(128 + (run.signal or 15))
+                sys.exit(128 + (run.signal or signal.SIGTERM))
             run.start_clock()
 
-    extra = job.finish(run, score) if job.finish else {}
-    if scores is None or partial_val or (job.lora and progress.best_step != progress.step):
+    extra = job.finish(run, score) if job.finish else {}  # a fine-tune goes back to its best adapter here
+    if scores is None or val_is_sampled or (job.finish and progress.best_step != progress.step):
         scores = score(job.val)
     if not math.isfinite(scores["loss"]):
         raise UserError("the run diverged: its validation loss is not finite. Try a lower lr")
-    run.finish(validation(scores, -1) | extra)
-
-
-def speed(now: Any, before: Any, world: World) -> dict[str, float]:
-    seconds = now.train_seconds - before.train_seconds
-    rates = {
-        "tokens_per_second": (now.tokens - before.tokens) / seconds,
-        "flops_per_second": (now.flops - before.flops) / seconds,
-    }
-    mfu = {"mfu": rates["flops_per_second"] / world.peak_flops} if world.peak_flops else {}
-    return rates | mfu | {"peak_memory_gb": world.peak_memory()}
+    run.finish(scores, extra)
 
 
 def train(s: LoopSettings, job: Job, world: World) -> None:

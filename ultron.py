@@ -285,14 +285,13 @@ class Ultron(LanguageModel):
 
     def hidden(self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None) -> Hidden:
         u = self.injection(self.prelude_norm(run_blocks(self.prelude, x, pos, cache)))  # float32 from here on
-        order = torch.tensor(depths).argsort(descending=True, stable=True)
-        order, undo, depth = torch.stack([order, order.argsort(), torch.tensor(depths)[order]]).to(
-            x.device, non_blocking=True
-        )
-        u, depths = u.index_select(0, order), sorted(depths, reverse=True)
+        depth, order = torch.tensor(depths).sort(descending=True, stable=True)  # the deepest rows first
+        depths = depth.tolist()
+        depth, order, undo = torch.stack([depth, order, order.argsort()]).to(x.device, non_blocking=x.is_cuda)
+        u = u.index_select(0, order)
         h, tally = torch.zeros_like(u), u.new_zeros(len(self.core), self.config.n_experts)
         k = self.config.backprop_loops if self.config.backprop_loops and torch.is_grad_enabled() else depths[0]
-        done = (depth - k).clamp(min=0)
+        done = (depth - k).clamp(min=0)  # loops without gradient
         if depths[0] > k:
             with torch.no_grad():
                 h = self._loop(h, u, [max(d - k, 0) for d in depths], 0 * done, done, pos, cache, tally)[0]

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from support import checkpoint, run_folder
 from support.errors import UserError, note
+from support.evaluate import perplexity
 from support.files import digest
 from support.hardware import World
 from support.job import Job
@@ -62,7 +63,7 @@ class Run:
         self.signal = 0
         self._log: RunLog | None = None
         self._mirror = Mirror(settings.hub_model_id, self.folder) if settings.hub_model_id and world.rank == 0 else None
-        self._since = 0.0
+        self._since, self._logged = 0.0, Progress(steps)
         self._origin = job.base.origin if job.base else None
         self._whole = job.params["params_trainable"] == job.params["params"]  # else the rest is the base's
         classes = [cls for cls in type(job.model).__mro__ if not cls.__module__.startswith(("torch", "builtins"))]
@@ -96,6 +97,7 @@ class Run:
             if found:
                 self.resumed, state = found
                 self.progress = Progress(**state["progress"] | {"steps": steps})
+                self._logged = dataclasses.replace(self.progress)
                 self.finished = complete and self.progress.step == steps
                 if self.finished:
                     note(f"{self.folder} has finished its {steps} steps; a larger budget would extend it")
@@ -159,10 +161,43 @@ class Run:
         if self.world.rank == 0:
             print(message, flush=True)
 
-    def log(self, values: dict[str, Any], seconds_left: float | None = None) -> None:
+    def say_plan(self, tokens: float, flops: float, compiled: bool, sharded: bool) -> None:
+        """`tokens` and `flops` are those of an average step."""
+        job, world, steps = self.job, self.world, self.progress.steps
+        total, without_embeddings, active, trainable = job.params.values()
+        epochs = steps * self.settings.batch_size / len(job.train)
+        how = [str(world.dtype).removeprefix("torch."), *["compiled"] * compiled, *["fsdp"] * sharded]
+        self.say(
+            f"model   {job.arch}: {total:,} parameters ({without_embeddings:,} without embeddings, {active:,} active, "
+            f"{trainable:,} train)\n"
+            f"data    {len(job.train):,} training rows, {len(job.val):,} to validate, tokenizer {job.tokenizer.name}\n"
+            f"budget  {steps:,} steps of {tokens:,.0f} tokens: {epochs:.3g} epochs, {steps * flops:.3g} FLOPs\n"
+            f"device  {world.size} x {world.name}, {', '.join(how)}; writing to {self.folder}"
+        )
+
+    def _write(self, values: dict[str, Any], seconds_left: float | None = None) -> None:
         if self._log:
             where = {key: getattr(self.progress, key) for key in ("step", "tokens", "flops", "train_seconds")}
             self._log.write(where | values, seconds_left)
+
+    def log_step(self, values: dict[str, Tensor]) -> None:
+        """The step's figures, with the speed since the last such line."""
+        now, before, self._logged = self.progress, self._logged, dataclasses.replace(self.progress)
+        seconds = now.train_seconds - before.train_seconds
+        row: dict[str, Any] = {key: gathered(value).tolist() for key, value in values.items()}
+        row |= {"perplexity": perplexity(row["loss"]), "lr": now.lr, "peak_memory_gb": self.world.peak_memory()}
+        row["tokens_per_second"] = (now.tokens - before.tokens) / seconds
+        row["flops_per_second"] = (now.flops - before.flops) / seconds
+        if self.world.peak_flops:
+            row["mfu"] = row["flops_per_second"] / self.world.peak_flops
+        self._write(row, seconds / (now.step - before.step) * (now.steps - now.step))
+
+    def _validation(self, scores: dict[str, float], whole: bool) -> dict[str, float]:
+        row, base = {"val_loss": scores["loss"], "val_bpb": scores["bpb"]}, self.progress.base_val_loss
+        return row | {"base_val_loss": base[-1 if whole else 0]} if base else row
+
+    def log_validation(self, scores: dict[str, float]) -> None:
+        self._write(self._validation(scores, whole=False))
 
     def save(self, optimizer: Optimizer) -> None:
         job, progress = self.job, self.progress
@@ -202,7 +237,8 @@ class Run:
                 self._mirror.push()
         self.world.any(False)  # no rank goes on, or leaves, before the checkpoint stands
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def finish(self, scores: dict[str, float], extra: dict[str, Any]) -> None:
+        summary = self._validation(scores, whole=True) | extra
         if self._log:
             totals = {key: getattr(self.progress, key) for key in ("steps", "tokens", "flops", "train_seconds")}
             run_folder.finish(self.folder, summary | totals | self.job.params)
