@@ -380,7 +380,8 @@ class LanguageModel(nn.Module):
         self.norm: nn.Module = RMSNorm(config.dim, config.norm_eps)
         self.lm_head = None if config.tie_embeddings else linear(config.dim, config.vocab_size)
         self.softmax = _Softmax()
-        nn.init.normal_(self.embed_tokens.weight, std=0.02)
+        # Blocks start as the identity, so a tied head gives the input token a logit of dim * std: keep that small.
+        nn.init.normal_(self.embed_tokens.weight, std=min(0.02, 4 / config.dim))
 
     def hidden(self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None) -> Hidden:
         """From embeddings (B, T, C) to final states, with row i running `depths[i]` loops."""

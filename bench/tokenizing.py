@@ -4,6 +4,7 @@ python bench/tokenizing.py FOLDER_OF_TEXTS
 """
 
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -12,21 +13,22 @@ from pathlib import Path
 
 from common import ROOT, measured, table
 
-# The clock starts after the imports, as it does for tiktoken, but before the vocabulary is read.
+# The clock starts after the imports, and on both sides before the vocabulary and the file are read.
 TIMED = f"import sys, time; sys.path.insert(0, {str(ROOT)!r}); import prepare_data, train; start = time.perf_counter()"
 TIMED += "; prepare_data.main(sys.argv[1:]); print(time.perf_counter() - start)"
+HELD_OUT = "--val_fraction=0.005"  # under the cap on validation tokens, so that all of the text is encoded
 
 
 def bare(path: Path) -> float:
-    """tiktoken's fastest call, on text that is in memory already."""
+    """tiktoken's fastest call, with the whole text in memory and nothing written."""
     from support.tokenizer import load_tokenizer
 
+    started = time.perf_counter()
     encode, text = load_tokenizer("gpt2").encode, path.read_text("utf-8")
     pieces = [text[start : start + 2**17] for start in range(0, len(text), 2**17)]
-    start = time.perf_counter()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         sum(map(len, pool.map(encode, pieces)))
-    return time.perf_counter() - start
+    return time.perf_counter() - started
 
 
 def main() -> None:
@@ -38,8 +40,11 @@ def main() -> None:
         for size in (20, 200):
             with (path := Path(scratch, f"{size}.txt")).open("wb") as file:
                 file.writelines([text] * max(round(size * 1e6 / len(text)), 1))
-            said, gb = measured("-c", TIMED, f"--data={path}", f"--data_dir={scratch}", "--val_fraction=0.005")
-            ours, theirs = float(said.split()[-1]), float(measured(__file__, "--bare", path)[0].split()[-1])
+            rounds = []
+            for _ in range(3):
+                said, gb = measured("-c", TIMED, f"--data={path}", f"--data_dir={scratch}", "--overwrite", HELD_OUT)
+                rounds.append([float(said.split()[-1]), float(measured(__file__, "--bare", path)[0].split()[-1]), gb])
+            ours, theirs, gb = map(statistics.median, zip(*rounds, strict=True))
             rows.append(
                 [
                     f"{path.stat().st_size / 1e6:.0f}",

@@ -1,7 +1,9 @@
 """The device, its precision and the other ranks."""
 
+import ctypes
 import importlib.util
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -67,6 +69,14 @@ def _auto_dtype(device: torch.device, training: bool) -> torch.dtype:
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native and training else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, so every step on a CPU would fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # mallopt's names for them
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
 
 
 @dataclass

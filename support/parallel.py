@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from model import LanguageModel
 from support.errors import UserError
-from support.hardware import World
+from support.hardware import World, keep_freed_memory
 from support.nf4 import NF4Linear
 
 Weights = dict[str, Callable[[], Tensor]]  # each tensor is read when it is asked for
@@ -48,6 +48,8 @@ def place(model: LanguageModel, weights: Weights, world: World, shard: bool = Fa
 
             warnings.filterwarnings("ignore", "FSDP2-wrapped .* returned a view")  # values, which are never written to
             fully_shard(unit, mesh=dist.init_device_mesh(world.device.type, (world.size,)))
+    if world.device.type == "cpu":
+        keep_freed_memory()  # only now, so that what loading needed has gone back
 
 
 def compile_blocks(model: LanguageModel) -> None:

@@ -17,7 +17,6 @@ muon_lr = 0.012
 schedule = "wsd"
 warmup_steps = 0.02
 weight_decay = 0.0
-compile = False
 
 log_interval = 0.025
 eval_interval = 0.125
