@@ -10,7 +10,7 @@ seq_len = 128
 
 batch_size = 16
 micro_batch = 16
-max_steps = 600
+max_steps = 480
 optimizer = "muon"
 lr = 6e-3
 muon_lr = 0.012
