@@ -263,8 +263,8 @@ class _Halting(nn.Module):
 
 
 def _first(n: int, state: Any) -> Any:
-    """The first n rows of a tensor, or of every tensor in nested tuples."""
-    return state[:n] if isinstance(state, Tensor) else tuple(_first(n, part) for part in state)
+    """The first n rows of a tensor, or of every tensor in nested tuples. Copies, since a view would compile anew."""
+    return state[:n].clone() if isinstance(state, Tensor) else tuple(_first(n, part) for part in state)
 
 
 class Ultron(LanguageModel):

@@ -60,6 +60,8 @@ def _pick_device(name: str, ranks: int) -> torch.device:
         raise UserError(f"device: {device} is needed, but there are {torch.cuda.device_count()} GPUs")
     torch.cuda.set_device(device)
     torch.set_float32_matmul_precision("high")  # TF32
+    # cuDNN's attention plans anew for every shape, and in torch 2.11 gave wrong gradients for packed windows.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 

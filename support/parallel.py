@@ -3,14 +3,16 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
-from model import LanguageModel
+from model import LanguageModel, Positions
 from support.errors import UserError
 from support.hardware import World, keep_freed_memory
 from support.nf4 import NF4Linear
@@ -52,13 +54,21 @@ def place(model: LanguageModel, weights: Weights, world: World, shard: bool = Fa
         keep_freed_memory()  # only now, so that what loading needed has gone back
 
 
+def _with_any_batch_size(compiled: Callable[..., Any], *args: Any) -> Any:
+    """Say at once that the rows will vary, or the first batch size would get graphs of its own."""
+    for tensor in tree_leaves([arg for arg in args if not isinstance(arg, Positions)]):
+        if isinstance(tensor, Tensor):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return compiled(*args)
+
+
 def compile_blocks(model: LanguageModel) -> None:
-    """Blocks of one kind share their code. A size that has changed once is dynamic from then on, so this settles."""
+    """Blocks of one kind share their graphs, whatever their number and however often they are run."""
     settings: Any = torch._dynamo.config
     settings.recompile_limit = 64  # counted over all kinds of block, since they are one function
     settings.optimize_ddp = False  # the graphs are small already, so the all-reduce overlaps as it is
     for module in model.compilable():
-        module.compile()
+        module.forward = partial(_with_any_batch_size, torch.compile(module.forward))
 
 
 def replicate(model: LanguageModel, world: World, sharded: bool) -> nn.Module:

@@ -24,11 +24,17 @@ import sample
 import sft_lora
 import train
 from model import Batch, KVCache
+from support.hardware import World
 from support.parallel import compile_blocks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 CUDA = ["--device=cuda", "--dtype=auto"]
+
+
+@pytest.fixture(autouse=True)
+def as_the_scripts_set_it_up():
+    World.detect("cuda")
 
 
 def to_cuda(batch):

@@ -244,7 +244,7 @@ def test_depths_and_routing_stop_recompiling(dtype, breaks, monkeypatch):
             batch = batch_of(ids(5, 9, seed=step), model.draw_depths(5, draws))
             result = gradients(model, batch)
             graphs.append(counters["stats"]["unique_graphs"])
-    assert 0 < graphs[2] == graphs[-1] <= (28 if breaks else 16) and bool(counters["graph_break"]) == breaks
+    assert 0 < graphs[2] == graphs[-1] <= (20 if breaks else 10) and bool(counters["graph_break"]) == breaks
     if breaks:
         assert_close(result, gradients(eager, batch), 1e-3)
 
