@@ -207,12 +207,16 @@ def linear(n_in: int, n_out: int, bias: bool = False, zero: bool = False) -> nn.
     return layer
 
 
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.size(-1)).add_(eps).rsqrt_()
+
+
 class _RMSNormOnCPU(torch.autograd.Function):
-    """torch has no fused backward for RMSNorm on the CPU. LayerNorm's, at a mean of 0, is off by only one term."""
+    """torch has no fused RMSNorm on the CPU. LayerNorm's fused backward, at a mean of 0, is off by only one term."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        scale = _inverse_rms(x, eps)
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 
@@ -223,7 +227,7 @@ class _RMSNormOnCPU(torch.autograd.Function):
         dx, dw, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, 0 * scale, scale, weight, None, wanted
         )
-        return dx.add_(scale * (grad * weight).sum(-1, keepdim=True) / len(weight)), dw, None
+        return dx.add_(scale * (grad @ weight)[..., None] / len(weight)), dw, None
 
 
 class RMSNorm(nn.Module):
@@ -233,9 +237,11 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if not x.is_cpu or torch.compiler.is_compiling():
+            return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype)
+        if torch.is_grad_enabled():
             return _RMSNormOnCPU.apply(x.float().contiguous(), self.weight, self.eps).to(x.dtype)
-        return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype)
+        return (x * _inverse_rms(x.float(), self.eps)).mul_(self.weight).to(x.dtype)
 
 
 class Attention(nn.Module):
@@ -253,12 +259,10 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(D, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(D, config.norm_eps) if config.qk_norm else nn.Identity()
 
-    def heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)  # (B, T, H * D) -> (B, H, T, D)
-
     def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
-        q, k, v = self.heads(self.q_proj(x)), self.heads(self.k_proj(x)), self.heads(self.v_proj(x))
-        return rotate(self.q_norm(q), pos), (rotate(self.k_norm(k), pos), v)
+        q, k, v = (layer(x).view(*x.shape[:2], -1, self.head_dim) for layer in (self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = (t.transpose(1, 2) for t in (self.q_norm(q), self.k_norm(k), v))  # (B, H, T, D)
+        return rotate(q, pos), (rotate(k, pos), v)
 
     def mix(self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Any) -> tuple[Tensor, KV]:
         """Attend. `earlier` is what the same layer saw on an earlier loop: each looped model has its use for it."""
@@ -294,8 +298,7 @@ class Block(nn.Module):
         self.self_attn = attention or Attention(config)
         self.post_attention_layernorm: nn.Module = RMSNorm(config.dim, config.norm_eps)
         self.mlp = mlp or MLP(config.dim, config.intermediate_dim)
-        self.drop = nn.Dropout(config.dropout)
-        self.checkpointed = False
+        self.dropout, self.checkpointed = config.dropout, False
 
     def forward(self, x: Tensor, pos: Positions, cache: LayerCache | None = None, earlier: Any = None) -> Any:
         """Returns the stream, the layer's keys and values, and each token's experts if the MLP routes."""
@@ -305,10 +308,10 @@ class Block(nn.Module):
 
     def _forward(self, x: Tensor, pos: Positions, cache: LayerCache | None, earlier: Any) -> Any:
         out, kv = self.self_attn(self.input_layernorm(x), pos, cache, earlier)
-        x = x + self.drop(out)
+        x = x + torch.dropout(out, self.dropout, self.training)
         out = self.mlp(self.post_attention_layernorm(x))
         out, experts = out if isinstance(out, tuple) else (out, None)
-        return x + self.drop(out), kv, experts
+        return x + torch.dropout(out, self.dropout, self.training), kv, experts
 
 
 def run_blocks(blocks: nn.ModuleList, x: Tensor, pos: Positions, cache: KVCache | None, loop: int = 0) -> Tensor:

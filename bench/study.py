@@ -22,7 +22,7 @@ OUT = Path("runs/study")
 SHARED, ULTRON, TRANSFORMER = (ROOT / f"config/study/{name}.py" for name in ("shared", "ultron", "transformer"))
 RATES = runpy.run_path(str(SHARED))
 SEEDS = [0, 1]
-PONDER_COSTS = [0.001, 0.01]
+PONDER_COSTS = [0, 0.001, 0.01]
 JOBS = int(os.environ.get("LOOPLAB_JOBS", os.cpu_count() or 1))
 
 
@@ -68,16 +68,17 @@ def price_halting(pool: ThreadPoolExecutor, octave: int) -> None:
 
 def main() -> None:
     os.environ["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // JOBS, 1))
-    flops = fit("Ultron", [ULTRON], 0, SEEDS[0])["flops"]
-    arms = {
+    arms: dict[str, list[Any]] = {
         "Ultron": [ULTRON],
         "Ultron, experts": [ULTRON, "--n_experts=8"],
         "Ultron, no halting": [ULTRON, "--act_threshold=0"],
-        "transformer, equal FLOPs": [TRANSFORMER, f"--max_flops={flops}"],
         "transformer, equal parameters": [TRANSFORMER],
     }
     with ThreadPoolExecutor(JOBS) as pool:
-        results = dict(zip(arms, pool.map(tune, arms, arms.values()), strict=True))
+        tuned = {name: pool.submit(tune, name, arm) for name, arm in arms.items()}
+        name, flops = "transformer, equal FLOPs", tuned["Ultron"].result()[0]["flops"]
+        tuned[name] = pool.submit(tune, name, [TRANSFORMER, f"--max_flops={flops}"])
+        results = {name: future.result() for name, future in tuned.items()}
         header = ["params", "params_active", "tokens", "flops", "train_seconds"]
         rows = [
             [
@@ -89,7 +90,7 @@ def main() -> None:
             for name, runs in results.items()
         ]
         table(["model", *header, "rates", *(f"val_loss, seed {seed}" for seed in SEEDS)], rows)
-        looped = [result["folder"] for name, runs in results.items() if ULTRON in arms[name] for result in runs]
+        looped = [result["folder"] for name, arm in arms.items() if ULTRON in arm for result in results[name]]
         sweeps = pool.map(lambda folder: score(folder, "--n_loops=1,2,4,8,16", "--eval_tokens=32768"), looped)
         rows = [[folder.name, *(s["loss"] for s in sweep)] for folder, sweep in zip(looped, sweeps, strict=True)]
         table(["loops at test time", *["1", "2", "4", "8", "16"]], rows)

@@ -5,16 +5,19 @@ tokenizer = "char"
 val_fraction = 0.1
 
 arch = "transformer"
-dim = 128
-n_heads = 4
+dim = 96
+n_heads = 3
+n_kv_heads = 1
 n_layers = 2
+tie_embeddings = False
 seq_len = 64
 
 batch_size = 16
 micro_batch = 16
-max_steps = 300
+max_steps = 240
 optimizer = "muon"
-lr = 1e-2
+lr = 0.015
+muon_lr = 0.015
 schedule = "wsd"
 warmup_steps = 0.02
 weight_decay = 0.0
