@@ -11,6 +11,7 @@ import contextlib
 import json
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,47 +103,26 @@ def _print(s: Settings, row: dict[str, Any]) -> None:
     print(json.dumps(row) if s.json else plain, flush=True)
 
 
-def main(argv: list[str]) -> None:
-    s = configurator.parse(argv, Settings, __doc__)
-    if s.tasks:
-        optional("lm_eval", "--tasks", "lm-eval")
-    world, stored = World.detect(s.device, s.dtype), open_model(s.model)
-    if world.size > 1:
-        raise UserError("eval.py runs in one process; start it with python, not torchrun")
-    stored.check_depths(s.n_loops)
-    tokenizer, seq_len, depths = (
-        stored.read_tokenizer(),
-        s.seq_len or stored.config.seq_len,
-        s.n_loops or [stored.config.n_loops],
-    )
-    if seq_len > (stored.config.max_positions or seq_len):
-        raise UserError(f"seq_len={seq_len} is more than the model's {stored.config.max_positions} positions")
-    if s.tasks:
-        from support.harness import run_tasks
+def _tasks(s: Settings, stored: Stored, world: World, depths: Sequence[int]) -> None:
+    optional("lm_eval", "--tasks", "lm-eval")
+    from support.harness import run_tasks
 
-        model = stored.load(world)
-        for n_loops in depths:
-            with contextlib.redirect_stdout(sys.stderr):
-                results = run_tasks(
-                    model,
-                    tokenizer,
-                    Layout(world, s.micro_batch, s.seq_len or context_of(model)),
-                    n_loops,
-                    s.tasks,
-                    s.limit,
-                )
-            for task, metrics in results["results"].items():
-                numbers = {
-                    key.removesuffix(",none"): value for key, value in metrics.items() if isinstance(value, float)
-                }
-                _print(s, {"n_loops": n_loops, "task": task} | numbers)
-        return
+    tokenizer, model = stored.read_tokenizer(), stored.load(world)
+    layout = Layout(world, s.micro_batch, s.seq_len or context_of(model))
+    for n_loops in depths:
+        with contextlib.redirect_stdout(sys.stderr):
+            results = run_tasks(model, tokenizer, layout, n_loops, s.tasks, s.limit)
+        for task, metrics in results["results"].items():
+            numbers = {key.removesuffix(",none"): value for key, value in metrics.items() if isinstance(value, float)}
+            _print(s, {"n_loops": n_loops, "task": task} | numbers)
 
-    rows = (
-        Windows(_text(s, s.data, tokenizer), seq_len, ragged=True)
-        if s.data
-        else _own_split(s, stored, tokenizer, seq_len)
-    )
+
+def _sweep(s: Settings, stored: Stored, world: World, depths: Sequence[int]) -> None:
+    tokenizer, seq_len = stored.read_tokenizer(), s.seq_len or stored.config.seq_len
+    if s.data:
+        rows: Rows = Windows(_text(s, s.data, tokenizer), seq_len, ragged=True)
+    else:
+        rows = _own_split(s, stored, tokenizer, seq_len)
     if not len(rows):
         raise UserError(f"data={s.data} has fewer than two tokens")
     model, sweep = stored.load(world), []
@@ -151,13 +131,23 @@ def main(argv: list[str]) -> None:
             scores = evaluate(model, tokenizer, rows, Layout(world, s.micro_batch, seq_len), s.eval_tokens, n_loops)
         whole, part = divmod(scores["mean_depth"], 1)  # FLOPs at the depth that was really used
         low, high = (model.flops(seq_len, int(whole) + i, False) for i in (0, 1))
-        sweep.append(
-            {"n_loops": n_loops} | scores | {"flops_per_token": low + part * (high - low) + 2 * model.head.numel()}
-        )
+        flops = low + part * (high - low) + 2 * model.head.numel()
+        sweep.append({"n_loops": n_loops} | scores | {"flops_per_token": flops})
         _print(s, sweep[-1])
     if stored.run and not s.data and len(sweep) > 1:
         with contextlib.suppress(OSError):  # a run that can't be written to can still be scored
             write_json(stored.run / "depths.json", {"sweep": sweep})
+
+
+def main(argv: list[str]) -> None:
+    s = configurator.parse(argv, Settings, __doc__)
+    world, stored = World.detect(s.device, s.dtype), open_model(s.model)
+    if world.size > 1:
+        raise UserError("eval.py runs in one process; start it with python, not torchrun")
+    stored.check_depths(s.n_loops)
+    if s.seq_len and 0 < stored.config.max_positions < s.seq_len:
+        raise UserError(f"seq_len={s.seq_len} is more than the model's {stored.config.max_positions} positions")
+    (_tasks if s.tasks else _sweep)(s, stored, world, s.n_loops or [stored.config.n_loops])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Write a Hugging Face folder that transformers, vLLM and llama.cpp read with no custom code.
+"""Write a Hugging Face folder that transformers loads with no custom code.
 
     python export.py --model=runs/transformer --out_dir=exported
 
@@ -39,13 +39,11 @@ def main(argv: list[str]) -> None:
     published = stored.config.published or {}
     dtype = (published.get("dtype") or published.get("torch_dtype") or "float32") if s.dtype == "auto" else s.dtype
     ids = {"bos_token_id": config.get("bos_token_id"), "eos_token_id": sorted(tokenizer.stop_ids)}
+    config = config | ids | {"eos_token_id": tokenizer.eos, "dtype": dtype, "torch_dtype": dtype}
     with whole(folder) as scratch:
         tokenizer.save(scratch)
         write_weights(scratch, stored.arch, stored.weights(), getattr(torch, dtype))
-        write_json(
-            scratch / "config.json",
-            config | ids | {"eos_token_id": tokenizer.eos, "dtype": dtype, "torch_dtype": dtype},
-        )
+        write_json(scratch / "config.json", config)
         write_json(scratch / "generation_config.json", ids)
     note(f"wrote {config['architectures'][0]} in {dtype} to {s.out_dir}")
 

@@ -29,26 +29,26 @@ class Settings:
     max_loss: float | None = None  # the top of the loss axes, to look closely at the end of training
 
 
-class Panel(NamedTuple):
+class _Panel(NamedTuple):
     x: str
     y: str
     x_label: str
     y_label: str
 
 
-PANELS = [
-    Panel("tokens", "val_loss", "training tokens", "validation loss"),
-    Panel("flops", "val_loss", "training FLOPs", "validation loss"),
-    Panel("train_seconds", "val_loss", "seconds of training", "validation loss"),
-    Panel("n_loops", "loss", "loops at test time", "validation loss"),
-    Panel("tokens", "spectral_radius", "training tokens", "spectral radius, max(A)"),
-    Panel("tokens", "mean_depth", "training tokens", "mean loops a token"),
-    Panel("tokens", "expert_imbalance", "training tokens", "busiest expert's load / mean load"),
-    Panel("tokens", "mean_gate", "training tokens", "mean gate (1: the base model)"),
+_PANELS = [
+    _Panel("tokens", "val_loss", "training tokens", "validation loss"),
+    _Panel("flops", "val_loss", "training FLOPs", "validation loss"),
+    _Panel("train_seconds", "val_loss", "seconds of training", "validation loss"),
+    _Panel("n_loops", "loss", "loops at test time", "validation loss"),
+    _Panel("tokens", "spectral_radius", "training tokens", "spectral radius, max(A)"),
+    _Panel("tokens", "mean_depth", "training tokens", "mean loops a token"),
+    _Panel("tokens", "expert_imbalance", "training tokens", "busiest expert's load / mean load"),
+    _Panel("tokens", "mean_gate", "training tokens", "mean gate (1: the base model)"),
 ]
 
 
-def _points(run: Path, panel: Panel) -> list[tuple[float, float]]:
+def _points(run: Path, panel: _Panel) -> list[tuple[float, float]]:
     rows = read_metrics(run) + (read_json(run / "depths.json")["sweep"] if (run / "depths.json").exists() else [])
     if panel.x != "n_loops":
         rows = [row for row in rows if "step" in row]
@@ -56,7 +56,7 @@ def _points(run: Path, panel: Panel) -> list[tuple[float, float]]:
     return [] if panel.y == "mean_depth" and all(y == 1 for _, y in points) else points
 
 
-def _draw(axes: Any, panel: Panel, curves: dict[Path, list[Any]], styles: dict[Path, Any], s: Settings) -> None:
+def _draw(axes: Any, panel: _Panel, curves: dict[Path, list[Any]], styles: dict[Path, Any], s: Settings) -> None:
     ticker, is_loss = optional("matplotlib.ticker", "plot.py"), panel.y.endswith("loss")
     for run, points in curves.items():
         if points:
@@ -91,7 +91,7 @@ def main(argv: list[str]) -> None:
         dash, colour = divmod(order.index(label), len(_COLOURS))
         styles[run] = {"label": label, "color": _COLOURS[colour], "linestyle": _DASHES[dash % len(_DASHES)]}
 
-    panels = {panel: {run: _points(run, panel) for run in labels} for panel in PANELS}
+    panels = {panel: {run: _points(run, panel) for run in labels} for panel in _PANELS}
     panels = {panel: curves for panel, curves in panels.items() if any(curves.values())}
     if not panels:
         raise UserError("these runs have not been evaluated yet, so there is nothing to draw")

@@ -32,7 +32,7 @@ from support.optim import Optimizer
 from support.run import BUDGETS, Run
 from support.runlog import check_trackers
 
-MAX_SKIPPED = 25  # updates in a row that may be skipped as not finite; float16 needs a few to find its scale
+_MAX_SKIPPED = 25  # updates in a row that may be skipped as not finite; float16 needs a few to find its scale
 
 
 @dataclass
@@ -203,7 +203,7 @@ def loop(run: Run, steps: Steps) -> None:
             if not (logs or evaluates or saves or stopping):
                 continue
             run.stop_clock()  # only here does the host wait for the device
-            if (skipped := -int(optimizer.streak)) >= min(MAX_SKIPPED, steps.count):
+            if (skipped := -int(optimizer.streak)) >= min(_MAX_SKIPPED, steps.count):
                 raise UserError(
                     f"the loss or its gradient was not finite in the last {skipped} updates, none of which reached the "
                     "weights; try a lower lr, or another dtype"

@@ -2,8 +2,9 @@
 
     python bench/speed.py --data=FOLDER --nanogpt=CHECKOUT --parcae=CHECKOUT [--rounds=3] [--dtype=float32] [LINE...]
 
-FOLDER has the files that docs/development.md lists. --dtype is ours alone: the peers run in float32, as they do on a
-CPU by default. Times are of training only, with compilation and without start-up, evaluation or saving.
+FOLDER has the files that docs/development.md lists. Parcae needs `pip install einops`.
+--dtype is ours alone: the peers run in float32, as they do on a CPU by default.
+Times are of training only, with compilation and without start-up, evaluation or saving.
 """
 
 import argparse
@@ -11,24 +12,31 @@ import json
 import re
 import shutil
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from common import ROOT, measured, run, table
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEP = ["--batch_size=16", "--micro_batch=16", "--seq_len=256", "--dim=256", "--n_heads=4", "--max_steps=5"]
+STEP = ["--batch_size=16", "--micro_batch=16", "--seq_len=256", "--dim=256", "--n_heads=4", "--max_steps=7"]
 LOOPED = [*STEP, "--arch=ultron", "--tokenizer=bytes", "--recurrent_layers=2", "--intermediate_dim=684"]
 LOOPED += ["--backprop_loops=4", "--act_threshold=0"]
+NANOGPT_SHAPE = ["--block_size=256", "--n_layer=4", "--n_head=4", "--n_embd=256"]
+NOVELS_RATES = [1e-3, 2e-3, 1.4e-3]
+RACES = ["shakespeare", "novels"]  # lines that compare the seconds to a loss; the others compare tokens/s
 Side = Callable[[int], dict[str, float]]  # from a seed to `seconds`, `gb`, and perhaps `tokens`, `flops`, `val_loss`
 
 
 def worker(name: str, *arguments: object) -> dict[str, float]:
     said, gb = measured(ROOT / "bench/workers.py", name, *arguments)
     return json.loads(said.splitlines()[-1]) | {"gb": gb}
+
+
+def rate(peak: float) -> list[str]:
+    return [f"--learning_rate={peak}", f"--min_lr={peak / 10}"]
 
 
 class Bench:
@@ -58,7 +66,7 @@ class Bench:
         return scores | {"seconds": seconds, "tokens": tokens, "gb": gb}
 
     def shards_for_nanogpt(self, data: Path, *flags: str) -> Path:
-        folder = self.scratch / f"shards-{data.stem}"
+        folder = self.scratch / "shards"
         run("prepare_data.py", f"--data={data}", f"--out_dir={folder}", *flags)
         for split in ("train", "val"):
             shutil.copy(folder / f"{split}_000000.bin", folder / f"{split}.bin")
@@ -73,15 +81,23 @@ class Bench:
         return {
             "looplab": partial(self.ours, ["config/shakespeare_cpu.py", f"--data={text}"]),
             "nanoGPT, its README's recipe": partial(self.nanogpt, shards, 2000, recipe),
+            "nanoGPT, tuned": partial(self.nanogpt, shards, 1100, [*recipe, *rate(3e-3)]),
+        }
+
+    def novels(self) -> dict[str, Side]:
+        """Both sides have 4 layers x 256. nanoGPT has no seed to vary, so each round tries another learning rate."""
+        shards = self.shards_for_nanogpt(self.data / "novels", "--val_fraction=0.01")
+        theirs = [*NANOGPT_SHAPE, "--batch_size=4", "--warmup_iters=25"]
+        return {
+            "looplab": partial(self.ours, [ROOT / "bench/novels.py", f"--data={shards}"]),
+            "nanoGPT": lambda n: self.nanogpt(shards, 520, [*theirs, *rate(NOVELS_RATES[n % len(NOVELS_RATES)])], n),
         }
 
     def step(self) -> dict[str, Side]:
-        shards = self.shards_for_nanogpt(self.data / "tinyshakespeare.txt", "--val_fraction=0.005", "--overwrite")
-        (shards / "meta.pkl").unlink(missing_ok=True)
-        shape = ["--block_size=256", "--batch_size=16", "--n_layer=4", "--n_head=4", "--n_embd=256"]
+        shards = self.shards_for_nanogpt(self.data / "tinyshakespeare.txt", "--val_fraction=0.005")
         return {
             "looplab": partial(self.ours, [*STEP, "--n_layers=4", f"--data={shards}"], skip=1),
-            "nanoGPT": partial(self.nanogpt, shards, 4, shape, score=False),
+            "nanoGPT": partial(self.nanogpt, shards, 6, [*NANOGPT_SHAPE, "--batch_size=16"], score=False),
         }
 
     def looped(self) -> dict[str, Side]:
@@ -99,7 +115,7 @@ class Bench:
         flags = ["config/sft_smollm.py", f"--data={rows}", f"--val_data={val}", "--test_fraction=0", "--batch_size=4"]
         return {
             "looplab": partial(self.ours, flags, script="sft_lora.py"),
-            "TRL, batches of 1, no checkpointing": partial(worker, "trl", SMOLLM, rows, self.scratch / "trl"),
+            "TRL": partial(worker, "trl", SMOLLM, rows, self.scratch / "trl", self.options.trl),
         }
 
     def decoding(self) -> dict[str, Side]:
@@ -109,43 +125,44 @@ class Bench:
         }
 
 
-def report(sides: dict[str, Side], rounds: int, peak: float, by_time: bool) -> None:
+def spread(values: list[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def report(sides: dict[str, Side], rounds: int, peak: float, race: bool) -> None:
+    """Medians and ranges. "Our speed" is that of the first row over that of each."""
     results: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
     for seed in range(rounds):
         for name, side in sides.items():
             results[name].append(side(seed))
-    rows: list[list[Any]] = []
-    speeds = []
+            print(name, results[name][-1], file=sys.stderr, flush=True)
+    rows, speeds = [], []
     for name, runs in results.items():
-        middle = {key: statistics.median(result[key] for result in runs) for key in runs[0]}
-        rates = sorted(1 / r["seconds"] if by_time else r["tokens"] / r["seconds"] for r in runs)
-        low, rate, high = (
-            f"{1 / r:.1f} s" if by_time else f"{r:,.1f}" for r in (rates[0], statistics.median(rates), rates[-1])
-        )
-        speeds.append(statistics.median(rates))
-        share = f"{middle['flops'] / middle['seconds'] / peak:.0%}" if "flops" in middle else ""
-        loss = middle["val_loss"] if by_time else ""
-        rows.append(
-            [name, f"{rate} ({low} to {high})", f"{speeds[0] / speeds[-1]:.2f}x", f"{middle['gb']:.2f}", share, loss]
-        )
-    table(["", "time" if by_time else "tokens/s", "looplab is", "GB", "of the peak", "val_loss"], rows)
+        figures = [r["seconds"] if race else r["tokens"] / r["seconds"] for r in runs]
+        speeds.append(statistics.median(figures) ** (-1 if race else 1))
+        gb = statistics.median(r["gb"] for r in runs)
+        share = f"{statistics.median(r['flops'] / r['seconds'] for r in runs) / peak:.0%}" if "flops" in runs[0] else ""
+        loss = [spread([r["val_loss"] for r in runs], ".3f")] if race else []
+        rows.append([name, spread(figures, ",.1f"), f"{speeds[0] / speeds[-1]:.2f}x", f"{gb:.2f}", share, *loss])
+    table(["", "seconds" if race else "tokens/s", "our speed", "GB", "of the peak", *["val_loss"] * race], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("lines", nargs="*", default=["shakespeare", "step", "looped", "lora", "decoding"])
+    parser.add_argument("lines", nargs="*", default=[*RACES, "step", "looped", "lora", "decoding"])
     parser.add_argument("--data", required=True)
     parser.add_argument("--nanogpt", default="")
     parser.add_argument("--parcae", default="")
+    parser.add_argument("--trl", default="{}", help="JSON: settings of SFTConfig to try instead of the fastest known")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     options = parser.parse_args()
     peak = worker("matmul_peak", options.dtype)["flops"]
     print(f"{options.dtype} products reach {peak / 1e9:.0f} GFLOP/s here\n")
-    with tempfile.TemporaryDirectory() as scratch:
-        for line in options.lines:
+    for line in options.lines:
+        with tempfile.TemporaryDirectory() as scratch:
             print(line)
-            report(getattr(Bench(options, Path(scratch)), line)(), options.rounds, peak, by_time=line == "shakespeare")
+            report(getattr(Bench(options, Path(scratch)), line)(), options.rounds, peak, line in RACES)
 
 
 if __name__ == "__main__":

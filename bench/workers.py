@@ -53,17 +53,17 @@ def parcae(checkout: str, seed: str) -> dict[str, float]:
     shape |= {"intermediate_size": 1024, "recurrent_intermediation_embedding_dimension": 1024}
     model = parcae_lm.create_model("parcae-small-140m", vocab_size=256, block_size=256, **shape).train()
     optimizer, ends = torch.optim.AdamW(model.parameters(), 3e-4, fused=True), []
-    for step in range(5):
-        model.step, tokens = 5 * int(seed) + step, torch.randint(256, (16, 257))
+    for step in range(7):
+        model.step, tokens = 7 * int(seed) + step, torch.randint(256, (16, 257))
         model(tokens[:, :-1], labels=tokens[:, 1:].contiguous())["loss"].backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         ends.append(time.perf_counter())
-    return {"tokens": 4 * 16 * 256, "seconds": ends[-1] - ends[0]}
+    return {"tokens": 6 * 16 * 256, "seconds": ends[-1] - ends[0]}
 
 
-def trl(name: str, rows: str, out: str, seed: str) -> dict[str, float]:
+def trl(name: str, rows: str, out: str, changes: str, seed: str) -> dict[str, float]:
     import datasets
     import peft
     from trl import SFTConfig, SFTTrainer
@@ -76,20 +76,10 @@ def trl(name: str, rows: str, out: str, seed: str) -> dict[str, float]:
         }
         for p in pairs
     ]
-    settings = SFTConfig(
-        out,
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=4,
-        gradient_checkpointing=False,
-        num_train_epochs=1,
-        max_length=1024,
-        bf16=False,
-        use_cpu=True,
-        save_strategy="no",
-        report_to=[],
-        seed=int(seed),
-        model_init_kwargs={"dtype": torch.float32},
-    )
+    job = {"num_train_epochs": 1, "max_length": 1024, "seed": int(seed), "save_strategy": "no", "report_to": []}
+    job |= {"bf16": False, "use_cpu": True, "model_init_kwargs": {"dtype": torch.float32}}
+    fastest = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "gradient_checkpointing": False}
+    settings = SFTConfig(out, **job | fastest | json.loads(changes))
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     trainer = SFTTrainer(name, settings, train_dataset=datasets.Dataset.from_list(turns), peft_config=lora)
     seconds = trainer.train().metrics["train_runtime"]

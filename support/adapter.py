@@ -18,15 +18,8 @@ _OURS = "looplab.json"  # what PEFT's config has no place for
 _READ = {"r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision"}
 _NO_BEARING = {  # on the merged weights, given that the tensors themselves say which layers are adapted
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "lora_dropout"),
-    *(
-        "auto_mapping",
-        "inference_mode",
-        "megatron_core",
-        "peft_version",
-        "qalora_group_size",
-        "task_type",
-        "eva_config",
-    ),
+    *("auto_mapping", "inference_mode", "megatron_core", "peft_version", "task_type"),
+    *("qalora_group_size", "eva_config"),
 }
 _ALLOWED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
@@ -51,9 +44,8 @@ def write_adapter(
     """`model` is the base, without adapters."""
     adapted = {hf.their_name(arch, name) for name in lora.modules}
     endings = {name.rpartition(".")[2] for name in adapted}
-    implied = {
-        name for name in (hf.their_name(arch, n) for n in block_linears(model)) if name.rpartition(".")[2] in endings
-    }
+    layers = [hf.their_name(arch, name) for name in block_linears(model)]
+    implied = {name for name in layers if name.rpartition(".")[2] in endings}
     exact = implied == adapted and arch != "deepseek"  # there, PEFT would take gate_proj to mean the experts' too
     config = {
         "peft_type": "LORA",
@@ -73,9 +65,8 @@ def write_adapter(
         write_json(scratch / CONFIG, config)
         write_json(scratch / _OURS, {"base": base, "use_4bit": lora.use_4bit})
         renamed = {_key(arch, name): tensor.clone() for name, tensor in tensors.items()}
-        optional("safetensors.torch", "an adapter").save_file(
-            renamed, scratch / "adapter_model.safetensors", {"format": "pt"}
-        )
+        save_file = optional("safetensors.torch", "an adapter").save_file
+        save_file(renamed, scratch / "adapter_model.safetensors", {"format": "pt"})
 
 
 def base_of(folder: Path) -> dict[str, Any]:

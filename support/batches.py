@@ -74,7 +74,7 @@ def shuffled(position: int, n: int, seed: int) -> int:
             return i
 
 
-class MicroBatch(NamedTuple):
+class _MicroBatch(NamedTuple):
     batch: Batch
     weight: int  # 0 for the filler of a rank that has no rows left
     last: bool
@@ -87,7 +87,7 @@ class Layout:
     seq_len: int
     packing: bool = False  # put a micro-batch's examples end to end in one row; they then run at n_loops
 
-    def deal(self, rows: Rows, indices: Sequence[int], depths: Sequence[int]) -> Iterator[MicroBatch]:
+    def deal(self, rows: Rows, indices: Sequence[int], depths: Sequence[int]) -> Iterator[_MicroBatch]:
         """This rank's part of the rows. Every rank gets the same number of micro-batches, and about the same work."""
         jobs = sorted(((depth, rows.size(i)[0], i) for i, depth in zip(indices, depths, strict=True)), reverse=True)
         shares = [self._group(jobs[rank :: self.world.size]) for rank in range(self.world.size)]
@@ -96,7 +96,7 @@ class Layout:
             group = mine[n] if n < len(mine) else []
             examples = [rows[i] for _, _, i in group] or [(np.zeros(3, int), np.zeros(3, bool))]
             batch = self._collate(examples, [depth for depth, _, _ in group] or [min(depths)])
-            yield MicroBatch(batch, len(group) > 0, n == count - 1)
+            yield _MicroBatch(batch, len(group) > 0, n == count - 1)
 
     def _group(self, jobs: list[tuple[int, int, int]]) -> list[list[tuple[int, int, int]]]:
         if not self.packing:  # neighbours in depth and length, so that little shrinks and little is padded

@@ -155,17 +155,13 @@ class Chat:
             at, header = end, self._header
             if i and messages[i - 1]["role"] != "assistant":
                 content = messages[i - 1]["content"]
-                marked = [
-                    *messages[: i - 1],
-                    messages[i - 1] | {"content": content.rstrip() + _MARK + content[len(content.rstrip()) :]},
-                ]
+                content = content.rstrip() + _MARK + content[len(content.rstrip()) :]
+                marked = [*messages[: i - 1], messages[i - 1] | {"content": content}]
                 whole = self.render(Conversation(marked + messages[i:], tools))
                 if whole.count(_MARK) != 1 or whole.replace(_MARK, "") != text:
                     raise Rejected(f"it leaves out or rewrites a turn of the {messages[i - 1]['role']}")
-                at, header = (
-                    whole.index(_MARK),
-                    self.render(Conversation(marked, tools), prompt=True).rpartition(_MARK)[2],
-                )
+                at = whole.index(_MARK)
+                header = self.render(Conversation(marked, tools), prompt=True).rpartition(_MARK)[2]
             elif (at := text.find(header.partition("<think>")[0], end)) < 0:
                 raise Rejected("it joins two turns of the assistant")
             start = at + len(os.path.commonprefix([header, text[at:]]))
@@ -180,10 +176,8 @@ class Chat:
     def _remark(self, message: Message, rendered: str) -> None:
         if any(call["function"]["name"] not in rendered for call in message.get("tool_calls", [])):
             raise Rejected("it has no form for tool calls")
-        thinking = message.get("reasoning_content") or message["content"].rpartition("</think>")[0].replace(
-            "<think>", ""
-        )
-        if thinking.strip() not in rendered:
+        inline = message["content"].rpartition("</think>")[0].replace("<think>", "")
+        if (message.get("reasoning_content") or inline).strip() not in rendered:
             self.remarks["turns whose thinking the template drops"] += 1
 
     def encode(self, example: Conversation | str) -> Example:

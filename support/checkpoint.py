@@ -21,7 +21,7 @@ from support.tokenizer import Tokenizer
 FORMAT = 1
 
 
-class Damaged(UserError):
+class _Damaged(UserError):
     pass
 
 
@@ -52,14 +52,14 @@ def read_state(folder: Path, skip: str | None = None) -> dict[str, Any]:
     try:
         state = read_json(folder / "state.json")
     except (UserError, FileNotFoundError) as error:
-        raise Damaged(f"the checkpoint {folder} is damaged: {error}") from None
+        raise _Damaged(f"the checkpoint {folder} is damaged: {error}") from None
     if state.get("format", FORMAT) != FORMAT:
         raise UserError(f"the checkpoint {folder} has format {state['format']}; this version reads format {FORMAT}")
     if state.pop("checksum", None) != digest(state):
-        raise Damaged(f"the checkpoint {folder} is damaged: state.json has changed")
+        raise _Damaged(f"the checkpoint {folder} is damaged: state.json has changed")
     for name, checksum in state["files"].items():
         if name != skip and not ((folder / name).is_file() and _checksum(folder / name) == checksum):
-            raise Damaged(f"the checkpoint {folder} is damaged: {name} is missing or has changed")
+            raise _Damaged(f"the checkpoint {folder} is damaged: {name} is missing or has changed")
     return state
 
 
@@ -92,7 +92,7 @@ def latest(run: Path, skip: str | None = None) -> tuple[Path, dict[str, Any]] | 
     for step in reversed(steps):
         try:
             return folder_of(run, step), read_state(folder_of(run, step), skip)
-        except Damaged as error:
+        except _Damaged as error:
             if step == steps[0]:
                 raise UserError(f"{error}, and there is no earlier one") from None
             note(f"{error}; using the one before it")
@@ -106,6 +106,6 @@ def best(run: Path) -> tuple[Path, dict[str, Any]]:
     folder = folder_of(run, newest[1]["progress"]["best_step"] or newest[1]["progress"]["step"])
     try:
         return folder, read_state(folder, skip="optimizer.pt")
-    except Damaged as error:
+    except _Damaged as error:
         note(f"{error}; using {newest[0].name}, which is not the best")
         return newest

@@ -19,7 +19,7 @@ from support.generate import generate
 from support.tokenizer import Tokenizer
 
 
-class Harness(TemplateLM):
+class _Harness(TemplateLM):
     def __init__(self, model: LanguageModel, tokenizer: Tokenizer, layout: Layout, n_loops: int) -> None:
         super().__init__()
         self._model, self._tokenizer, self._layout, self._n_loops = model, tokenizer, layout, n_loops
@@ -91,5 +91,5 @@ def run_tasks(
     manager = TaskManager(include_defaults=not all(Path(task).is_file() for task in tasks))
     if unknown := [task for task in tasks if task not in manager.all_tasks and not Path(task).is_file()]:
         raise UserError(f"tasks: lm-eval has no task {unknown[0]}; `lm-eval ls tasks` lists them")
-    harness = Harness(model, tokenizer, layout, n_loops)
+    harness = _Harness(model, tokenizer, layout, n_loops)
     return lm_eval.simple_evaluate(harness, tasks=list(tasks), task_manager=manager, limit=limit, bootstrap_iters=1000)

@@ -77,9 +77,8 @@ def weight_files(name: str, revision: str | None) -> list[Path]:
             return [folder / single]
         if (index := folder / f"{single}.index.json").exists():
             parts = sorted({Path(part).name for part in read_json(index).get("weight_map", {}).values()})
-            return [hub.fetch(name, parts, revision) / part for part in parts[:1]] + [
-                folder / part for part in parts[1:]
-            ]
+            folder = hub.fetch(name, parts, revision)
+            return [folder / part for part in parts]
     raise UserError(f"{name} has neither model.safetensors nor pytorch_model.bin")
 
 
@@ -113,9 +112,8 @@ def read_weights(files: list[Path], arch: str, model: LanguageModel, name: str) 
     if "lm_head.weight" in found and torch.equal(found["lm_head.weight"](), weights["embed_tokens.weight"]()):
         del found["lm_head.weight"]  # a tied head, stored twice
     if (model.config.published or {}).get("num_nextn_predict_layers"):  # V3's extra layer only drafts tokens
-        found = {
-            key: read for key, read in found.items() if not key.startswith(f"model.layers.{model.config.n_layers}.")
-        }
+        extra = f"model.layers.{model.config.n_layers}."
+        found = {key: read for key, read in found.items() if not key.startswith(extra)}
     if found:
         raise UserError(f"{name} has tensors that are not implemented: {', '.join(sorted(found)[:4])}")
     return weights

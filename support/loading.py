@@ -59,7 +59,7 @@ def _local(folder: Path, revision: str) -> dict[str, Any]:
     return {"name": str(folder.resolve()), "revision": revision, "hub": False}
 
 
-def open_base(origin: dict[str, Any], beside: Path) -> Stored:
+def _open_base(origin: dict[str, Any], beside: Path) -> Stored:
     """The model that a fine-tune started from. A local one may have been moved together with the fine-tune."""
     if origin["hub"]:
         return open_model(origin["name"], origin["revision"])
@@ -82,7 +82,7 @@ def _checkpoint(folder: Path, state: dict[str, Any]) -> Stored:
 
     def weights() -> Weights:
         tensors = checkpoint.read_tensors(folder, "model")
-        base = open_base(state["base"], folder).weights() if state["base"] else {}
+        base = _open_base(state["base"], folder).weights() if state["base"] else {}
         return merge(stored.skeleton(), base, tensors, LoRA(**state["lora"])) if state["lora"] else base | lazy(tensors)
 
     origin = _local(folder, digest(state["files"]["model.pt"]))
@@ -99,7 +99,7 @@ def _run(folder: Path) -> Stored:
 
 
 def _adapter(folder: Path, name: str, revision: str | None) -> Stored:
-    base = open_base(adapter.base_of(folder), folder)
+    base = _open_base(adapter.base_of(folder), folder)
 
     def weights() -> Weights:
         hub.fetch(name, ["adapter_model.*"], revision)

@@ -91,9 +91,8 @@ class Optimizer:
         new = old.lerp_(grads, 1 - _MOMENTUM)
         rows, columns = new.shape[-2:]  # stacked experts are a batch of matrices like any other
         dtype = torch.bfloat16 if self.world.dtype == torch.bfloat16 else torch.float32
-        update = orthogonalize(grads.lerp_(new, _MOMENTUM).view(-1, rows, columns), dtype).reshape(
-            new.shape
-        )  # Nesterov
+        nesterov = grads.lerp_(new, _MOMENTUM)
+        update = orthogonalize(nesterov.view(-1, rows, columns), dtype).reshape(new.shape)
         update *= -lr * max(1, rows / columns) ** 0.5 * good
         weights = [local(p) for p in params]
         torch._foreach_copy_([local(m) for m in momenta], [local(like(m, params[0])) for m in new])

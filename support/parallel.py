@@ -23,9 +23,7 @@ Weights = dict[str, Callable[[], Tensor]]  # each tensor is read when it is aske
 def _fill(module: nn.Module, prefix: str, weights: Mapping[str, Callable[[], Tensor]], world: World) -> None:
     """Give a module its own tensors. Frozen matrices take the dtype of the products; all else is float32."""
     for name, old in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-        key = f"{prefix}.{name}".lstrip(".").replace(
-            ".base_layer.", "."
-        )  # LoRA wraps layers, but they keep their names
+        key = f"{prefix}.{name}".lstrip(".").replace(".base_layer.", ".")  # layers keep their names under LoRA
         value = weights[key]() if key in weights else old.detach()
         if value.is_meta or value.shape != old.shape:
             found = "is missing" if value.is_meta else f"has shape {tuple(value.shape)}, not {tuple(old.shape)}"

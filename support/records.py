@@ -203,20 +203,16 @@ def _lines(file: TextFile) -> Iterator[str]:
     yield rest.rstrip("\x1a")
 
 
+def _names(line: str, delimiter: str) -> list[str]:
+    return [plain(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+
+
 def _csv_rows(file: TextFile, columns: Collection[str]) -> Iterator[Row]:
     """The header is the line near the top, and the delimiter the one, that show most of the `columns` we look for."""
     csv.field_size_limit(MAX_RECORD)
     head = list(itertools.islice(_lines(file), 30))
     delimiters = "\t,;|" if _suffix(file.path) == ".tsv" else ",;\t|"
-    tries = [
-        (
-            i,
-            delimiter,
-            [plain(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])],
-        )
-        for i, line in enumerate(head)
-        for delimiter in delimiters
-    ]
+    tries = [(i, delimiter, _names(line, delimiter)) for i, line in enumerate(head) for delimiter in delimiters]
     top, delimiter, header = max(tries, key=lambda t: (len(set(t[2]) & set(columns)), len(t[2]) > 1))
     if not any(name in columns for name in header):
         if not any(line.strip() for line in head):

@@ -20,9 +20,8 @@ from support.errors import UserError, note
 from support.files import WHOLLY_HASHED, digest, file_digest, whole
 from support.records import Record, Row, is_readable, numbered, read_records
 
-_SPLITS = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
-    ["val", "valid", "validation", "dev"], "val"
-)
+_SPLITS = {"train": "train", "training": "train", "test": "test"}
+_SPLITS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 _NOT_DATA = re.compile(
     r"\..*|~\$.*|thumbs\.db|desktop\.ini|dataset_(infos?|dict)\.json"
     r"|readme([-_.]\w{2,5})?(\.(md|txt|rst))?|(licen[cs]e|copying)(\.(md|txt|rst))?",

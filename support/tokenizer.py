@@ -17,7 +17,7 @@ import tiktoken
 from support import hub
 from support.errors import UserError, optional
 
-END_OF_TEXT = "<|endoftext|>"
+_END_OF_TEXT = "<|endoftext|>"
 _OURS = "looplab_tokenizer.json"
 _PUBLISHED = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 _GPT2_FILES = ["vocab.json", "merges.txt"]
@@ -92,7 +92,7 @@ class ByteTokenizer(Tokenizer):
         return np.frombuffer(text.encode(), np.uint8)
 
     def published(self) -> "PublishedTokenizer":
-        return _publish({_SPELLING[byte]: byte for byte in range(255)} | {END_OF_TEXT: 255}, [], byte_level=True)
+        return _publish({_SPELLING[byte]: byte for byte in range(255)} | {_END_OF_TEXT: 255}, [], byte_level=True)
 
 
 class CharTokenizer(Tokenizer):
@@ -115,7 +115,7 @@ class CharTokenizer(Tokenizer):
         return [max(self._chars.find("\n"), 0)]  # such a corpus is mostly one text, which never showed end-of-text
 
     def published(self) -> "PublishedTokenizer":
-        return _publish({token: i for i, token in enumerate([*self._chars, END_OF_TEXT])}, [], byte_level=False)
+        return _publish({token: i for i, token in enumerate([*self._chars, _END_OF_TEXT])}, [], byte_level=False)
 
 
 class GPT2Tokenizer(Tokenizer):
@@ -124,7 +124,7 @@ class GPT2Tokenizer(Tokenizer):
     def __init__(self, files: dict[str, bytes]) -> None:
         super().__init__(files)
         vocab = json.loads(files["vocab.json"])  # a token's id is also the rank of its merge
-        self.eos = vocab.pop(END_OF_TEXT)
+        self.eos = vocab.pop(_END_OF_TEXT)
         ranks = {_unspell(token): i for token, i in vocab.items()}
         self.pieces = [*sorted(ranks, key=ranks.__getitem__), b""]
         self._encoding = tiktoken.Encoding("gpt2", pat_str=_GPT2_WORDS, mergeable_ranks=ranks, special_tokens={})
@@ -207,8 +207,8 @@ def _publish(vocab: dict[str, int], merges: list[Any], byte_level: bool) -> Publ
     backend.decoder = tokenizers.decoders.ByteLevel() if byte_level else tokenizers.decoders.Fuse()
     if byte_level:
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.add_special_tokens([END_OF_TEXT])
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT}
+    backend.add_special_tokens([_END_OF_TEXT])
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END_OF_TEXT}
     files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(config)}
     return PublishedTokenizer({name: text.encode() for name, text in files.items()})
 
@@ -239,7 +239,7 @@ def read_tokenizer(folder: Path, name: str | None = None) -> Tokenizer:
             return _ours(json.loads(files[_OURS])["kind"], files | _read(folder, _GPT2_FILES))
         files = _read(folder, _PUBLISHED)
         if "tokenizer.json" not in files:
-            if len(pair := _read(folder, _GPT2_FILES)) < 2 or END_OF_TEXT.encode() not in pair["vocab.json"]:
+            if len(pair := _read(folder, _GPT2_FILES)) < 2 or _END_OF_TEXT.encode() not in pair["vocab.json"]:
                 raise UserError(f"{name or folder} has no tokenizer.json, nor GPT-2's vocab.json and merges.txt")
             files = _publish_gpt2(pair).files | files
         settings = _read(folder, ["generation_config.json"]) or _read(folder, ["config.json"])
@@ -247,8 +247,8 @@ def read_tokenizer(folder: Path, name: str | None = None) -> Tokenizer:
             stops = json.loads(next(iter(settings.values()))).get("eos_token_id", [])
             files["generation_config.json"] = json.dumps({"eos_token_id": stops}).encode()
         tokenizer = PublishedTokenizer(files)
-        if not tokenizer.special("eos_token") and tokenizer.backend.token_to_id(END_OF_TEXT) is not None:
-            config = json.dumps(tokenizer.config | {"eos_token": END_OF_TEXT}).encode()  # GPT-2's files leave it unsaid
+        if not tokenizer.special("eos_token") and tokenizer.backend.token_to_id(_END_OF_TEXT) is not None:
+            config = json.dumps(tokenizer.config | {"eos_token": _END_OF_TEXT}).encode()  # GPT-2's files omit it
             tokenizer = PublishedTokenizer(files | {"tokenizer_config.json": config})
     except (ValueError, KeyError) as error:
         raise UserError(f"the tokenizer in {folder} is damaged: {error}") from None

@@ -299,3 +299,5 @@ def test_rmsnorm_and_its_gradients_equal_torchs():
     )
     outs = norm(x.transpose(1, 2)), F.rms_norm(x.transpose(1, 2), (24,), norm.weight, 1e-3)
     assert_close(*((out, torch.autograd.grad(out, [x, norm.weight], upstream)) for out in outs), 1e-5)
+    with torch.no_grad():
+        assert_close(norm(x.transpose(1, 2)), outs[1], 1e-5)

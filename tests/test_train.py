@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import train
-from support.batches import Layout, Windows, shuffled
+from support.batches import Examples, Layout, Windows, shuffled
 from support.errors import UserError
 from support.hardware import World
 from support.optim import Optimizer, orthogonalize
@@ -159,6 +159,14 @@ def test_ranks_share_every_target_once_in_equally_many_micro_batches(ranks, pack
     for batch in batches:
         inputs = batch.tokens.flatten() if batch.scored is None else batch.tokens.flatten()[batch.scored]
         assert torch.equal(inputs + 1, batch.targets) and batch.tokens.numel() <= 16
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_the_targets_are_the_trained_tokens(packing):
+    rows = Examples([(np.arange(6), np.array([0, 0, 1, 1, 0, 1], bool)), (np.arange(6, 9), np.array([1, 0, 1], bool))])
+    [(batch, _, _)] = Layout(CPU, 2, 8, packing).deal(rows, [0, 1], [1, 1])
+    assert batch.targets.tolist() == [2, 3, 5, 8] and batch.tokens.flatten()[batch.scored].tolist() == [1, 2, 4, 7]
+    assert [rows.size(0), rows.size(1)] == [(5, 3), (2, 1)]
 
 
 def test_muon_agrees_with_torchs():
