@@ -9,6 +9,7 @@ a final -seedN share a colour and a label.
 
 import math
 import re
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ _PANELS = [
     _Panel("train_seconds", "val_loss", "seconds of training", "validation loss"),
     _Panel("n_loops", "loss", "loops at test time", "validation loss"),
     _Panel("tokens", "spectral_radius", "training tokens", "spectral radius, max(A)"),
-    _Panel("tokens", "mean_depth", "training tokens", "mean loops a token"),
+    _Panel("tokens", "mean_depth", "training tokens", "loops a token, mean of 5 logs"),
     _Panel("tokens", "expert_imbalance", "training tokens", "busiest expert's load / mean load"),
     _Panel("tokens", "mean_gate", "training tokens", "mean gate (1: the base model)"),
 ]
@@ -53,7 +54,11 @@ def _points(run: Path, panel: _Panel) -> list[tuple[float, float]]:
     if panel.x != "n_loops":
         rows = [row for row in rows if "step" in row]
     points = [(row[panel.x], row[panel.y]) for row in rows if panel.x in row and row.get(panel.y) is not None]
-    return [] if panel.y == "mean_depth" and all(y == 1 for _, y in points) else points
+    if panel.y != "mean_depth":
+        return points
+    depths = [y for _, y in points]  # each is of one step's draws, and so is noisy
+    smooth = [(x, statistics.fmean(depths[max(i - 2, 0) : i + 3])) for i, (x, _) in enumerate(points)]
+    return smooth if set(depths) != {1} else []
 
 
 def _draw(axes: Any, panel: _Panel, curves: dict[Path, list[Any]], styles: dict[Path, Any], s: Settings) -> None:
@@ -68,8 +73,9 @@ def _draw(axes: Any, panel: _Panel, curves: dict[Path, list[Any]], styles: dict[
         axes.set_xscale("log")
         axes.set_xticks(depths, map(str, depths))
         axes.minorticks_off()
-    if is_loss and s.max_loss and (low := min(y for points in curves.values() for _, y in points)) < s.max_loss:
-        axes.set_ylim(low - 0.05 * (s.max_loss - low), min(s.max_loss, axes.get_ylim()[1]))
+    ys = [y for points in curves.values() for _, y in points]
+    if is_loss and s.max_loss and min(ys) < s.max_loss < max(ys):
+        axes.set_ylim(min(ys) - 0.05 * (s.max_loss - min(ys)), s.max_loss)
     axes.grid(color="0.92")
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -98,6 +104,7 @@ def main(argv: list[str]) -> None:
     columns = len(panels) if len(panels) <= 4 else math.ceil(len(panels) / 2)
     rows = math.ceil(len(panels) / columns)
     figure = optional("matplotlib.figure", "plot.py").Figure((3.6 * columns, 2.9 * rows + 0.5), layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.1, h_pad=0.1)
     for i, (panel, curves) in enumerate(panels.items()):
         _draw(figure.add_subplot(rows, columns, i + 1), panel, curves, styles, s)
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}

@@ -6,9 +6,9 @@ n_layers = 4
 seq_len = 256
 
 batch_size = 4
-max_steps = 260
+max_steps = 250
 optimizer = "muon"
-lr = 4e-3
+lr = 6e-3
 muon_lr = 0.01
 schedule = "wsd"
 warmup_steps = 0.02

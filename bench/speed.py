@@ -21,11 +21,11 @@ from pathlib import Path
 from common import ROOT, measured, run, table
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEP = ["--batch_size=16", "--micro_batch=16", "--seq_len=256", "--dim=256", "--n_heads=4", "--max_steps=7"]
+STEP = ["--batch_size=16", "--micro_batch=16", "--seq_len=256", "--dim=256", "--n_heads=4", "--max_steps=6"]
 LOOPED = [*STEP, "--arch=ultron", "--tokenizer=bytes", "--recurrent_layers=2", "--intermediate_dim=684"]
 LOOPED += ["--backprop_loops=4", "--act_threshold=0"]
 NANOGPT_SHAPE = ["--block_size=256", "--n_layer=4", "--n_head=4", "--n_embd=256"]
-NOVELS_RATES = [1e-3, 2e-3, 1.4e-3]
+NOVELS_TRIES = [(4, 600, 1e-3), (4, 600, 2e-3), (2, 1040, 1e-3)]  # nanoGPT's batch, steps in ten minutes, and lr
 RACES = ["shakespeare", "novels"]  # lines that compare the seconds to a loss; the others compare tokens/s
 Side = Callable[[int], dict[str, float]]  # from a seed to `seconds`, `gb`, and perhaps `tokens`, `flops`, `val_loss`
 
@@ -81,23 +81,25 @@ class Bench:
         return {
             "looplab": partial(self.ours, ["config/shakespeare_cpu.py", f"--data={text}"]),
             "nanoGPT, its README's recipe": partial(self.nanogpt, shards, 2000, recipe),
-            "nanoGPT, tuned": partial(self.nanogpt, shards, 1100, [*recipe, *rate(3e-3)]),
+            "nanoGPT, tuned": partial(self.nanogpt, shards, 1280, [*recipe, *rate(4.5e-3)]),
         }
 
     def novels(self) -> dict[str, Side]:
-        """Both sides have 4 layers x 256. nanoGPT has no seed to vary, so each round tries another learning rate."""
+        """Both sides have 4 layers x 256. nanoGPT has no seed to vary, so each round tries another setting."""
         shards = self.shards_for_nanogpt(self.data / "novels", "--val_fraction=0.01")
-        theirs = [*NANOGPT_SHAPE, "--batch_size=4", "--warmup_iters=25"]
-        return {
-            "looplab": partial(self.ours, [ROOT / "bench/novels.py", f"--data={shards}"]),
-            "nanoGPT": lambda n: self.nanogpt(shards, 520, [*theirs, *rate(NOVELS_RATES[n % len(NOVELS_RATES)])], n),
-        }
+
+        def theirs(n: int) -> dict[str, float]:
+            batch, steps, peak = NOVELS_TRIES[n % len(NOVELS_TRIES)]
+            flags = [*NANOGPT_SHAPE, f"--batch_size={batch}", f"--warmup_iters={steps // 10}", *rate(peak)]
+            return self.nanogpt(shards, steps, flags, n)
+
+        return {"looplab": partial(self.ours, [str(ROOT / "bench/novels.py"), f"--data={shards}"]), "nanoGPT": theirs}
 
     def step(self) -> dict[str, Side]:
         shards = self.shards_for_nanogpt(self.data / "tinyshakespeare.txt", "--val_fraction=0.005")
         return {
             "looplab": partial(self.ours, [*STEP, "--n_layers=4", f"--data={shards}"], skip=1),
-            "nanoGPT": partial(self.nanogpt, shards, 6, [*NANOGPT_SHAPE, "--batch_size=16"], score=False),
+            "nanoGPT": partial(self.nanogpt, shards, 5, [*NANOGPT_SHAPE, "--batch_size=16"], score=False),
         }
 
     def looped(self) -> dict[str, Side]:

@@ -53,14 +53,14 @@ def parcae(checkout: str, seed: str) -> dict[str, float]:
     shape |= {"intermediate_size": 1024, "recurrent_intermediation_embedding_dimension": 1024}
     model = parcae_lm.create_model("parcae-small-140m", vocab_size=256, block_size=256, **shape).train()
     optimizer, ends = torch.optim.AdamW(model.parameters(), 3e-4, fused=True), []
-    for step in range(7):
-        model.step, tokens = 7 * int(seed) + step, torch.randint(256, (16, 257))
+    for step in range(6):
+        model.step, tokens = 6 * int(seed) + step, torch.randint(256, (16, 257))
         model(tokens[:, :-1], labels=tokens[:, 1:].contiguous())["loss"].backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         ends.append(time.perf_counter())
-    return {"tokens": 6 * 16 * 256, "seconds": ends[-1] - ends[0]}
+    return {"tokens": 5 * 16 * 256, "seconds": ends[-1] - ends[0]}
 
 
 def trl(name: str, rows: str, out: str, changes: str, seed: str) -> dict[str, float]:
