@@ -25,7 +25,7 @@ STEP = ["--batch_size=16", "--micro_batch=16", "--seq_len=256", "--dim=256", "--
 LOOPED = [*STEP, "--arch=ultron", "--tokenizer=bytes", "--recurrent_layers=2", "--intermediate_dim=684"]
 LOOPED += ["--backprop_loops=4", "--act_threshold=0"]
 NANOGPT_SHAPE = ["--block_size=256", "--n_layer=4", "--n_head=4", "--n_embd=256"]
-NOVELS_TRIES = [(4, 600, 1e-3), (4, 600, 2e-3), (2, 1040, 1e-3)]  # nanoGPT's batch, steps in ten minutes, and lr
+NOVELS_TRIES = [(4, 660, 1e-3), (4, 660, 2e-3), (2, 1150, 1e-3)]  # nanoGPT's batch, steps in ten minutes, and lr
 RACES = ["shakespeare", "novels"]  # lines that compare the seconds to a loss; the others compare tokens/s
 Side = Callable[[int], dict[str, float]]  # from a seed to `seconds`, `gb`, and perhaps `tokens`, `flops`, `val_loss`
 
@@ -131,13 +131,16 @@ def spread(values: list[float], form: str) -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
-def report(sides: dict[str, Side], rounds: int, peak: float, race: bool) -> None:
+def report(sides: dict[str, Side], options: argparse.Namespace, race: bool) -> None:
     """Medians and ranges. "Our speed" is that of the first row over that of each."""
     results: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
-    for seed in range(rounds):
+    peak = 0.0
+    for seed in range(options.rounds):
+        peak = max(peak, worker("matmul_peak", options.dtype)["flops"])  # a shared machine's varies
         for name, side in sides.items():
             results[name].append(side(seed))
             print(name, results[name][-1], file=sys.stderr, flush=True)
+    print(f"{options.dtype} products reached {peak / 1e9:.0f} GFLOP/s")
     rows, speeds = [], []
     for name, runs in results.items():
         figures = [r["seconds"] if race else r["tokens"] / r["seconds"] for r in runs]
@@ -159,12 +162,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     options = parser.parse_args()
-    peak = worker("matmul_peak", options.dtype)["flops"]
-    print(f"{options.dtype} products reach {peak / 1e9:.0f} GFLOP/s here\n")
     for line in options.lines:
         with tempfile.TemporaryDirectory() as scratch:
             print(line)
-            report(getattr(Bench(options, Path(scratch)), line)(), options.rounds, peak, line in RACES)
+            report(getattr(Bench(options, Path(scratch)), line)(), options, line in RACES)
 
 
 if __name__ == "__main__":

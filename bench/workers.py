@@ -13,12 +13,12 @@ PROMPT, NEW_TOKENS = "The history of looped language models begins with", 96
 
 
 def matmul_peak(dtype: str) -> dict[str, float]:
-    a, times = torch.randn(2048, 2048).to(getattr(torch, dtype)), []
-    for _ in range(10):
+    (a, b, out), times = torch.randn(3, 1536, 1536).to(getattr(torch, dtype)), []
+    while sum(times) < 2:
         start = time.perf_counter()
-        a @ a.T
+        torch.mm(a, b, out=out)
         times.append(time.perf_counter() - start)
-    return {"flops": 2 * 2048**3 / min(times)}
+    return {"flops": 2 * 1536**3 / min(times)}
 
 
 def write_vocab_size(shards: str) -> dict[str, float]:
