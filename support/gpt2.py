@@ -14,7 +14,7 @@ class _Attention(Attention):
         self.o_proj = nn.Linear(config.dim, config.dim)
 
     def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
-        q, k, v = map(self.heads, self.c_attn(x).chunk(3, dim=-1))
+        q, k, v = self.c_attn(x).unflatten(-1, (3, -1, self.head_dim)).permute(2, 0, 3, 1, 4)  # each (B, H, T, D)
         return q, (k, v)
 
 
