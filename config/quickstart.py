@@ -1,4 +1,4 @@
-"""A small byte-level Ultron on the source of Python's standard library: about two minutes on two cores."""
+"""A small byte-level Ultron on the source of Python's standard library: two or three minutes on two cores."""
 
 data = "stdlib"
 tokenizer = "bytes"

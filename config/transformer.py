@@ -1,4 +1,4 @@
-"""A GQA transformer of about 124M parameters, after OpenMind's pretraining recipe. 2.6B tokens."""
+"""A GQA transformer of 127M parameters, after OpenMind's pretraining recipe. 2.6B tokens."""
 
 data = "HuggingFaceFW/fineweb-edu:sample-10BT"
 tokenizer = "gpt2"
