@@ -241,6 +241,7 @@ class RMSNorm(nn.Module):
             return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype)
         if torch.is_grad_enabled():
             return _RMSNormOnCPU.apply(x.float().contiguous(), self.weight, self.eps).to(x.dtype)
+        # Fewer passes over x than torch's own, and none of the Function's overhead when decoding.
         return (x * _inverse_rms(x.float(), self.eps)).mul_(self.weight).to(x.dtype)
 
 
@@ -260,8 +261,10 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(D, config.norm_eps) if config.qk_norm else nn.Identity()
 
     def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
-        q, k, v = (layer(x).view(*x.shape[:2], -1, self.head_dim) for layer in (self.q_proj, self.k_proj, self.v_proj))
-        q, k, v = (t.transpose(1, 2) for t in (self.q_norm(q), self.k_norm(k), v))  # (B, H, T, D)
+        heads = (*x.shape[:2], -1, self.head_dim)  # (B, T, H, D)
+        q = self.q_norm(self.q_proj(x).view(heads)).transpose(1, 2)  # (B, H, T, D)
+        k = self.k_norm(self.k_proj(x).view(heads)).transpose(1, 2)
+        v = self.v_proj(x).view(heads).transpose(1, 2)
         return rotate(q, pos), (rotate(k, pos), v)
 
     def mix(self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Any) -> tuple[Tensor, KV]:
@@ -298,7 +301,8 @@ class Block(nn.Module):
         self.self_attn = attention or Attention(config)
         self.post_attention_layernorm: nn.Module = RMSNorm(config.dim, config.norm_eps)
         self.mlp = mlp or MLP(config.dim, config.intermediate_dim)
-        self.dropout, self.checkpointed = config.dropout, False
+        self.dropout = config.dropout
+        self.checkpointed = False
 
     def forward(self, x: Tensor, pos: Positions, cache: LayerCache | None = None, earlier: Any = None) -> Any:
         """Returns the stream, the layer's keys and values, and each token's experts if the MLP routes."""

@@ -144,12 +144,13 @@ def report(sides: dict[str, Side], options: argparse.Namespace, race: bool) -> N
     rows, speeds = [], []
     for name, runs in results.items():
         figures = [r["seconds"] if race else r["tokens"] / r["seconds"] for r in runs]
-        speeds.append(statistics.median(figures) ** (-1 if race else 1))
+        speeds.append(1 / statistics.median(figures) if race else statistics.median(figures))
         gb = statistics.median(r["gb"] for r in runs)
         share = f"{statistics.median(r['flops'] / r['seconds'] for r in runs) / peak:.0%}" if "flops" in runs[0] else ""
         loss = [spread([r["val_loss"] for r in runs], ".3f")] if race else []
         rows.append([name, spread(figures, ",.1f"), f"{speeds[0] / speeds[-1]:.2f}x", f"{gb:.2f}", share, *loss])
-    table(["", "seconds" if race else "tokens/s", "our speed", "GB", "of the peak", *["val_loss"] * race], rows)
+    columns = ["our speed", "GB", "of the peak"]
+    table(["", "seconds", *columns, "val_loss"] if race else ["", "tokens/s", *columns], rows)
 
 
 def main() -> None:

@@ -8,8 +8,21 @@ import subprocess
 import time
 from pathlib import Path
 
+import peft
 import pytest
-from helpers import FINE_TUNE, ULTRON_MOE, chat_rows, command, execute, losses, pretrain, summary, write_jsonl
+import torch
+from helpers import (
+    FINE_TUNE,
+    ULTRON_MOE,
+    chat_rows,
+    command,
+    execute,
+    logits_of,
+    losses,
+    pretrain,
+    summary,
+    write_jsonl,
+)
 from published import publish
 
 import sft_lora
@@ -40,7 +53,7 @@ def on_ranks(ranks, runs):
 
 def test_ranks_and_sharding_change_nothing(corpus):
     publish("qwen3")
-    publish("deepseek_v3", "deepseek")
+    deepseek = publish("deepseek_v3", "deepseek")
     tuned = [*FINE_TUNE, f"--data={write_jsonl('rows.jsonl', chat_rows(30))}", "--lora_dropout=0"]
     continued = [
         f"--data={corpus}",
@@ -82,6 +95,11 @@ def test_ranks_and_sharding_change_nothing(corpus):
             assert all(0.45 < held[1][key] / held[0][key] < 0.55 for key in ("parameters", "state"))
     with checkpoint.folder_of(Path("lora-fsdp"), 4).joinpath("model.pt").open("rb") as file:
         assert b"DTensor" not in file.read()
+    with torch.no_grad():
+        tokens, run = torch.arange(40).view(2, 20), Path("lora_deepseek-fsdp")
+        before, ours = deepseek(tokens).logits, logits_of(run, tokens)
+        theirs = peft.PeftModel.from_pretrained(deepseek, run / "adapter")(tokens).logits
+    assert (ours - before).abs().max() > 0.01 and (theirs - ours).abs().max() < 1e-4
 
 
 def test_two_nodes_train_one_model_and_outlive_a_killed_rank(corpus):
