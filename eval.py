@@ -22,17 +22,17 @@ from model import require
 from prepare_data import CorpusSettings, load_corpus
 from sft_lora import Settings as FineTuneSettings
 from sft_lora import load_examples
-from support import corpus, shards
 from support.batches import Layout, Rows, Windows
-from support.encoding import encode_documents
+from support.data import corpus, shards
+from support.data.encoding import encode_documents
+from support.data.sources import open_source
+from support.data.tokenizer import Tokenizer
 from support.errors import UserError, note, optional, run_script
 from support.evaluate import evaluate
 from support.files import read_json, write_json
 from support.generate import context_of
 from support.hardware import Precision, World, explain_out_of_memory
-from support.loading import Stored, open_model
-from support.sources import open_source
-from support.tokenizer import Tokenizer
+from support.runs.loading import Stored, open_model
 
 
 @dataclass

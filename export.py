@@ -13,11 +13,11 @@ import torch
 import configurator
 from model import require
 from support.errors import UserError, note, run_script
-from support.files import whole, write_json
+from support.files import atomic_write, write_json
 from support.hardware import Precision
-from support.hf import write_weights
-from support.hf_config import to_hf
-from support.loading import open_model
+from support.published.hf import write_weights
+from support.published.hf_config import to_hf
+from support.runs.loading import open_model
 
 
 @dataclass
@@ -40,7 +40,7 @@ def main(argv: list[str]) -> None:
     dtype = (published.get("dtype") or published.get("torch_dtype") or "float32") if s.dtype == "auto" else s.dtype
     ids = {"bos_token_id": config.get("bos_token_id"), "eos_token_id": sorted(tokenizer.stop_ids)}
     config = config | ids | {"eos_token_id": tokenizer.eos, "dtype": dtype, "torch_dtype": dtype}
-    with whole(folder) as scratch:
+    with atomic_write(folder) as scratch:
         tokenizer.save(scratch)
         write_weights(scratch, stored.arch, stored.weights(), getattr(torch, dtype))
         write_json(scratch / "config.json", config)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import configurator
 from support.errors import UserError, note, optional, run_script
 from support.files import read_json
-from support.run_folder import read_metrics
+from support.runs.run_folder import read_metrics
 
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's
 _DASHES = ["-", "--", ":", "-."]

@@ -23,13 +23,14 @@ from tqdm import tqdm
 
 import configurator
 from model import require
-from support import archs, corpus, shards
-from support.encoding import encode_documents
+from support import archs
+from support.data import corpus, shards
+from support.data.encoding import encode_documents
+from support.data.sources import Reader, Source, open_source
+from support.data.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
 from support.errors import UserError, run_script
 from support.files import digest, read_json, remove, write_json
-from support.loading import open_model
-from support.sources import Reader, Source, open_source
-from support.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
+from support.runs.loading import open_model
 
 MAX_VAL_TOKENS = 4_000_000
 

@@ -19,18 +19,18 @@ import configurator
 from model import require
 from prepare_data import SourceSettings
 from support import archs
-from support.adapter import write_adapter
 from support.batches import Examples
-from support.chat import Chat
-from support.conversations import Columns
+from support.data.chat import Chat
+from support.data.conversations import Columns
+from support.data.examples import FineTuningData
+from support.data.tokenizer import Tokenizer
 from support.errors import UserError, note, optional, run_script
-from support.examples import FineTuningData
 from support.hardware import World
-from support.job import Job, choose_model, open_init_from
 from support.lora import LoRA, add_lora, find_targets
-from support.parallel import like
-from support.run import Run
-from support.tokenizer import Tokenizer
+from support.parallel import placed_like
+from support.published.adapter import write_adapter
+from support.runs.job import Job, choose_model, open_init_from
+from support.runs.run import Run
 from train import LoopSettings, read_settings, train
 
 
@@ -99,7 +99,7 @@ def finish(run: Run, score: Callable[..., dict[str, float]], test: Examples) -> 
         with torch.no_grad():
             for name, tensor in best.items():
                 p = job.model.get_parameter(name)
-                p.copy_(like(strength * tensor, p))
+                p.copy_(placed_like(strength * tensor, p))
         if test:
             scores = score(test)
             summary |= {f"{prefix}_{key}": scores[key] for key in ("loss", "perplexity", "accuracy")}

@@ -22,15 +22,16 @@ from torch import Tensor, nn
 import configurator
 from model import LanguageModel, require
 from prepare_data import CorpusSettings, load_corpus
-from support import archs, checkpoint, parallel
-from support.batches import Layout, Windows, mix, shuffled
+from support import archs, parallel
+from support.batches import Layout, Windows, hash_ints, shuffled
 from support.errors import UserError, run_script
-from support.evaluate import evaluate, spread
+from support.evaluate import evaluate, evenly_spaced
 from support.hardware import Precision, World, explain_out_of_memory
-from support.job import Job, choose_model, open_init_from
 from support.optim import Optimizer
-from support.run import BUDGETS, Run
-from support.runlog import check_trackers
+from support.runs import checkpoint
+from support.runs.job import Job, choose_model, open_init_from
+from support.runs.run import BUDGETS, Run
+from support.runs.runlog import check_trackers
 
 _MAX_SKIPPED = 25  # updates in a row that may be skipped as not finite; float16 needs a few to find its scale
 
@@ -110,7 +111,7 @@ class Steps:
         self.s, self.job, self.model = s, job, job.model
         self._body_flops = functools.cache(job.model.flops)
         self._head_flops = (4 + 2 * job.model.head.requires_grad) * job.model.head.numel()
-        sizes = [job.train.size(i) for i in spread(job.train, 64 * job.model.config.seq_len)]
+        sizes = [job.train.size(i) for i in evenly_spaced(job.train, 64 * job.model.config.seq_len)]
         depths = Counter(self._depths(100_000, seed=0))
         self.mean_tokens = s.batch_size * sum(inputs for inputs, _ in sizes) / len(sizes)
         expected = sum(self.flops(size, depth) * n for size in sizes for depth, n in depths.items())
@@ -129,7 +130,7 @@ class Steps:
         """The indices of a step's rows, and their depths."""
         s, n = self.s, len(self.job.train)
         indices = [shuffled(step * s.batch_size + i, n, s.seed) for i in range(s.batch_size)]
-        return indices, self._depths(s.batch_size, mix(s.seed, step))
+        return indices, self._depths(s.batch_size, hash_ints(s.seed, step))
 
     def flops(self, size: tuple[int, int], depth: int) -> float:
         inputs, targets = size
@@ -142,7 +143,7 @@ def update(run: Run, steps: Steps, layout: Layout, module: nn.Module, optimizer:
     indices, depths = steps.rows(progress.step)
     sizes = [job.train.size(i) for i in indices]
     n_targets = sum(targets for _, targets in sizes)
-    torch.manual_seed(mix(s.seed, progress.step, world.rank))  # for dropout
+    torch.manual_seed(hash_ints(s.seed, progress.step, world.rank))  # for dropout
     sums: dict[str, Any] = {}
     for batch, weight, last in layout.deal(job.train, indices, depths):
         with parallel.reducing(module, now=last):
@@ -186,7 +187,7 @@ def loop(run: Run, steps: Steps) -> None:
     module, optimizer = set_up(run, steps)
     layout = Layout(run.world, s.micro_batch, job.model.config.seq_len, job.packing)
     score = functools.partial(evaluate, job.model, job.tokenizer, layout=layout)
-    val_is_sampled = len(spread(job.val, s.eval_tokens)) < len(job.val)
+    val_is_sampled = len(evenly_spaced(job.val, s.eval_tokens)) < len(job.val)
     if job.base and not run.resumed:  # at the base's depth and before any update, the model is its base
         bounds = [s.eval_tokens, None] if val_is_sampled else [None]
         progress.base_val_loss = [score(job.val, max_tokens=n, n_loops=job.base.config.n_loops)["loss"] for n in bounds]

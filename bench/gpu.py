@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from common import train
 
-from support.run_folder import read_metrics
-from support.tokenizer import char_tokenizer
+from support.data.tokenizer import char_tokenizer
+from support.runs.run_folder import read_metrics
 
 VOCAB = 50_257  # GPT-2's size
 

@@ -21,7 +21,7 @@ HELD_OUT = "--val_fraction=0.005"  # under the cap on validation tokens, so that
 
 def bare(path: Path) -> float:
     """tiktoken's fastest call, with the whole text in memory and nothing written."""
-    from support.tokenizer import load_tokenizer
+    from support.data.tokenizer import load_tokenizer
 
     started = time.perf_counter()
     encode, text = load_tokenizer("gpt2").encode, path.read_text("utf-8")

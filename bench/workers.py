@@ -98,7 +98,7 @@ def our_decoding(name: str, dtype: str, seed: str) -> dict[str, float]:
 
     from support.generate import generate
     from support.hardware import World
-    from support.loading import open_model
+    from support.runs.loading import open_model
 
     stored, world = open_model(name), World.detect("cpu", dtype)
     model, tokens = stored.load(world), torch.tensor([stored.read_tokenizer().encode(PROMPT).tolist()])

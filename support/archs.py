@@ -17,7 +17,10 @@ ARCHS = {
     "ultron": _from_file("ultron", "Ultron"),
     "looped_qwen": _from_file("looped_qwen", "LoopedQwen"),
 }
-PUBLISHED_ONLY = {"gpt2": _from_file("support.gpt2", "GPT2"), "deepseek": _from_file("support.deepseek", "DeepSeek")}
+PUBLISHED_ONLY = {
+    "gpt2": _from_file("support.published.gpt2", "GPT2"),
+    "deepseek": _from_file("support.published.deepseek", "DeepSeek"),
+}
 
 
 def classes(arch: str) -> tuple[Any, type[LanguageModel]]:

@@ -48,7 +48,7 @@ class Examples(list[Example]):
         return len(ids) - 1, int(trained[1:].sum())
 
 
-def mix(*numbers: int) -> int:
+def hash_ints(*numbers: int) -> int:
     """A 63-bit hash of some integers (SplitMix64's), the same in every version of every library."""
     x = 0
     for number in numbers:
@@ -65,11 +65,11 @@ def shuffled(position: int, n: int, seed: int) -> int:
     The permutation is a Feistel network, walked until it lands below n: it needs no memory and no saved state.
     """
     epoch, i = divmod(position, n)
-    half, key = 1 << math.ceil(n.bit_length() / 2), mix(seed, epoch)
+    half, key = 1 << math.ceil(n.bit_length() / 2), hash_ints(seed, epoch)
     while True:
         left, right = divmod(i, half)
         for turn in range(4):
-            left, right = right, left ^ mix(key + turn * half + right) % half
+            left, right = right, left ^ hash_ints(key + turn * half + right) % half
         if (i := left * half + right) < n:
             return i
 
@@ -129,3 +129,6 @@ class Layout:
         """From pinned memory the copy is queued, so the host makes the next batch while the GPU works on this one."""
         tensor, device = torch.from_numpy(array), self.world.device
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+mix = hash_ints  # its name in release 0.1

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from model import LanguageModel
 from support.batches import Layout, Rows
-from support.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from support.data.tokenizer import Tokenizer
 
 
 def perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
-def spread(rows: Rows, max_tokens: int | None) -> Sequence[int]:
+def evenly_spaced(rows: Rows, max_tokens: int | None) -> Sequence[int]:
     """Fixed rows, evenly spaced, with about `max_tokens` inputs in all."""
     n = len(rows)
     typical = max(sum(rows.size(i * n // 16)[0] for i in range(16)) // 16, 1)
@@ -26,14 +28,14 @@ def spread(rows: Rows, max_tokens: int | None) -> Sequence[int]:
 @torch.no_grad()
 def evaluate(
     model: LanguageModel,
-    tokenizer: Tokenizer,
+    tokenizer: "Tokenizer",
     rows: Rows,
     layout: Layout,
     max_tokens: int | None = None,
     n_loops: int | None = None,
 ) -> dict[str, float]:
     """`loss`, `perplexity`, `bpb` (bits per byte), `accuracy`, `tokens` and `mean_depth`."""
-    world, indices, was_training = layout.world, spread(rows, max_tokens), model.training
+    world, indices, was_training = layout.world, evenly_spaced(rows, max_tokens), model.training
     n_bytes = torch.from_numpy(tokenizer.n_bytes).to(world.device)
     parts = []
     model.eval()
@@ -57,3 +59,6 @@ def evaluate(
         "tokens": int(tokens),
         "mean_depth": depth / tokens,
     }
+
+
+spread = evenly_spaced  # its name in release 0.1

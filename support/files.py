@@ -1,4 +1,4 @@
-"""Writing files so that they appear whole, and telling whether a file has changed."""
+"""Atomic writes, reading JSON and tensors, and telling whether a file has changed."""
 
 import hashlib
 import json
@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from support.errors import UserError
 
@@ -39,7 +42,7 @@ def _partial(path: Path) -> Path:
 
 
 @contextmanager
-def whole(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a scratch name to write a file or a folder to. It becomes `path` once it is all on the disk."""
     scratch = _partial(path)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +63,7 @@ def whole(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, value: Any) -> None:
-    with whole(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
@@ -72,6 +75,16 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold one JSON object")
     return value
+
+
+def read_pickled(path: Path) -> dict[str, Tensor]:
+    """Tensors that torch.save wrote, through the CPU, mapped where the file allows it. Runs no code."""
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(f"{path} is damaged, or holds more than tensors ({type(error).__name__})") from None
 
 
 def digest(value: Any) -> str:
@@ -88,3 +101,6 @@ def file_digest(path: Path) -> str:
             file.seek(start)
             state.update(file.read(1 << 20))
     return state.hexdigest()[:16]
+
+
+whole = atomic_write  # its name in release 0.1

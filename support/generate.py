@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from model import KVCache, LanguageModel
-from support.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from support.data.tokenizer import Tokenizer
 
 
 def context_of(model: LanguageModel) -> int:
@@ -56,7 +59,7 @@ def generate(
 class Stream:
     """Text from ids as they come, never with half a character."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
+    def __init__(self, tokenizer: "Tokenizer", prompt: list[int]) -> None:
         self._tokenizer = tokenizer
         self._before, self._held = prompt[-8:], list[int]()  # some decoders spell a token by what precedes it
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import lm_eval
 import torch
@@ -16,11 +16,13 @@ from model import LanguageModel
 from support.batches import Layout
 from support.errors import UserError
 from support.generate import generate
-from support.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from support.data.tokenizer import Tokenizer
 
 
 class _Harness(TemplateLM):
-    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, layout: Layout, n_loops: int) -> None:
+    def __init__(self, model: LanguageModel, tokenizer: "Tokenizer", layout: Layout, n_loops: int) -> None:
         super().__init__()
         self._model, self._tokenizer, self._layout, self._n_loops = model, tokenizer, layout, n_loops
 
@@ -86,7 +88,7 @@ class _Harness(TemplateLM):
 
 
 def run_tasks(
-    model: LanguageModel, tokenizer: Tokenizer, layout: Layout, n_loops: int, tasks: Sequence[str], limit: int | None
+    model: LanguageModel, tokenizer: "Tokenizer", layout: Layout, n_loops: int, tasks: Sequence[str], limit: int | None
 ) -> Any:
     manager = TaskManager(include_defaults=not all(Path(task).is_file() for task in tasks))
     if unknown := [task for task in tasks if task not in manager.all_tasks and not Path(task).is_file()]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from support.hardware import World
-from support.parallel import gathered, like, local
+from support.parallel import gathered, local, placed_like
 
 _MOMENTUM = 0.9
 _SCALE_GROWS_AFTER = 2000  # float16 updates without an overflow
@@ -95,9 +95,9 @@ class Optimizer:
         update = orthogonalize(nesterov.view(-1, rows, columns), dtype).reshape(new.shape)
         update *= -lr * max(1, rows / columns) ** 0.5 * good
         weights = [local(p) for p in params]
-        torch._foreach_copy_([local(m) for m in momenta], [local(like(m, params[0])) for m in new])
+        torch._foreach_copy_([local(m) for m in momenta], [local(placed_like(m, params[0])) for m in new])
         torch._foreach_mul_(weights, 1 - lr * self.settings.weight_decay * good)
-        torch._foreach_add_(weights, [local(like(u, params[0])) for u in update])
+        torch._foreach_add_(weights, [local(placed_like(u, params[0])) for u in update])
 
     def state_dict(self) -> dict[str, Tensor]:
         """By parameter name, so that it does not depend on how the run was laid out."""
@@ -112,4 +112,6 @@ class Optimizer:
             name, _, key = full_name.partition(":")
             if key:
                 p = self.params[name]
-                self.state[p][key] = like(value.clone(), p) if value.ndim else value.to(self.world.device, copy=True)
+                self.state[p][key] = (
+                    placed_like(value.clone(), p) if value.ndim else value.to(self.world.device, copy=True)
+                )

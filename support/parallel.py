@@ -92,10 +92,13 @@ def gathered(tensor: Any) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def like(whole: Tensor, model_tensor: Any) -> Tensor:
+def placed_like(whole: Tensor, model_tensor: Any) -> Tensor:
     """A whole tensor on the device of another, and sharded as that is."""
     if not hasattr(model_tensor, "placements"):
         return whole.to(model_tensor.device)
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(whole, model_tensor.device_mesh, model_tensor.placements, src_data_rank=None)
+
+
+like = placed_like  # its name in release 0.1

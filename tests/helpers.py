@@ -15,10 +15,11 @@ import eval as evaluation
 import sft_lora
 import train
 from model import Batch
-from support import archs, checkpoint
+from support import archs
 from support.hardware import World
-from support.loading import open_model
-from support.run_folder import read_metrics
+from support.runs import checkpoint
+from support.runs.loading import open_model
+from support.runs.run_folder import read_metrics
 
 ROOT = Path(__file__).parents[1]
 VOCAB = 61

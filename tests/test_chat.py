@@ -7,11 +7,11 @@ from helpers import chat_rows, write_jsonl
 from published import byte_level_tokenizer, publish
 
 import sft_lora
-from support.chat import Chat
-from support.conversations import Columns, Conversation, read_row
+from support.data.chat import Chat
+from support.data.conversations import Columns, Conversation, read_row
+from support.data.records import make_row
+from support.data.tokenizer import load_tokenizer, read_tokenizer
 from support.errors import UserError
-from support.records import make_row
-from support.tokenizer import load_tokenizer, read_tokenizer
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 CHATML = ["<|im_start|>", "<|im_end|>"]

@@ -12,7 +12,7 @@ import sft_lora
 import train
 from support import archs
 from support.errors import UserError
-from support.job import choose_model
+from support.runs.job import choose_model
 
 
 def test_values_are_read_by_their_keys_type():

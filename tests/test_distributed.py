@@ -27,7 +27,7 @@ from published import publish
 
 import sft_lora
 import train
-from support import checkpoint
+from support.runs import checkpoint
 
 IDLE = [
     *ULTRON_MOE,

@@ -16,9 +16,9 @@ from helpers import TRANSFORMER, execute, fine_tune, ids, logits_of, losses, pre
 from published import publish
 from servers import Hub, serving
 
+from support.data.shards import open_shards
 from support.errors import UserError
-from support.loading import open_model
-from support.shards import open_shards
+from support.runs.loading import open_model
 
 TOKENS = ids(1, 9)
 MIRRORED = [*TRANSFORMER, "--hub_model_id=me/run", "--save_interval=2", "--keep_last=1"]

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from published import byte_level_tokenizer
 
 import prepare_data
-from support import corpus, encoding, shards
 from support.batches import Windows, shuffled
+from support.data import corpus, encoding, shards
 from support.errors import UserError
 
 ON_SHARDS = [flag for flag in TRANSFORMER if not flag.startswith(("--tokenizer", "--val_fraction"))]

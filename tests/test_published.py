@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 import export
 import prepare_data
 from model import KVCache
-from support import hf
 from support.errors import UserError
 from support.hardware import World
-from support.loading import open_model
+from support.published import hf
+from support.runs.loading import open_model
 
 TOKENS = ids(2, 40, vocab=300)
 CONTINUE = [

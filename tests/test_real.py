@@ -13,11 +13,11 @@ from helpers import TRANSFORMER, pretrain, scores
 import export
 import sample
 import sft_lora
-from support.chat import Chat
-from support.conversations import Columns, read_row
-from support.loading import open_model
-from support.records import read_records
-from support.tokenizer import load_tokenizer
+from support.data.chat import Chat
+from support.data.conversations import Columns, read_row
+from support.data.records import read_records
+from support.data.tokenizer import load_tokenizer
+from support.runs.loading import open_model
 
 pytestmark = pytest.mark.real
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"

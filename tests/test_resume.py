@@ -28,8 +28,8 @@ from helpers import (
 import model
 import sft_lora
 import train
-from support import checkpoint, run_folder
 from support.errors import UserError
+from support.runs import checkpoint, run_folder
 
 NOISY = [*ULTRON_MOE, "--dropout=0.1", "--save_interval=2", "--eval_interval=3"]
 

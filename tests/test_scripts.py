@@ -18,12 +18,12 @@ import plot
 import sample
 from support import archs
 from support.batches import Layout
+from support.data.tokenizer import load_tokenizer
 from support.errors import UserError
 from support.generate import Stream, choose, generate
 from support.hardware import World
 from support.harness import run_tasks
-from support.loading import open_model
-from support.tokenizer import load_tokenizer
+from support.runs.loading import open_model
 
 
 @pytest.fixture(scope="module")

@@ -28,13 +28,13 @@ from published import publish, reload
 
 import export
 import sample
-from support import hf
 from support.errors import UserError
 from support.hardware import World
-from support.loading import open_model
 from support.lora import LoRA, add_lora, find_targets
 from support.nf4 import NF4Linear
 from support.parallel import place
+from support.published import hf
+from support.runs.loading import open_model
 
 TOKENS = ids(2, 20, vocab=300)
 CPU = World(torch.device("cpu"), torch.float32)

@@ -14,7 +14,7 @@ from support.batches import Examples, Layout, Windows, shuffled
 from support.errors import UserError
 from support.hardware import World
 from support.optim import Optimizer, orthogonalize
-from support.run_folder import read_metrics
+from support.runs.run_folder import read_metrics
 
 CPU = World(torch.device("cpu"), torch.float32)
 

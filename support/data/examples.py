@@ -11,11 +11,11 @@ import numpy as np
 from tqdm import tqdm
 
 from support.batches import Example, Examples
-from support.chat import Chat, Rejected
-from support.conversations import Columns, Conversation, read_row
+from support.data.chat import Chat, Rejected
+from support.data.conversations import Columns, Conversation, read_row
+from support.data.records import TextFile
+from support.data.sources import Reader
 from support.errors import UserError
-from support.records import TextFile
-from support.sources import Reader
 
 
 class _Unusable(Exception):

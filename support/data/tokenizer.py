@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import tiktoken
 
-from support import hub
 from support.errors import UserError, optional
+from support.published import hub
 
 _END_OF_TEXT = "<|endoftext|>"
 _OURS = "looplab_tokenizer.json"

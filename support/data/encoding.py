@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from support.corpus import Document, pieces
-from support.tokenizer import Tokenizer
+from support.data.corpus import Document, pieces
+from support.data.tokenizer import Tokenizer
 
 _JOB = 1 << 17  # characters
 _Piece = tuple[list[int] | None, str]  # the ids that open a document (None in the middle of one), and text

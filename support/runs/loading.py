@@ -11,14 +11,16 @@ from typing import Any
 import torch
 
 from model import LanguageModel
-from support import adapter, archs, checkpoint, hf, hub
+from support import archs
+from support.data.tokenizer import Tokenizer, read_tokenizer
 from support.errors import UserError
 from support.files import digest, file_digest, read_json
 from support.hardware import World
-from support.hf_config import from_hf
 from support.lora import LoRA, merge
 from support.parallel import Weights, place
-from support.tokenizer import Tokenizer, read_tokenizer
+from support.published import adapter, hf, hub
+from support.published.hf_config import from_hf
+from support.runs import checkpoint
 
 
 @dataclass

@@ -6,10 +6,10 @@ import shutil
 import threading
 from pathlib import Path
 
-from support import checkpoint
 from support.errors import UserError, note
 from support.files import remove
-from support.run_folder import COMPLETE
+from support.runs import checkpoint
+from support.runs.run_folder import COMPLETE
 
 _FILES = ["config.json", "metrics.jsonl", "summary.json", "adapter", "checkpoints", COMPLETE]
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from support.data.tokenizer import Tokenizer
 from support.errors import UserError, note
-from support.files import digest, read_json, whole, write_json
-from support.tokenizer import Tokenizer
+from support.files import atomic_write, digest, read_json, read_pickled, write_json
 
 FORMAT = 1
 
@@ -34,7 +34,7 @@ def _checksum(path: Path) -> int:
 
 
 def save(folder: Path, state: dict[str, Any], tensors: dict[str, dict[str, Tensor]], tokenizer: Tokenizer) -> None:
-    with whole(folder) as scratch:
+    with atomic_write(folder) as scratch:
         tokenizer.save(scratch / "tokenizer")
         for name, values in tensors.items():
             with (scratch / f"{name}.pt").open("wb") as file:
@@ -65,16 +65,6 @@ def read_state(folder: Path, skip: str | None = None) -> dict[str, Any]:
 
 def read_tensors(folder: Path, name: str) -> dict[str, Tensor]:
     return read_pickled(folder / f"{name}.pt")
-
-
-def read_pickled(path: Path) -> dict[str, Tensor]:
-    """Tensors that torch.save wrote, through the CPU, mapped where the file allows it. Runs no code."""
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"PK"
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
-    except Exception as error:  # a damaged pickle can raise anything
-        raise UserError(f"{path} is damaged, or holds more than tensors ({type(error).__name__})") from None
 
 
 def folder_of(run: Path, step: int) -> Path:

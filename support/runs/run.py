@@ -17,17 +17,17 @@ from typing import Any
 
 from torch import Tensor
 
-from support import checkpoint, run_folder
 from support.errors import UserError, note
 from support.evaluate import perplexity
 from support.files import digest
 from support.hardware import World
-from support.job import Job
-from support.loading import lazy
-from support.mirror import Mirror
 from support.optim import Optimizer
 from support.parallel import Weights, gathered
-from support.runlog import RunLog
+from support.runs import checkpoint, run_folder
+from support.runs.job import Job
+from support.runs.loading import lazy
+from support.runs.mirror import Mirror
+from support.runs.runlog import RunLog
 
 BUDGETS = ("max_steps", "epochs", "max_flops")
 _MAY_CHANGE = {  # on resuming. The data, the tokenizer and the model are compared by what they are, not by name

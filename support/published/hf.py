@@ -9,41 +9,15 @@ import torch
 from torch import Tensor
 
 from model import LanguageModel
-from support import hub
-from support.checkpoint import read_pickled
 from support.errors import UserError, optional
-from support.files import read_json, write_json
+from support.files import read_json, read_pickled, write_json
+from support.hf_names import LORA_TARGETS as LORA_TARGETS
+from support.hf_names import their_name
 from support.parallel import Weights
+from support.published import hub
 
-_RENAMED = {  # parts of our names, and theirs
-    "gpt2": {
-        "embed_tokens": "wte",
-        "layers": "h",
-        "input_layernorm": "ln_1",
-        "post_attention_layernorm": "ln_2",
-        "self_attn": "attn",
-        "o_proj": "c_proj",
-        "norm": "ln_f",
-    },
-    "deepseek": {
-        "router": "gate.weight",
-        "selection_bias": "gate.e_score_correction_bias",
-        **{f"{name}_weight": f"experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")},
-    },
-}
-_MLP = ("gate_proj", "up_proj", "down_proj")
-LORA_TARGETS = {  # where they are not simply the attention's projections
-    "gpt2": ("c_attn", "c_proj"),
-    "deepseek": ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", *_MLP),
-}
 _COMPUTED = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")  # buffers in older files
 _FILE_BYTES = 4 << 30
-
-
-def their_name(arch: str, name: str) -> str:
-    """A name of stacked experts has {} where the expert's number goes."""
-    name = ".".join(_RENAMED.get(arch, {}).get(part, part) for part in name.split("."))
-    return name if name.startswith("lm_head") else f"{'transformer' if arch == 'gpt2' else 'model'}.{name}"
 
 
 def _turned(arch: str, name: str, tensor: Tensor) -> Tensor:

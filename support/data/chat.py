@@ -12,9 +12,9 @@ import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from support.batches import Example
-from support.conversations import Conversation, Message
+from support.data.conversations import Conversation, Message
+from support.data.tokenizer import Tokenizer
 from support.errors import UserError
-from support.tokenizer import Tokenizer
 
 # For a model with no template: "User: ...\n\nAssistant: ...<eos>\n\nUser: ..."
 _PLAIN = (

@@ -10,13 +10,14 @@ from torch import nn
 
 from configurator import Arguments, construct, keys
 from model import LanguageModel
-from support import archs, checkpoint
+from support import archs
 from support.batches import Rows
+from support.data.tokenizer import Tokenizer
 from support.errors import UserError
 from support.files import read_json
-from support.loading import Stored, open_model
 from support.lora import LoRA
-from support.tokenizer import Tokenizer
+from support.runs import checkpoint
+from support.runs.loading import Stored, open_model
 
 
 @dataclass

@@ -8,9 +8,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from support import checkpoint
 from support.errors import UserError
-from support.files import read_json, remove, whole, write_json
+from support.files import atomic_write, read_json, remove, write_json
+from support.runs import checkpoint
 
 COMPLETE = "TRAINING_COMPLETE"
 _PINNED = "PINNED"
@@ -78,7 +78,7 @@ def begin(run: Path, config: dict[str, Any], step: int) -> None:
             remove(folder.with_suffix(".damaged"))
             folder.rename(folder.with_suffix(".damaged"))
     kept = [row for row in read_metrics(run) if row["step"] <= step] if step else []
-    with whole(run / "metrics.jsonl") as scratch:
+    with atomic_write(run / "metrics.jsonl") as scratch:
         scratch.write_text("".join(json.dumps(row) + "\n" for row in kept))
 
 
@@ -110,5 +110,5 @@ def pin(base: Path) -> None:
 
 def finish(run: Path, summary: dict[str, Any]) -> None:
     write_json(run / "summary.json", summary)
-    with whole(run / COMPLETE) as scratch:
+    with atomic_write(run / COMPLETE) as scratch:
         scratch.touch()

@@ -4,8 +4,8 @@ import itertools
 import json
 from typing import Any, NamedTuple
 
+from support.data.records import Row, as_text, normalized_name
 from support.errors import UserError
-from support.records import Row, as_text, plain
 
 _TURNS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question", "input")
@@ -34,7 +34,7 @@ class Columns(NamedTuple):
     text: str | None = None
 
     def names(self) -> list[str]:
-        return [plain(name) for name in self if name] or [*_TURNS, *_PROMPTS, *_RESPONSES, "text"]
+        return [normalized_name(name) for name in self if name] or [*_TURNS, *_PROMPTS, *_RESPONSES, "text"]
 
 
 def _parsed(value: Any, where: str, what: str) -> Any:
@@ -61,9 +61,9 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
 def _message(turn: Any, where: str) -> Message:
     if not isinstance(turn, dict):
         raise UserError(f"{where}: a turn should be an object with a role and content, not {str(turn)[:60]!r}")
-    turn = {plain(key): value for key, value in turn.items() if value is not None}
+    turn = {normalized_name(key): value for key, value in turn.items() if value is not None}
     spelling, content = (
-        plain(turn.get("role", turn.get("from"))),
+        normalized_name(turn.get("role", turn.get("from"))),
         turn.get("content", turn.get("value", turn.get("text"))),
     )
     if spelling not in _ROLE_OF:
@@ -123,14 +123,14 @@ def read_row(row: Row, columns: Columns) -> Conversation | str:
     def first(*names: str) -> str | None:
         return next((name for name in names if name in filled), None)
 
-    if missing := [name for name in columns if name and plain(name) not in fields]:
+    if missing := [name for name in columns if name and normalized_name(name) not in fields]:
         raise UserError(f"{where}: no column '{missing[0]}' among {list(fields)}")
     if columns.text:
-        return as_text(fields[plain(columns.text)], where, columns.text)
+        return as_text(fields[normalized_name(columns.text)], where, columns.text)
     prompt, response = first(*_PROMPTS), first(*_RESPONSES)
     if columns.prompt:
-        messages = _turns(fields, plain(columns.prompt), "user", where)
-        messages += _turns(fields, plain(columns.response), "assistant", where)
+        messages = _turns(fields, normalized_name(columns.prompt), "user", where)
+        messages += _turns(fields, normalized_name(columns.response), "assistant", where)
     elif listed := first(*_TURNS):
         messages = [_message(turn, where) for turn in _listed(_parsed(filled[listed], where, f"'{listed}'"))]
     elif not filled or ("text" in filled and not (prompt and response)):

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from support.data.tokenizer import Tokenizer, char_tokenizer, read_tokenizer
 from support.errors import UserError
-from support.files import digest, file_digest, read_json, whole
-from support.tokenizer import Tokenizer, char_tokenizer, read_tokenizer
+from support.files import atomic_write, digest, file_digest, read_json
 
 FORMAT = 1
 _DTYPES = {"uint16": "<u2", "uint32": "<u4"}
@@ -71,7 +71,7 @@ class Shards(NamedTuple):
 def write_shard(path: Path, arrays: Iterable[np.ndarray], dtype: str) -> dict[str, Any]:
     """Returns the shard's entry in meta.json."""
     state, length = hashlib.sha256(), 0
-    with whole(path) as scratch, scratch.open("wb") as file:
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
         for array in arrays:
             data = array.astype(_DTYPES[dtype]).tobytes()
             file.write(data)

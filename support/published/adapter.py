@@ -2,16 +2,18 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from model import LanguageModel
-from support import hf
 from support.errors import UserError, optional
-from support.files import read_json, whole, write_json
+from support.files import atomic_write, read_json, write_json
 from support.lora import LoRA, block_linears
-from support.tokenizer import Tokenizer
+from support.published import hf
+
+if TYPE_CHECKING:
+    from support.data.tokenizer import Tokenizer
 
 CONFIG = "adapter_config.json"
 _OURS = "looplab.json"  # what PEFT's config has no place for
@@ -39,7 +41,7 @@ def write_adapter(
     model: LanguageModel,
     arch: str,
     base: dict[str, Any],
-    tokenizer: Tokenizer,
+    tokenizer: "Tokenizer",
 ) -> None:
     """`model` is the base, without adapters."""
     adapted = {hf.their_name(arch, name) for name in lora.modules}
@@ -60,7 +62,7 @@ def write_adapter(
         "bias": "none",
         "inference_mode": True,
     }
-    with whole(folder) as scratch:
+    with atomic_write(folder) as scratch:
         tokenizer.save(scratch)
         write_json(scratch / CONFIG, config)
         write_json(scratch / _OURS, {"base": base, "use_4bit": lora.use_4bit})

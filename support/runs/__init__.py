@@ -1,0 +1,1 @@
+"""A run: what it is to do, its folder, log and checkpoints, and opening what it left."""
