@@ -12,8 +12,10 @@ output of pass 1, which is real depth and needs real training.
 The base can be any model that model.py's Transformer holds: Qwen, Llama, Mistral, or a run of ours.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +26,11 @@ from model import (
     Block,
     Hidden,
     KVCache,
+    LanguageModel,
     LayerCache,
+    Loop,
     Positions,
+    Recurrence,
     RMSNorm,
     Transformer,
     TransformerConfig,
@@ -33,6 +38,7 @@ from model import (
     require,
     slot,
 )
+from support.kernels import upcast
 
 
 @dataclass
@@ -45,11 +51,12 @@ class LoopedQwenConfig(TransformerConfig):
     backprop_loops: int = 0  # only the last so many passes carry gradient; 0: all
 
     adjustable = (*TransformerConfig.adjustable, "loop_window", "trainable", "backprop_loops")
+    training_keys = (*TransformerConfig.training_keys, "trainable")
+    optional_tensors = ("self_attn.gate_",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "loop_window")
-        self.at_least(0, "backprop_loops")
         self.trainable = tuple(sorted(set(self.trainable)))
         require(bool(self.trainable), "trainable is empty: name gates, norms or both")
         require(self.n_loops > 1 or self.trainable != ("gates",), "trainable=gates trains nothing with n_loops=1")
@@ -63,24 +70,16 @@ class LoopedQwenConfig(TransformerConfig):
         keys = ["loop_window", "loop_input", "gate_bias", "backprop_loops"]
         return dict.fromkeys(keys, "n_loops=1") if self.n_loops == 1 else {}
 
+    def with_keys(self, **keys: Any) -> Self:
+        require(keys.get("gate_bias", self.gate_bias) == self.gate_bias, "gate_bias has no effect on trained gates")
+        return super().with_keys(**keys)
 
-class LoopAttention(Attention):
-    def __init__(self, config: LoopedQwenConfig) -> None:
-        super().__init__(config)
-        self.loop_window = config.loop_window
-        # No published model has these, so they are real even when the rest is built on the meta device to be loaded.
-        self.gate_w = nn.Parameter(torch.zeros(config.n_heads, 1, config.head_dim, device="cpu"))
-        self.gate_b = nn.Parameter(torch.full((config.n_heads, 1, 1), float(config.gate_bias), device="cpu"))
 
-    def mix(self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Any) -> tuple[Tensor, KV]:
-        """Pass 1 returns its keys and values. Later passes get those as `earlier`, and return their gates."""
-        if earlier is None:
-            return super().mix(q, kv, pos, cache, None)
-        kv = kv if cache is None else cache.extend(kv, self.loop_window)
-        first = attend(q, earlier[0], earlier[1], self.window, pos.bounds)
-        local = attend(q, kv[0], kv[1], self.loop_window, pos.bounds)
-        g = torch.sigmoid((q.float() * self.gate_w).sum(-1, keepdim=True) + self.gate_b)  # (B, H, T, 1)
-        return (g * first + (1 - g) * local).to(q.dtype), (g.detach(),)
+class _State(NamedTuple):
+    h: Tensor  # (B, T, C) the output of the latest pass
+    embeddings: Tensor  # (B, T, C)
+    first_pass: tuple[KV, ...]  # each layer's K1, V1
+    gates: Tensor  # (B, layers, T) of the latest pass, as a mean over the heads
 
 
 class LoopedQwen(Transformer):
@@ -93,48 +92,69 @@ class LoopedQwen(Transformer):
             if isinstance(module, LoopAttention) and "gates" in config.trainable:
                 module.gate_w.requires_grad = module.gate_b.requires_grad = True
 
-    def check_depth(self, n_loops: int) -> None:
-        super().check_depth(n_loops)
-        self.config.check_passes(n_loops)
-
     def make_block(self, index: int) -> Block:
         return Block(self.config, LoopAttention(self.config) if self.config.n_loops > 1 else None)
 
-    def _carries_gradient(self, t: int, n_loops: int) -> bool:
-        recent = t >= n_loops - (self.config.backprop_loops or n_loops)
-        only_gates = all("self_attn.gate_" in name for name, p in self.named_parameters() if p.requires_grad)
-        return recent and not (t == 0 and only_gates)  # pass 1 has no gates
+    hidden = LanguageModel.hidden  # the shared loop, in place of the transformer's one pass
 
-    def hidden(self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None) -> Hidden:
-        n_loops, embeddings = depths[0], x
-        first_pass: dict[nn.Module, KV] = {}
-        gates = []
-        for t in range(n_loops):
-            x = x if self.config.loop_input == "hidden" else embeddings
-            carries_gradient = torch.is_grad_enabled() and self._carries_gradient(t, n_loops)
-            with torch.set_grad_enabled(carries_gradient):
-                for block in self.layers:
-                    x, kept, _ = block(x, pos, slot(cache, block, t), first_pass.get(block))
-                    if t == 0:
-                        first_pass[block] = kept
-                    elif t == n_loops - 1:
-                        gates.append(torch.stack([kept[0].sum(), kept[0].new_full((), kept[0].numel())]))
-            if torch.is_grad_enabled() and not carries_gradient:
-                torch.clear_autocast_cache()  # the weights cast above have no gradient, and must not be reused
-        depth = torch.full_like(x[..., 0], n_loops, dtype=torch.long)
-        return Hidden(x, depth, None, torch.stack(gates) if gates else None)
+    def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence[_State]:
+        def step(state: _State, loop: Loop) -> _State:
+            h = state.h if self.config.loop_input == "hidden" else state.embeddings
+            kept = []
+            for i, block in enumerate(self.layers):
+                h, kv, _ = block(h, pos, slot(cache, block, loop.t), state.first_pass[i] if loop.t else None)
+                kept.append(kv)
+            if loop.t == 0:
+                return state._replace(h=h, first_pass=tuple(kept))
+            return state._replace(h=h, gates=torch.stack([gates for (gates,) in kept], dim=1).mean(2)[..., 0])
+
+        def finish(state: _State) -> Hidden:
+            real = pos.real(x)[:, None].expand_as(state.gates)
+            tally = torch.stack([state.gates * real, real], dim=-1).sum((0, 2))  # (layers, 2) sum of gates, and count
+            return Hidden(state.h, tally=tally if self.config.n_loops > 1 else None)
+
+        no_gates = x.new_zeros(len(x), len(self.layers), x.size(1), dtype=torch.float32)
+        return Recurrence(_State(x, x, (), no_gates), step, finish)
 
     def after_update(self, tally: Tensor | None) -> dict[str, Tensor]:
         if tally is None:
             return {}
-        gates = tally[:, 0] / tally[:, 1]  # each layer's sum of gates, over their number
+        gates = tally[:, 0] / tally[:, 1]
         return {"mean_gate": gates.mean(), "layer_gates": gates}
+
+    def check_depth(self, n_loops: int) -> None:
+        super().check_depth(n_loops)
+        require(self.config.n_loops > 1 or n_loops == 1, f"n_loops={n_loops} has no effect: this model does not loop")
+        self.config.check_passes(n_loops)
 
     def flops(self, context: int, depth: int, backward: bool) -> float:
         pairs = sum(block.self_attn.pair_flops() for block in self.blocks())
+        only_gates = all("self_attn.gate_" in name for name, p in self.named_parameters() if p.requires_grad)
+        first_trained = max(depth - (self.config.backprop_loops or depth), only_gates)  # pass 1 has no gates
         total = 0.0
         for t in range(depth):
-            trains = backward and self._carries_gradient(t, depth)
-            local = pairs * min(context, self.config.loop_window) * (3 if trains else 1) if t else 0
-            total += super().flops(context, 1, trains) + local
+            trains = backward and t >= first_trained
+            total += super().flops(context, 1, trains)
+            if t > 0:
+                total += pairs * min(context, self.config.loop_window) * (3 if trains else 1)
         return total
+
+
+class LoopAttention(Attention[KV]):
+    def __init__(self, config: LoopedQwenConfig) -> None:
+        super().__init__(config)
+        self.loop_window = config.loop_window
+        # No published model has these, so they are real even when the rest is built on the meta device to be loaded.
+        self.gate_w = nn.Parameter(torch.zeros(config.n_heads, 1, config.head_dim, device="cpu"))
+        self.gate_b = nn.Parameter(torch.full((config.n_heads, 1, 1), float(config.gate_bias), device="cpu"))
+
+    def mix(self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: KV | None) -> tuple[Tensor, KV]:
+        """Pass 1 keeps its keys and values. Later passes get those as `earlier`, and keep their gates."""
+        if earlier is None:
+            return super().mix(q, kv, pos, cache, None)
+        k1, v1 = earlier
+        k2, v2 = kv if cache is None else cache.extend(kv, self.loop_window)
+        first = attend(q, k1, v1, self.window, pos.bounds)
+        local = attend(q, k2, v2, self.loop_window, pos.bounds)
+        g = torch.sigmoid((upcast(q) * self.gate_w).sum(-1, keepdim=True) + self.gate_b)  # (B, H, T, 1)
+        return (g * first + (1 - g) * local).to(q.dtype), (g.detach(),)

@@ -1,26 +1,36 @@
-"""The GQA transformer, and the parts that the other models build on: attention, block, KV cache, loss.
+"""The GQA transformer, the calls that every model answers, and the loop that the looped ones share.
 
-- Pre-norm RMSNorm, rotary positions, grouped-query attention, optional QK norm, SwiGLU. That is also Llama, Mistral,
-  Qwen2 and Qwen3, and the weights have Hugging Face's names, so those models load into this very class.
-- The loss never holds the logits of a whole batch, and computes none for positions without a target.
-- `LanguageModel` lists the few calls that the loop, the sampler and the evaluator make of any model.
+    x = Embed(tokens)
+    x = x + Attention(RMSNorm(x))        in every block; rotary positions, grouped queries, optional QK norm
+    x = x + SwiGLU(RMSNorm(x))
+    logits = Head(RMSNorm(x))
 
-Shapes: B rows, T positions, S cached and new positions, C channels, H heads of D channels, V token ids.
+That is also Llama, Mistral, Qwen2 and Qwen3, and the weights have Hugging Face's names, so those models load into this
+very class. The fast forms of the norm, of attention and of the loss are in support/kernels.py.
+
+Shapes: B rows, T positions, S cached and new positions, N scored ones, C channels, H heads of D channels, V token ids.
 """
+
+from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
-KV = tuple[Tensor, ...]  # what attention keeps of the past: tensors of (B, heads, S, channels)
-_LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**24}
+from support import kernels
+from support.kernels import KV, LayerCache, attend, upcast
+
+DepthSampling = Literal["poisson", "geometric", "fixed", "difficulty"]
+State = TypeVar("State")  # of a loop: h (B, T, C), or a tuple that starts with h. Every tensor in it has the rows first
+Earlier = TypeVar("Earlier")  # what a looped model tells an attention layer about that layer's earlier loops
 
 
 def derived(default: Any) -> Any:
@@ -44,21 +54,32 @@ class ModelConfig:
     dropout: float = 0.0  # on what attention and the MLP add to the stream
     tie_embeddings: bool = True  # the head is the embedding matrix
     qk_norm: bool = True  # RMSNorm on each head's queries and keys
-    rope_theta: float = 10000.0  # base of the rotary frequencies
+    rope_theta: float = 10000.0  # base of the rotary frequencies; 0: no rotation
     vocab_size: int = derived(256)
     n_loops: int = derived(1)
     norm_eps: float = derived(1e-6)
     rope_scaling: dict[str, Any] | None = derived(None)
-    sliding_window: int = derived(0)
+    sliding_window: int = 0  # a position attends to so many last ones, itself included; 0: to all
     qkv_bias: bool = derived(False)
     max_positions: int = derived(0)  # a published model's longest context
     published: dict[str, Any] | None = derived(None)  # and its config.json, kept for export
 
-    adjustable: ClassVar[tuple[str, ...]] = ("seq_len", "dropout")  # the keys that trained weights leave open
+    # The shared loop reads these. A looped model makes keys of them by declaring them, as UltronConfig does.
+    depth_sampling = "fixed"
+    depth_slack = 0
+    backprop_loops = 0
+
+    # Trained weights can be run with other values of any key that leaves their shapes alone. Beyond that:
+    adjustable: ClassVar[tuple[str, ...]] = ("seq_len", "dropout")  # a config file's value beats that of init_from
+    training_keys: ClassVar[tuple[str, ...]] = ("dropout", "depth_sampling", "depth_slack", "backprop_loops")
+    optional_tensors: ClassVar[tuple[str, ...]] = ()  # parts of the names of those that a key may switch off
 
     def __post_init__(self) -> None:
-        self.at_least(1, "dim", "n_heads", "seq_len", "n_loops", "rope_theta")
-        self.at_least(0, "n_kv_heads", "head_dim", "intermediate_dim")
+        self.at_least(1, "dim", "n_heads", "seq_len", "n_loops")
+        self.at_least(0, "n_kv_heads", "head_dim", "intermediate_dim", "sliding_window")
+        self.at_least(0, "depth_slack", "backprop_loops")
+        if self.rope_theta or self.rope_scaling:
+            self.at_least(1, "rope_theta")
         require(0 <= self.dropout < 1, f"dropout={self.dropout} must be at least 0 and below 1")
         divides = self.head_dim > 0 or self.dim % self.n_heads == 0
         require(divides, f"n_heads={self.n_heads} must divide dim={self.dim}")
@@ -76,7 +97,11 @@ class ModelConfig:
 
     def inert(self) -> dict[str, str]:
         """The keys that have no effect here, each with the setting that switches it off."""
-        return {}
+        return {} if self.depth_sampling == "difficulty" else {"depth_slack": f"depth_sampling={self.depth_sampling}"}
+
+    def with_keys(self, **keys: Any) -> Self:
+        """The config under which weights that were trained under this one are run with other keys."""
+        return replace(self, **keys)
 
 
 @dataclass
@@ -88,208 +113,217 @@ class TransformerConfig(ModelConfig):
         self.at_least(1, "n_layers")
 
 
-@dataclass
-class Batch:
-    tokens: Tensor  # (B, T)
-    targets: Tensor  # (N,) the next token at each scored position
-    scored: Tensor | None = None  # (N,) those positions, as indices into B * T; None: all of them
-    depths: list[int] | None = None  # loops for each row; None: n_loops
-    bounds: Tensor | None = None  # int32, when one row packs several examples: where each starts, and then T
+class LanguageModel(nn.Module):
+    """Embeddings, head and loss. A model adds its blocks, and `recurrence` if it loops or `hidden` if it does not."""
 
-
-class Positions(NamedTuple):
-    cos: Tensor  # (T, D)
-    sin: Tensor  # (T, D), negated in the first half
-    bounds: Tensor | None
-
-
-class Hidden(NamedTuple):
-    states: Tensor  # (B, T, C), before the final norm
-    depth: Tensor | None = None  # (B, T) loops that each token took; None: one
-    penalty: Tensor | None = None  # (B, T) added to the objective, but not to the reported loss
-    tally: Tensor | None = None  # anything countable: summed over the update and handed to `after_update`
-
-
-class LayerCache:
-    """One attention layer's past, in buffers that double when full. With a window, older positions are let go."""
-
-    def __init__(self) -> None:
-        self.buffers: KV = ()
-        self.end = 0
-
-    def extend(self, new: KV, window: int = 0) -> KV:
-        n = new[0].size(2)
-        if not self.buffers or self.end + n > self.buffers[0].size(2):
-            kept = min(self.end, window - 1) if window else self.end
-            grown = tuple(t.new_empty(*t.shape[:2], 2 * kept + n, t.size(3)) for t in new)
-            for larger, old in zip(grown, self.buffers, strict=False):
-                larger[:, :, :kept] = old[:, :, self.end - kept : self.end]
-            self.buffers, self.end = grown, kept
-        for buffer, t in zip(self.buffers, new, strict=True):
-            buffer[:, :, self.end : self.end + n] = t
-        self.end += n
-        return tuple(buffer[:, :, : self.end] for buffer in self.buffers)
-
-
-class KVCache:
-    def __init__(self) -> None:
-        self.length = 0
-        self.layers: dict[tuple[nn.Module, int], LayerCache] = defaultdict(LayerCache)
-
-
-def slot(cache: KVCache | None, block: nn.Module, loop: int = 0) -> LayerCache | None:
-    """A block's place in the cache. A block that runs several times has one for each loop."""
-    return None if cache is None else cache.layers[block, loop]
-
-
-def rotate(x: Tensor, pos: Positions) -> Tensor:
-    a, b = x.chunk(2, dim=-1)
-    return torch.addcmul(x * pos.cos, torch.cat([b, a], dim=-1), pos.sin).to(x.dtype)
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: Tensor | None = None) -> Tensor:
-    """Causal attention of the last T of S positions: each sees the last `window` (0: all) of its own example."""
-    (B, H, T, D), S = q.shape, k.size(2)
-    flash = q.is_cuda and q.dtype == torch.bfloat16 and D % 8 == 0 and D <= 256
-    if q.is_cpu and q.dtype != torch.float32 and torch.is_grad_enabled():  # its 16-bit backward is 5 times slower
-        with torch.autocast("cpu", enabled=False):
-            return attend(q.float(), k.float(), v.float(), window, bounds).to(q.dtype)
-    if bounds is not None:
-        return (_attend_varlen if flash else _attend_each)(q, k, v, window, bounds)
-    if T == 1:  # decoding: no mask, and a group's heads become the rows of one product
-        first = max(S - window, 0) if window else 0
-        rows = q.reshape(B, k.size(1), H // k.size(1), -1)
-        return F.scaled_dot_product_attention(rows, k[:, :, first:], v[:, :, first:]).reshape(B, H, 1, -1)
-    plain = T == S and not 0 < window < S
-    if q.is_cuda and not (flash and plain):  # of CUDA's fused kernels, only flash takes grouped heads
-        k, v = (t.repeat_interleave(H // t.size(1), dim=1) for t in (k, v))
-    if plain:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    if T == S and 2 * window < S:
-        return _attend_banded(q, k, v, window)
-    return F.scaled_dot_product_attention(q, k, v, _visible(T, S, window or S, q.device), enable_gqa=True)
-
-
-def _visible(T: int, S: int, window: int, device: torch.device) -> Tensor:
-    return torch.ones(T, S, dtype=torch.bool, device=device).tril(S - T).triu(S - T - window + 1)
-
-
-def _attend_banded(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-    """Cut the row into pieces of one window. Each sees itself and the one before, so the cost is T * 2 window."""
-    B, T = q.size(0), q.size(2)
-    first = attend(q[:, :, :window], k[:, :, :window], v[:, :, :window])
-    q, k, v = (F.pad(t, (0, 0, 0, -T % window)).unflatten(2, (-1, window)).transpose(1, 2) for t in (q, k, v))
-    k, v = (torch.cat([t[:, :-1], t[:, 1:]], dim=3).flatten(0, 1) for t in (k, v))  # (B * pieces, H, 2 window, D)
-    mask = _visible(window, 2 * window, window, q.device)
-    rest = F.scaled_dot_product_attention(q[:, 1:].flatten(0, 1), k, v, mask, enable_gqa=True)
-    return torch.cat([first, rest.unflatten(0, (B, -1)).transpose(1, 2).flatten(2, 3)], dim=2)[:, :, :T]
-
-
-def _attend_varlen(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor) -> Tensor:
-    H, T = q.shape[1:3]
-    q, k, v = (t[0].transpose(0, 1).repeat_interleave(H // t.size(1), dim=1) for t in (q, k, v))  # (T, H, D)
-    out: Any = varlen_attn(q, k, v, bounds, bounds, T, T, window_size=(window - 1, 0))
-    return out.transpose(0, 1)[None]
-
-
-@torch.compiler.disable  # the lengths differ in every batch
-def _attend_each(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor) -> Tensor:
-    lengths = bounds.diff().tolist()
-    examples = zip(*(t.split(lengths, dim=2) for t in (q, k, v)), strict=True)
-    return torch.cat([attend(q, k, v, window) for q, k, v in examples], dim=2)
-
-
-def linear(n_in: int, n_out: int, bias: bool = False, zero: bool = False) -> nn.Linear:
-    """Projections into the residual stream start at zero, so that every block starts as the identity."""
-    layer = nn.Linear(n_in, n_out, bias=bias)
-    if zero:
-        nn.init.zeros_(layer.weight)
-    return layer
-
-
-def _inverse_rms(x: Tensor, eps: float) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.size(-1)).add_(eps).rsqrt_()
-
-
-class _RMSNormOnCPU(torch.autograd.Function):
-    """torch has no fused RMSNorm on the CPU. LayerNorm's fused backward, at a mean of 0, is off by only one term."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = _inverse_rms(x, eps)
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, weight, scale), grad = ctx.saved_tensors, grad.contiguous()
-        wanted = [True, ctx.needs_input_grad[1], False]
-        dx, dw, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, x, weight.shape, 0 * scale, scale, weight, None, wanted
-        )
-        return dx.add_(scale * (grad @ weight)[..., None] / len(weight)), dw, None
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, dim: int, eps: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(dim))
-        self.eps = eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or torch.compiler.is_compiling():
-            return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype)
-        if torch.is_grad_enabled():
-            return _RMSNormOnCPU.apply(x.float().contiguous(), self.weight, self.eps).to(x.dtype)
-        # Fewer passes over x than torch's own, and none of the Function's overhead when decoding.
-        return (x * _inverse_rms(x.float(), self.eps)).mul_(self.weight).to(x.dtype)
-
-
-class Attention(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.n_heads, self.head_dim, self.window = config.n_heads, config.head_dim, config.sliding_window
-        self.add_projections(config)
+        self.config = config
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
+        self.norm: nn.Module = RMSNorm(config.dim, config.norm_eps)
+        self.lm_head = None if config.tie_embeddings else linear(config.dim, config.vocab_size)
+        self.softmax = kernels.Softmax()
+        # Blocks start as the identity, so a tied head gives the input token a logit of dim * std: keep that small.
+        nn.init.normal_(self.embed_tokens.weight, std=min(0.02, 4 / config.dim))
 
-    def add_projections(self, config: Any) -> None:
-        C, D = config.dim, config.head_dim
-        self.q_proj = linear(C, config.n_heads * D, config.qkv_bias)
-        self.k_proj = linear(C, config.n_kv_heads * D, config.qkv_bias)
-        self.v_proj = linear(C, config.n_kv_heads * D, config.qkv_bias)
-        self.o_proj = linear(config.n_heads * D, C, zero=True)
-        self.q_norm = RMSNorm(D, config.norm_eps) if config.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(D, config.norm_eps) if config.qk_norm else nn.Identity()
+    # What a model defines
 
-    def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
-        heads = (*x.shape[:2], -1, self.head_dim)  # (B, T, H, D)
-        q = self.q_norm(self.q_proj(x).view(heads)).transpose(1, 2)  # (B, H, T, D)
-        k = self.k_norm(self.k_proj(x).view(heads)).transpose(1, 2)
-        v = self.v_proj(x).view(heads).transpose(1, 2)
-        return rotate(q, pos), (rotate(k, pos), v)
+    def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence:
+        """From embeddings (B, T, C) to a loop's first state, its step, and what follows its last one."""
+        raise NotImplementedError(f"{type(self).__name__} must define recurrence or hidden")
 
-    def mix(self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Any) -> tuple[Tensor, KV]:
-        """Attend. `earlier` is what the same layer saw on an earlier loop: each looped model has its use for it."""
-        kv = kv if cache is None else cache.extend(kv, self.window)
-        return attend(q, kv[0], kv[1], self.window, pos.bounds), kv
+    def hidden(self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None) -> Hidden:
+        """From embeddings (B, T, C) to final states, with row i running `depths[i]` loops."""
+        start, step, finish = self.recurrence(x, pos, cache)
+        state = run_loops(step, start, depths, self.config.backprop_loops)
+        return _with_depths(finish(state), depths)
 
-    def forward(self, x: Tensor, pos: Positions, cache: LayerCache | None, earlier: Any) -> tuple[Tensor, KV]:
-        out, kv = self.mix(*self.project(x, pos), pos, cache, earlier)
-        return self.o_proj(out.transpose(1, 2).flatten(2)), kv
+    def draw_depths(self, n: int, generator: torch.Generator) -> list[int]:
+        """The loops of n training sequences: n_loops on average, and at most twice that."""
+        mean = self.config.n_loops
+        depths = torch.full((n,), float(mean))
+        if self.config.depth_sampling == "poisson":
+            depths = 1 + torch.poisson(depths - 1, generator)
+        elif self.config.depth_sampling == "geometric" and mean > 1:
+            depths.geometric_(1 / mean, generator=generator)
+        return depths.clamp(1, 2 * mean).long().tolist()
 
-    def pair_flops(self) -> int:
-        """Forward FLOPs for one query and one key, over all heads."""
-        return 4 * self.n_heads * self.head_dim
+    def after_update(self, tally: Tensor | None) -> dict[str, Any]:
+        """Called after every optimizer update. Returns the tensors and numbers that the model wants in the log."""
+        return {}
+
+    def flops(self, context: int, depth: int, backward: bool) -> float:
+        """FLOPs a token below the head."""
+        return sum(token_flops(block, context, backward) for block in self.blocks())
+
+    def check_depth(self, n_loops: int) -> None:
+        """Raise ValueError if the model can't be run with this many loops."""
+        require(n_loops >= 1, f"n_loops={n_loops} must be at least 1")
+        loops = self.config.n_loops > 1 or self._inherits("hidden")
+        require(loops or n_loops == 1, f"n_loops={n_loops} has no effect: this model does not loop")
+
+    def blocks(self) -> list[Block]:
+        return [module for module in self.modules() if isinstance(module, Block)]
+
+    def shardable(self) -> list[Block]:
+        """The blocks that every rank runs equally often, so that FSDP may gather them one at a time."""
+        return self.blocks() if self.config.depth_sampling == "fixed" else []
+
+    def compilable(self) -> list[nn.Module]:
+        return [*self.blocks(), self.softmax]
+
+    # From tokens to logits, or to a loss
+
+    def forward(self, batch: Batch | Tensor, n_loops: int | None = None) -> Any:
+        """Tokens (B, T) give logits (B, T, V). A Batch gives the sums that training and evaluation use."""
+        if not isinstance(batch, Batch):
+            return self.logits(self._as_rows(batch), self._checked_depth(n_loops))[0]
+        require(n_loops is None, "a Batch brings its own depths")
+        with kernels.autocast_for(self.head):
+            return self._sums(self._run(batch.tokens, batch.depths, None, batch.bounds, batch.padding), batch)
+
+    def logits(
+        self, tokens: Tensor, n_loops: int | None = None, cache: KVCache | None = None, last: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Logits (B, T, V) and loops taken (B, T), at the `last` positions (0: all)."""
+        with kernels.autocast_for(self.head):
+            out = self._run(tokens, [n_loops] * len(tokens) if n_loops else None, cache)
+        depth = torch.ones_like(tokens) if out.depth is None else out.depth
+        return self._unembed(out.states[:, -last:]), depth[:, -last:]
+
+    def _run(
+        self,
+        tokens: Tensor,
+        depths: list[int] | None,
+        cache: KVCache | None = None,
+        bounds: Tensor | None = None,
+        padding: Tensor | None = None,
+    ) -> Hidden:
+        x, pos = self._embed_rows(tokens, cache, bounds, padding)
+        return self.hidden(x, pos, depths or [self.config.n_loops] * len(tokens), cache)
+
+    def _sums(self, out: Hidden, batch: Batch) -> dict[str, Tensor]:
+        """Over the targets: `loss` and `depth`; with gradient `objective` and `tally`, and without it `correct`."""
+        x = self.norm(batch.at_targets(out.states))  # (N, C)
+        depth = torch.ones_like(batch.targets) if out.depth is None else batch.at_targets(out.depth)
+        sums = {"depth": depth.sum()}
+        if not torch.is_grad_enabled():
+            sums["loss"], hits = kernels.cross_entropy_and_hits(x, self.head, batch.targets)
+            sums["correct"] = hits.sum(dtype=torch.float32)
+            if batch.answers is not None:
+                sums["wrong_answers"] = batch.answers[~hits].unique().count_nonzero()
+            return sums
+        loss = kernels.cross_entropy(x, self.head, batch.targets, self.softmax)
+        sums["loss"] = loss.detach()
+        sums["objective"] = loss if out.penalty is None else loss + batch.at_targets(out.penalty).sum()
+        if out.tally is not None:
+            sums["tally"] = out.tally
+        return sums
+
+    def _embed_rows(
+        self, tokens: Tensor, cache: KVCache | None = None, bounds: Tensor | None = None, padding: Tensor | None = None
+    ) -> tuple[Tensor, Positions]:
+        index = torch.arange(tokens.size(1), device=tokens.device)  # (T,)
+        if bounds is not None:  # positions restart with every example
+            index = index - bounds[torch.searchsorted(bounds, index, right=True) - 1]
+        if cache is not None:
+            index = index + cache.length
+            cache.length += tokens.size(1)
+        x, pos = self.embed(tokens, index, bounds)
+        if padding is not None:
+            pos.padding = padding
+        return x, pos
+
+    def embed(self, tokens: Tensor, index: Tensor, bounds: Tensor | None) -> tuple[Tensor, Positions]:
+        angles = index[:, None] * self.frequencies(tokens.device)
+        angles = torch.cat([-angles, angles], dim=-1)  # (T, D)
+        return self.embed_tokens(tokens), Positions(angles.cos(), angles.sin(), bounds)
+
+    def frequencies(self, device: torch.device) -> Tensor:
+        """(D / 2,) radians a position, for each pair of a head's channels."""
+        D, theta, scaling = self.config.head_dim, self.config.rope_theta, self.config.rope_scaling
+        if not theta:
+            return torch.zeros(D // 2, device=device)
+        frequency = 1 / theta ** (torch.arange(0, D, 2, device=device).float() / D)
+        if scaling:  # Llama 3 slows the waves that were longer than its first context, and blends those near it
+            turns = scaling["original_max_position_embeddings"] * frequency / (2 * math.pi)
+            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+            frequency = torch.lerp(frequency / scaling["factor"], frequency, ((turns - low) / (high - low)).clamp(0, 1))
+        return frequency
+
+    @property
+    def head(self) -> Tensor:
+        return (self.embed_tokens if self.lm_head is None else self.lm_head).weight  # (V, C)
+
+    def _unembed(self, states: Tensor) -> Tensor:
+        with kernels.autocast_for(self.head):
+            return upcast(F.linear(self.norm(states), self.head))
+
+    # Looking inside the loop. Training uses none of this
+
+    def trace(self, tokens: Tensor, n_loops: int | None = None) -> Trace:
+        """Run the model, and keep its state after every loop."""
+        tokens, n_loops = self._as_rows(tokens), self._checked_depth(n_loops)
+        depths = [n_loops] * len(tokens)
+        with kernels.autocast_for(self.head):
+            if self._inherits("hidden"):
+                start, step, finish = self.recurrence(*self._embed_rows(tokens), None)
+                states: list[Tensor] = []
+                out = _with_depths(finish(run_loops(_recording(step, states), start, depths)), depths)
+            else:  # a loop of the model's own can only be seen from outside: one run for each depth
+                outs = [self._run(tokens, [k] * len(tokens)) for k in range(1, n_loops + 1)]
+                states, out = [each.states for each in outs], _with_depths(outs[-1], depths)
+        assert out.depth is not None
+        for t in range(1, n_loops):
+            states[t] = torch.where(out.depth[..., None] > t, states[t], states[t - 1])
+        return Trace(torch.stack(states), out.depth.long(), lambda: self._logits_by_loop(tokens, n_loops))
+
+    def sums_by_depth(self, batch: Batch, depths: Sequence[int]) -> list[dict[str, Tensor]]:
+        """What `forward` gives with all rows at each of these depths."""
+        if len(depths) == 1 or not self._inherits("hidden", "forward"):
+            return [self(replace(batch, depths=[depth] * len(batch.tokens))) for depth in depths]
+        with kernels.autocast_for(self.head):
+            x, pos = self._embed_rows(batch.tokens, None, batch.bounds, batch.padding)
+            return _exits(self.recurrence(x, pos, None), depths, lambda out: self._sums(out, batch))
+
+    def _logits_by_loop(self, tokens: Tensor, n_loops: int) -> Tensor:
+        depths = range(1, n_loops + 1)
+        if not self._inherits("hidden", "logits"):
+            return torch.stack([self.logits(tokens, depth)[0] for depth in depths])
+        with kernels.autocast_for(self.head):
+            recurrence = self.recurrence(*self._embed_rows(tokens), None)
+            return torch.stack(_exits(recurrence, depths, lambda out: self._unembed(out.states)))
+
+    def _inherits(self, *methods: str) -> bool:
+        return all(getattr(type(self), name) is getattr(LanguageModel, name) for name in methods)
+
+    def _checked_depth(self, n_loops: int | None) -> int:
+        n_loops = self.config.n_loops if n_loops is None else n_loops
+        self.check_depth(n_loops)
+        return n_loops
+
+    def _as_rows(self, tokens: Any) -> Tensor:
+        """(B, T) on the model's device, also from one row as `tokenizer.encode` gives it."""
+        rows = torch.atleast_2d(tokens if isinstance(tokens, Tensor) else torch.tensor(tokens))
+        are_ids = rows.ndim == 2 and rows.numel() > 0 and not rows.is_floating_point()
+        require(are_ids, f"tokens must be ids of shape (B, T) or (T,), not {rows.dtype} of shape {tuple(rows.shape)}")
+        return rows.to(self.head.device, torch.long)
 
 
-class MLP(nn.Module):
-    def __init__(self, dim: int, width: int) -> None:
-        super().__init__()
-        self.gate_proj = linear(dim, width)
-        self.up_proj = linear(dim, width)
-        self.down_proj = linear(width, dim, zero=True)
+class Transformer(LanguageModel):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__(config)
+        self.layers = nn.ModuleList(self.make_block(i) for i in range(config.n_layers))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+    def make_block(self, index: int) -> Block:
+        return Block(self.config)
+
+    def hidden(self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None) -> Hidden:
+        return Hidden(run_blocks(self.layers, x, pos, cache))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The parts
 
 
 class Block(nn.Module):
@@ -304,18 +338,20 @@ class Block(nn.Module):
         self.dropout = config.dropout
         self.checkpointed = False
 
-    def forward(self, x: Tensor, pos: Positions, cache: LayerCache | None = None, earlier: Any = None) -> Any:
-        """Returns the stream, the layer's keys and values, and each token's experts if the MLP routes."""
+    def forward(
+        self, x: Tensor, pos: Positions, cache: LayerCache | None = None, earlier: Earlier | None = None
+    ) -> BlockOutput:
         if self.checkpointed and torch.is_grad_enabled():
-            return checkpoint(self._forward, x, pos, cache, earlier, use_reentrant=False)
+            return BlockOutput(*checkpoint(self._forward, x, pos, cache, earlier, use_reentrant=False))
         return self._forward(x, pos, cache, earlier)
 
-    def _forward(self, x: Tensor, pos: Positions, cache: LayerCache | None, earlier: Any) -> Any:
+    def _forward(self, x: Tensor, pos: Positions, cache: LayerCache | None, earlier: Earlier | None) -> BlockOutput:
         out, kv = self.self_attn(self.input_layernorm(x), pos, cache, earlier)
         x = x + torch.dropout(out, self.dropout, self.training)
         out = self.mlp(self.post_attention_layernorm(x))
-        out, experts = out if isinstance(out, tuple) else (out, None)
-        return x + torch.dropout(out, self.dropout, self.training), kv, experts
+        out, experts = out if isinstance(out, tuple) else (out, None)  # routed experts also say whom they chose
+        x = x + torch.dropout(out, self.dropout, self.training)
+        return BlockOutput(x, kv, experts)
 
 
 def run_blocks(blocks: nn.ModuleList, x: Tensor, pos: Positions, cache: KVCache | None, loop: int = 0) -> Tensor:
@@ -324,167 +360,253 @@ def run_blocks(blocks: nn.ModuleList, x: Tensor, pos: Positions, cache: KVCache 
     return x
 
 
-class _Softmax(nn.Module):
-    """One chunk's summed loss, and its gradient by the logits. A module, so that it compiles like a block."""
+class Attention(nn.Module, Generic[Earlier]):
+    """Three stages, each of which a model may override: project to heads, mix the positions, project back."""
 
-    def forward(self, logits: Tensor, targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
-        if torch.compiler.is_compiling():  # written so that it fuses into one kernel, with no float32 copy
-            ids = torch.arange(logits.size(1), device=logits.device)
-            log_p = logits.float().masked_fill(ids >= vocab_size, -math.inf).log_softmax(-1)
-            hit = ids == targets[:, None]
-            return -torch.where(hit, log_p, 0).sum(-1).sum(), (log_p.exp() - hit.float()).to(logits.dtype)
-        logits[:, vocab_size:] = -math.inf
-        log_p = logits.float()
-        picked = torch.log_softmax(log_p, -1, out=log_p).gather(1, targets[:, None])
-        return -picked.sum(), logits.copy_(log_p.exp_().scatter_(1, targets[:, None], picked.expm1()))
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.n_heads = config.n_heads
+        self.head_dim = config.head_dim
+        self.window = config.sliding_window
+        self.add_projections(config)
+
+    def add_projections(self, config: ModelConfig) -> None:
+        C, D = config.dim, config.head_dim
+        self.q_proj = linear(C, config.n_heads * D, config.qkv_bias)
+        self.k_proj = linear(C, config.n_kv_heads * D, config.qkv_bias)
+        self.v_proj = linear(C, config.n_kv_heads * D, config.qkv_bias)
+        self.o_proj = linear(config.n_heads * D, C, zero=True)
+        self.q_norm = RMSNorm(D, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(D, config.norm_eps) if config.qk_norm else nn.Identity()
+
+    def forward(
+        self, x: Tensor, pos: Positions, cache: LayerCache | None, earlier: Earlier | None
+    ) -> tuple[Tensor, KV]:
+        q, kv = self.project(x, pos)
+        out, kv = self.mix(q, kv, pos, cache, earlier)  # (B, H, T, D)
+        return self.o_proj(out.transpose(1, 2).flatten(2)), kv
+
+    def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
+        heads = (*x.shape[:2], -1, self.head_dim)  # (B, T, H, D)
+        q = self.q_norm(self.q_proj(x).view(heads)).transpose(1, 2)  # (B, H, T, D)
+        k = self.k_norm(self.k_proj(x).view(heads)).transpose(1, 2)
+        v = self.v_proj(x).view(heads).transpose(1, 2)
+        return rotate(q, pos), (rotate(k, pos), v)
+
+    def mix(
+        self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Earlier | None
+    ) -> tuple[Tensor, KV]:
+        """Returns each head's output, and what the model may want to keep for a later loop."""
+        if cache is not None:
+            kv = cache.extend(kv, self.window)  # from T positions to S
+        k, v = kv
+        return attend(q, k, v, self.window, pos.bounds), kv
+
+    def pair_flops(self) -> int:
+        """Forward FLOPs for one query and one key, over all heads."""
+        return 4 * self.n_heads * self.head_dim
 
 
-class _ChunkedLoss(torch.autograd.Function):
-    """Summed cross-entropy of x @ weight.T. Each chunk's gradients are taken while its logits are still there."""
+def rotate(x: Tensor, pos: Positions) -> Tensor:
+    """Turn each pair of channels (i, i + D / 2) by its position's angle."""
+    a, b = x.chunk(2, dim=-1)
+    return torch.addcmul(x * pos.cos, torch.cat([b, a], dim=-1), pos.sin).to(x.dtype)
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, softmax: _Softmax, rows: int) -> Tensor:
-        device, V = x.device.type, len(weight)
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        padded = F.pad(weight.to(dtype), (0, 0, 0, -V % 64)) if x.is_cuda else weight.to(dtype)  # for tensor cores
-        loss, dx = x.new_zeros((), dtype=torch.float32), torch.empty_like(x)
-        dw = torch.zeros_like(padded, dtype=weight.dtype) if ctx.needs_input_grad[1] else None
-        for start in range(0, len(x), rows):
-            chunk = x[start : start + rows].to(dtype)
-            part, d_logits = softmax(chunk @ padded.T, targets[start : start + rows], V)
-            loss += part
-            dx[start : start + rows] = d_logits @ padded
-            if dw is not None:
-                dw.addmm_(d_logits.T, chunk) if dw.dtype == dtype else dw.add_(d_logits.T @ chunk)
-        ctx.save_for_backward(dx, None if dw is None else dw[:V])
-        return loss
 
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> Any:
-        dx, dw = ctx.saved_tensors
-        return dx * scale, None if dw is None else dw * scale, None, None, None
+class MLP(nn.Module):
+    def __init__(self, dim: int, width: int) -> None:
+        super().__init__()
+        self.gate_proj = linear(dim, width)
+        self.up_proj = linear(dim, width)
+        self.down_proj = linear(width, dim, zero=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, dim: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(dim))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.rms_norm(x, self.weight, self.eps)
+
+
+def linear(n_in: int, n_out: int, bias: bool = False, zero: bool = False) -> nn.Linear:
+    """Projections into the residual stream start at zero, so that every block starts as the identity."""
+    layer = nn.Linear(n_in, n_out, bias=bias)
+    if zero:
+        nn.init.zeros_(layer.weight)
+    return layer
 
 
 def token_flops(module: nn.Module, context: int, backward: bool) -> float:
-    """FLOPs of the products in `module` for one token, with attention as the full square."""
+    """FLOPs of the products in `module` for one token. Attention counts every key of the context, or of its window."""
     total = 0.0
     for part in module.modules():
         if isinstance(part, Attention):
-            total += part.pair_flops() * context * (3 if backward else 1)
-        size = part.in_features * part.out_features if isinstance(part, nn.Linear) else getattr(part, "n_active", 0)
+            keys = min(context, part.window or context)
+            total += part.pair_flops() * keys * (3 if backward else 1)
+        weights = part.in_features * part.out_features if isinstance(part, nn.Linear) else getattr(part, "n_active", 0)
         trains = any(p.requires_grad for p in part.parameters(recurse=False))
-        total += 2 * size * (2 + trains if backward else 1)
+        total += 2 * weights * (2 + trains if backward else 1)  # a frozen matrix needs no gradient of its own
     return total
 
 
-class LanguageModel(nn.Module):
-    """Embeddings, head and loss. A model adds its blocks and `hidden`, and overrides the rest where it differs."""
-
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.config = config
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
-        self.norm: nn.Module = RMSNorm(config.dim, config.norm_eps)
-        self.lm_head = None if config.tie_embeddings else linear(config.dim, config.vocab_size)
-        self.softmax = _Softmax()
-        # Blocks start as the identity, so a tied head gives the input token a logit of dim * std: keep that small.
-        nn.init.normal_(self.embed_tokens.weight, std=min(0.02, 4 / config.dim))
-
-    def hidden(self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None) -> Hidden:
-        """From embeddings (B, T, C) to final states, with row i running `depths[i]` loops."""
-        raise NotImplementedError
-
-    def flops(self, context: int, depth: int, backward: bool) -> float:
-        """FLOPs a token below the head."""
-        return sum(token_flops(block, context, backward) for block in self.blocks())
-
-    def draw_depths(self, n: int, generator: torch.Generator) -> list[int]:
-        """The loops of n training sequences."""
-        return [self.config.n_loops] * n
-
-    def after_update(self, tally: Tensor | None) -> dict[str, Tensor]:
-        """Called after every optimizer update. Returns what the model wants in the log."""
-        return {}
-
-    def blocks(self) -> list[Block]:
-        return [module for module in self.modules() if isinstance(module, Block)]
-
-    def shardable(self) -> list[Block]:
-        """The blocks that every rank runs equally often, so that FSDP may gather them one at a time."""
-        return self.blocks()
-
-    def compilable(self) -> list[nn.Module]:
-        return [*self.blocks(), self.softmax]
-
-    def check_depth(self, n_loops: int) -> None:
-        """Raise ValueError if the model can't be run with this many loops."""
-        require(n_loops >= 1, f"n_loops={n_loops} must be at least 1")
-        require(n_loops == 1 or self.config.n_loops > 1, f"n_loops={n_loops} has no effect: this model does not loop")
-
-    @property
-    def head(self) -> Tensor:
-        return (self.embed_tokens if self.lm_head is None else self.lm_head).weight  # (V, C)
-
-    def frequencies(self, device: torch.device) -> Tensor:
-        D, scaling = self.config.head_dim, self.config.rope_scaling
-        frequency = 1 / self.config.rope_theta ** (torch.arange(0, D, 2, device=device).float() / D)
-        if scaling:  # Llama 3 slows the waves that were longer than its first context, and blends those near it
-            turns = scaling["original_max_position_embeddings"] * frequency / (2 * math.pi)
-            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-            frequency = torch.lerp(frequency / scaling["factor"], frequency, ((turns - low) / (high - low)).clamp(0, 1))
-        return frequency
-
-    def embed(self, tokens: Tensor, index: Tensor, bounds: Tensor | None) -> tuple[Tensor, Positions]:
-        angles = index[:, None] * self.frequencies(tokens.device)
-        angles = torch.cat([-angles, angles], dim=-1)  # (T, D)
-        return self.embed_tokens(tokens), Positions(angles.cos(), angles.sin(), bounds)
-
-    def _run(self, tokens: Tensor, depths: list[int] | None, cache: KVCache | None, bounds: Tensor | None) -> Hidden:
-        B, T = tokens.shape
-        index = torch.arange(T, device=tokens.device)
-        if bounds is not None:  # positions restart with every example
-            index = index - bounds[torch.searchsorted(bounds, index, right=True) - 1]
-        if cache is not None:
-            index, cache.length = index + cache.length, cache.length + T
-        return self.hidden(*self.embed(tokens, index, bounds), depths or [self.config.n_loops] * B, cache)
-
-    def logits(
-        self, tokens: Tensor, n_loops: int | None = None, cache: KVCache | None = None, last: int = 0
-    ) -> tuple[Tensor, Tensor]:
-        """Logits (B, T, V) and loops taken (B, T), at the `last` positions (0: all)."""
-        out = self._run(tokens, [n_loops] * len(tokens) if n_loops else None, cache, None)
-        depth = torch.ones_like(tokens) if out.depth is None else out.depth
-        return F.linear(self.norm(out.states[:, -last:]), self.head).float(), depth[:, -last:]
-
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Sums over the targets: `loss` and `depth`; `objective` and `tally` with gradient, `correct` without."""
-        out = self._run(batch.tokens, batch.depths, None, batch.bounds)
-
-        def scored(t: Tensor) -> Tensor:
-            return t.flatten(0, 1) if batch.scored is None else t.flatten(0, 1).index_select(0, batch.scored)
-
-        x = self.norm(scored(out.states))  # (N, C)
-        rows = max(_LOGITS_A_CHUNK.get(x.device.type, 2**25) // len(self.head), 1)
-        sums = {"depth": (torch.ones_like(batch.targets) if out.depth is None else scored(out.depth)).sum()}
-        if not torch.is_grad_enabled():
-            loss, correct = x.new_zeros(2, dtype=torch.float32)
-            for chunk, targets in zip(x.split(rows), batch.targets.split(rows), strict=True):
-                logits = F.linear(chunk, self.head).float()
-                loss += F.cross_entropy(logits, targets, reduction="sum")
-                correct += (logits.max(-1).indices == targets).sum()
-            return sums | {"loss": loss, "correct": correct}
-        loss = _ChunkedLoss.apply(x, self.head, batch.targets, self.softmax, rows)
-        sums |= {"loss": loss.detach(), "objective": loss if out.penalty is None else loss + scored(out.penalty).sum()}
-        return sums if out.tally is None else sums | {"tally": out.tally}
+# ---------------------------------------------------------------------------------------------------------------------
+# The shared loop
 
 
-class Transformer(LanguageModel):
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__(config)
-        self.layers = nn.ModuleList(self.make_block(i) for i in range(config.n_layers))
+class Loop(NamedTuple):
+    """What a step is told. It is not told the depth, so one pass can serve all depths up to its own."""
 
-    def make_block(self, index: int) -> Block:
-        return Block(self.config)
+    t: int  # loops before this one; names the loop's slot in the cache
+    done: Tensor  # (B,) the same for each row: less than t for a shallower row, under backprop_loops
+    last: Tensor  # (B,) whether the row ends with this loop
 
-    def hidden(self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None) -> Hidden:
-        return Hidden(run_blocks(self.layers, x, pos, cache))
+
+class Recurrence(NamedTuple, Generic[State]):
+    start: State
+    step: Callable[[State, Loop], State]  # gets only the rows that are still running
+    finish: Callable[[State], Hidden]
+
+
+def run_loops(step: Callable[[State, Loop], State], state: State, depths: list[int], backprop_loops: int = 0) -> State:
+    """Step row i `depths[i]` times. Only its last `backprop_loops` (0: all) carry gradient."""
+    device = _h(state).device
+    order = sorted(range(len(depths)), key=lambda row: -depths[row])  # deepest first, so rows leave from the end
+    depths = [depths[row] for row in order]
+    state = kernels.reorder_rows(state, order, device)
+
+    done = [0] * len(depths)
+    if 0 < backprop_loops < depths[0] and torch.is_grad_enabled():
+        untrained = [max(depth - backprop_loops, 0) for depth in depths]
+        state = _advance(torch.no_grad()(step), state, done, untrained, depths)
+        torch.clear_autocast_cache()  # the weights cast above have no gradient, and must not be reused
+        done = untrained
+    state = _advance(step, state, done, depths, depths)
+
+    undo = sorted(range(len(order)), key=order.__getitem__)
+    return kernels.reorder_rows(state, undo, device)
+
+
+def _advance(
+    step: Callable[[State, Loop], State], state: State, start: list[int], stop: list[int], depths: list[int]
+) -> State:
+    """Take row i from loop `start[i]` to loop `stop[i]`. The batch shrinks as rows get there."""
+    first, total = kernels.to_device([start, depths], _h(state).device)  # (B,) each
+
+    def nth_step(state: State, t: int, n: int) -> State:
+        done = first[:n] + t
+        state = step(state, Loop(start[0] + t, done, done + 1 == total[:n]))
+        require(len(_h(state)) == n, "a step mixed in rows that had finished: put what it reads of them in its state")
+        return state
+
+    return kernels.repeat_rows(nth_step, state, [b - a for a, b in zip(start, stop, strict=True)])
+
+
+def _h(state: Any) -> Tensor:
+    return state if isinstance(state, Tensor) else state[0]
+
+
+def _with_depths(out: Hidden, depths: list[int]) -> Hidden:
+    """Unless the model says otherwise, every token took its row's loops."""
+    if out.depth is not None:
+        return out
+    return out._replace(depth=kernels.to_device(depths, out.states.device)[:, None].expand(out.states.shape[:2]))
+
+
+def _recording(step: Callable[[State, Loop], State], states: list[Tensor]) -> Callable[[State, Loop], State]:
+    def recorded(state: State, loop: Loop) -> State:
+        state = step(state, loop)
+        states.append(_h(state))
+        return state
+
+    return recorded
+
+
+def _exits(recurrence: Recurrence, depths: Sequence[int], read: Callable[[Hidden], Any]) -> list[Any]:
+    """`read` of a run at each depth, all from one pass: such a run differs from a deeper one only in its last loop."""
+    start, step, finish = recurrence
+    rows, found = len(_h(start)), {}
+
+    def branching(state: State, loop: Loop) -> State:
+        if loop.t + 1 in depths:
+            ended = step(state, loop._replace(last=torch.ones_like(loop.last)))
+            found[loop.t + 1] = read(_with_depths(finish(ended), [loop.t + 1] * rows))
+        return state if loop.t + 1 == max(depths) else step(state, loop)
+
+    run_loops(branching, start, [max(depths)] * rows)
+    return [found[depth] for depth in depths]
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The values that pass between them
+
+
+@dataclass
+class Batch:
+    tokens: Tensor  # (B, T)
+    targets: Tensor  # (N,) what each scored position should predict
+    scored: Tensor | None = None  # (N,) those positions, as indices into B * T; None: all of them
+    depths: list[int] | None = None  # loops for each row; None: n_loops
+    bounds: Tensor | None = None  # int32, when one row packs several examples: where each starts, and then T
+    padding: Tensor | None = None  # (B, T) true after the end of a shorter row; None: there is none
+    answers: Tensor | None = None  # (N,) the problem, counted from 1, whose answer a target is part of; 0: of none
+
+    def at_targets(self, values: Tensor) -> Tensor:
+        """From (B, T, ...) to (N, ...)."""
+        values = values.flatten(0, 1)
+        return values if self.scored is None else values.index_select(0, self.scored)
+
+
+class _Angles(NamedTuple):
+    cos: Tensor  # (T, D)
+    sin: Tensor  # (T, D), negated in the first half
+    bounds: Tensor | None  # the Batch's
+
+
+class Positions(_Angles):
+    padding: Tensor | None = None  # the Batch's. No field, so that `cos, sin, bounds = pos` keeps working
+
+    def real(self, x: Tensor) -> Tensor:
+        """(B, T) which of the positions of x are not padding."""
+        return x.new_ones(x.shape[:2], dtype=torch.bool) if self.padding is None else ~self.padding
+
+
+class BlockOutput(NamedTuple):
+    stream: Tensor  # (B, T, C)
+    kv: KV  # what the attention's `mix` kept
+    experts: Tensor | None  # (B, T, k) each token's experts, if the MLP routes
+
+
+class Hidden(NamedTuple):
+    states: Tensor  # (B, T, C), before the final norm
+    depth: Tensor | None = None  # (B, T) loops that each token took; None: its row's in the shared loop, else one
+    penalty: Tensor | None = None  # (B, T) added to the objective, but not to the reported loss
+    tally: Tensor | None = None  # anything countable: summed over the update and handed to `after_update`
+
+
+@dataclass
+class Trace:
+    states: Tensor  # (loops, B, T, C) h after each loop; a stopped token keeps its last one
+    depth: Tensor  # (B, T) loops that each token took
+    _compute_logits: Callable[[], Tensor] = field(repr=False)
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """(loops, B, T, V) what the model says when it is given 1, 2, ... loops. Computed when first asked for."""
+        return self._compute_logits()
+
+
+class KVCache:
+    def __init__(self) -> None:
+        self.length = 0
+        self.layers: dict[tuple[nn.Module, int], LayerCache] = defaultdict(LayerCache)
+
+
+def slot(cache: KVCache | None, block: nn.Module, loop: int = 0) -> LayerCache | None:
+    """A block's place in the cache. A block that runs several times has one for each loop."""
+    return None if cache is None else cache.layers[block, loop]

@@ -36,16 +36,19 @@ class Optimizer:
         self.params = {name: p for name, p in model.named_parameters() if p.requires_grad}
         tables = {m.weight for name, m in model.named_modules() if isinstance(m, nn.Embedding) or name == "lm_head"}
         decayed: list[Tensor] = []
-        plain: list[Tensor] = []
+        undecayed: list[Tensor] = []
         self.muon: dict[Any, list[Tensor]] = defaultdict(list)  # by shape, to be orthogonalized together
         for name, p in self.params.items():
             if p.ndim < 2 or not name.endswith("weight"):
-                plain.append(p)
+                undecayed.append(p)
             elif settings.optimizer == "muon" and p not in tables:
                 self.muon[p.shape].append(p)
             else:
                 decayed.append(p)
-        groups = [{"params": decayed, "weight_decay": settings.weight_decay}, {"params": plain, "weight_decay": 0.0}]
+        groups = [
+            {"params": decayed, "weight_decay": settings.weight_decay},
+            {"params": undecayed, "weight_decay": 0.0},
+        ]
         self.adamw: Any = torch.optim.AdamW(
             groups, betas=(settings.beta1, settings.beta2), eps=settings.eps, fused=True
         )
@@ -112,6 +115,5 @@ class Optimizer:
             name, _, key = full_name.partition(":")
             if key:
                 p = self.params[name]
-                self.state[p][key] = (
-                    placed_like(value.clone(), p) if value.ndim else value.to(self.world.device, copy=True)
-                )
+                value = value.clone()  # out of the mapped file
+                self.state[p][key] = placed_like(value, p) if value.ndim else value.to(self.world.device)

@@ -10,8 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import model as base
 from model import Batch, KVCache, Transformer, TransformerConfig, attend
+from support import kernels
 from support.parallel import compile_blocks
-from ultron import Experts, Ultron, UltronConfig
+from ultron import Ultron, UltronConfig
 
 every_model = pytest.mark.parametrize("name", MODELS)
 ULTRONS = [name for name, (arch, _) in MODELS.items() if arch == "ultron"]
@@ -47,7 +48,9 @@ def test_halting_really_skips_loops_when_decoding():
 
 
 @pytest.mark.parametrize("window", [1, 3, 4, 7, 13, 40])
-def test_windowed_attention_equals_a_masked_softmax(window):
+@pytest.mark.parametrize("banded_from", [0, 99])
+def test_windowed_attention_equals_a_masked_softmax(window, banded_from, monkeypatch):
+    monkeypatch.setattr(kernels, "_BANDED_FROM", banded_from)
     q, k, v = torch.randn(2, 4, 14, 8), torch.randn(2, 2, 14, 8), torch.randn(2, 2, 14, 8)
     distance = torch.arange(14)[:, None] - torch.arange(14)
     scores = (q @ k.repeat_interleave(2, 1).mT / 8**0.5).masked_fill((distance < 0) | (distance >= window), -math.inf)
@@ -158,9 +161,9 @@ def plain_experts(layer, x):
     return layer.shared_experts(x) + sum(share[..., e, None] * out for e, out in enumerate(outs))
 
 
-@pytest.mark.parametrize("path", [Experts._sliced, Experts._grouped])
+@pytest.mark.parametrize("path", [kernels._sliced_swiglu, kernels._grouped_swiglu])
 def test_sorted_experts_equal_a_plain_loop(path, monkeypatch):
-    monkeypatch.setattr(Experts, "_sliced", path)
+    monkeypatch.setattr(kernels, "_sliced_swiglu", path)
     layer, x = tiny("experts").core[0].mlp, torch.randn(2, 9, 32, requires_grad=True)
     layer.selection_bias[1] = -9  # an idle expert
     outs, wanted = (layer(x)[0], plain_experts(layer, x)), [x, *layer.parameters()]
@@ -184,7 +187,7 @@ def test_an_overloaded_experts_share_falls():
 def test_the_chunked_loss_equals_the_plain_one(name, monkeypatch):
     model, tokens, scored = tiny(name), ids(3, 12), torch.tensor([0, 1, 5, 11, 12, 20, 21, 22, 32])
     targets, sizes = tokens[:, 1:].flatten()[scored], []
-    monkeypatch.setattr(base, "_LOGITS_A_CHUNK", {"cpu": 4 * VOCAB})
+    monkeypatch.setattr(kernels, "_LOGITS_A_CHUNK", {"cpu": 4 * VOCAB})
     model.softmax.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     batch = Batch(tokens[:, :-1], targets, scored)
     total, grads = gradients(model, batch)

@@ -90,10 +90,10 @@ class DeepSeek(Transformer):
     def frequencies(self, device: torch.device) -> Tensor:
         """Waves that turned often in the first context stay as they are; slow ones are stretched; a ramp between."""
         D, theta, yarn = self.config.head_dim, self.config.rope_theta, self.config.rope_scaling
+        if not yarn:
+            return super().frequencies(device)
         pair = torch.arange(D // 2, device=device).float()
         frequency = 1 / theta ** (2 * pair / D)
-        if not yarn:
-            return frequency
         waves = yarn["original_max_position_embeddings"] / (2 * math.pi)
         fast, slow = (
             D / 2 * math.log(waves / n, theta) for n in (yarn.get("beta_fast") or 32, yarn.get("beta_slow") or 1)

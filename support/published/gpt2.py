@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import KV, Attention, Block, Positions, Transformer, TransformerConfig
+from support.kernels import upcast
 
 
 class _Attention(Attention):
@@ -30,7 +31,8 @@ class _MLP(nn.Module):
 
 class _LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.float()).to(x.dtype)
+        weight, bias = upcast(self.weight), upcast(self.bias)
+        return F.layer_norm(upcast(x), self.normalized_shape, weight, bias, self.eps).to(x.dtype)
 
 
 class GPT2(Transformer):

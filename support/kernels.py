@@ -1,0 +1,328 @@
+"""Fast forms of plain operations. Each gives what its docstring's formula gives, and is tested against that.
+
+Nothing here decides what a model learns. A hand-written backward pass serves first derivatives only: for higher ones,
+and under torch.func, the plain form is used.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+from torch.utils._pytree import tree_map, tree_map_only
+
+KV = tuple[Tensor, ...]  # what attention keeps of the past: tensors of (B, heads, S, channels)
+_State = TypeVar("_State")
+_16_BITS = (torch.bfloat16, torch.float16)
+_LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**24}
+_BANDED_FROM = 128  # positions; in a shorter row, the full square under a mask is cheaper than the band's copies
+
+
+# Precision and derivatives
+
+
+def upcast(x: Tensor) -> Tensor:
+    """To float32, unless it is float64."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def autocast_for(weight: Tensor) -> AbstractContextManager[Any]:
+    """A model with 16-bit matrices keeps parts of its work in float32, so it needs autocast. The caller's own wins."""
+    if weight.dtype in _16_BITS and not torch.is_autocast_enabled(weight.device.type):
+        return torch.autocast(weight.device.type, weight.dtype)
+    return nullcontext()
+
+
+def _product_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
+def _under_torch_func() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+
+
+def _plain_gradients(formula: Callable[..., Tensor], inputs: list[Tensor], upstream: Tensor) -> list[Tensor | None]:
+    """Autograd's own gradients of formula(*inputs), for a backward pass that is itself recorded (create_graph=True)."""
+    inputs = [t.view_as(t) for t in inputs]  # or autograd would also follow an earlier use of a weight, which led to x
+    wanted = [t for t in inputs if t.requires_grad]
+    grads = iter(torch.autograd.grad(formula(*inputs), wanted, upstream, create_graph=True))
+    return [next(grads) if t.requires_grad else None for t in inputs]
+
+
+# RMSNorm
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """weight * x / sqrt(mean(x²) + eps), computed in float32 or wider."""
+    wide = upcast(x)
+    if not x.is_cpu or torch.compiler.is_compiling() or _under_torch_func():
+        return F.rms_norm(wide, weight.shape, upcast(weight), eps).to(x.dtype)
+    if torch.is_grad_enabled():
+        return _RMSNormOnCPU.apply(wide.contiguous(), upcast(weight), eps).to(x.dtype)
+    # Fewer passes over x than torch's own, and none of the Function's overhead when decoding.
+    return (x * _inverse_rms(wide, eps)).mul_(weight).to(x.dtype)
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.size(-1)).add_(eps).rsqrt_()
+
+
+class _RMSNormOnCPU(torch.autograd.Function):
+    """torch has no fused RMSNorm on the CPU. LayerNorm's fused backward, at a mean of 0, is off by only one term."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale = _inverse_rms(x, eps)
+        ctx.save_for_backward(x, weight, scale)
+        ctx.eps = eps
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weight, scale = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *_plain_gradients(lambda x, w: F.rms_norm(x, w.shape, w, ctx.eps), [x, weight], grad), None
+        grad = grad.contiguous()
+        wanted = [True, ctx.needs_input_grad[1], False]
+        dx, dw, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, 0 * scale, scale, weight, None, wanted
+        )
+        return dx.add_(scale * (grad @ weight)[..., None] / len(weight)), dw, None
+
+
+# Attention
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: Tensor | None = None) -> Tensor:
+    """softmax(q k' / sqrt(D)) v for the last T of S positions. Each sees the last `window` (0: all) of its example."""
+    if _under_torch_func():  # the fused kernels have one derivative, in reverse mode
+        with sdpa_kernel(SDPBackend.MATH):
+            return _attend(q, k, v, window, bounds)
+    if q.is_cpu and q.dtype in _16_BITS and torch.is_grad_enabled():  # its 16-bit backward is 5 times slower
+        with torch.autocast("cpu", enabled=False):
+            return _attend(q.float(), k.float(), v.float(), window, bounds).to(q.dtype)
+    return _attend(q, k, v, window, bounds)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: Tensor | None = None) -> Tensor:
+    B, H, T, D = q.shape
+    S = k.size(2)
+    flash = q.is_cuda and q.dtype == torch.bfloat16 and D % 8 == 0 and D <= 256
+    if bounds is not None:
+        return (_attend_varlen if flash else _attend_each)(q, k, v, window, bounds)
+    if T == 1:  # decoding: no mask, and a group's heads become the rows of one product
+        first = max(S - window, 0) if window else 0
+        rows = q.reshape(B, k.size(1), H // k.size(1), -1)
+        return F.scaled_dot_product_attention(rows, k[:, :, first:], v[:, :, first:]).reshape(B, H, 1, -1)
+    triangular = T == S and not 0 < window < S
+    if q.is_cuda and not (flash and triangular):  # of CUDA's fused kernels, only flash takes grouped heads
+        k, v = (t.repeat_interleave(H // t.size(1), dim=1) for t in (k, v))
+    if triangular:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    if T == S and max(2 * window, _BANDED_FROM) < S:
+        return _attend_banded(q, k, v, window)
+    return F.scaled_dot_product_attention(q, k, v, _visible(T, S, window or S, q.device), enable_gqa=True)
+
+
+def _visible(T: int, S: int, window: int, device: torch.device) -> Tensor:
+    return torch.ones(T, S, dtype=torch.bool, device=device).tril(S - T).triu(S - T - window + 1)
+
+
+def _attend_banded(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """Cut the row into pieces of one window. Each sees itself and the one before, so the cost is T * 2 window."""
+    B, T = q.size(0), q.size(2)
+    first = _attend(q[:, :, :window], k[:, :, :window], v[:, :, :window])
+    q, k, v = (F.pad(t, (0, 0, 0, -T % window)).unflatten(2, (-1, window)).transpose(1, 2) for t in (q, k, v))
+    k, v = (torch.cat([t[:, :-1], t[:, 1:]], dim=3).flatten(0, 1) for t in (k, v))  # (B * pieces, H, 2 window, D)
+    mask = _visible(window, 2 * window, window, q.device)
+    rest = F.scaled_dot_product_attention(q[:, 1:].flatten(0, 1), k, v, mask, enable_gqa=True)
+    return torch.cat([first, rest.unflatten(0, (B, -1)).transpose(1, 2).flatten(2, 3)], dim=2)[:, :, :T]
+
+
+def _attend_varlen(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor) -> Tensor:
+    H, T = q.shape[1:3]
+    q, k, v = (t[0].transpose(0, 1).repeat_interleave(H // t.size(1), dim=1) for t in (q, k, v))  # (T, H, D)
+    out: Any = varlen_attn(q, k, v, bounds, bounds, T, T, window_size=(window - 1, 0))
+    return out.transpose(0, 1)[None]
+
+
+@torch.compiler.disable  # the lengths differ in every batch
+def _attend_each(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor) -> Tensor:
+    lengths = bounds.diff().tolist()
+    examples = zip(*(t.split(lengths, dim=2) for t in (q, k, v)), strict=True)
+    return torch.cat([_attend(q, k, v, window) for q, k, v in examples], dim=2)
+
+
+class LayerCache:
+    """One attention layer's past, in buffers that double when full. With a window, older positions are let go."""
+
+    def __init__(self) -> None:
+        self.buffers: KV = ()
+        self.end = 0
+
+    def extend(self, new: KV, window: int = 0) -> KV:
+        n = new[0].size(2)
+        if not self.buffers or self.end + n > self.buffers[0].size(2):
+            kept = min(self.end, window - 1) if window else self.end
+            grown = tuple(t.new_empty(*t.shape[:2], 2 * kept + n, t.size(3)) for t in new)
+            for larger, old in zip(grown, self.buffers, strict=False):
+                larger[:, :, :kept] = old[:, :, self.end - kept : self.end]
+            self.buffers, self.end = grown, kept
+        for buffer, t in zip(self.buffers, new, strict=True):
+            buffer[:, :, self.end : self.end + n] = t
+        self.end += n
+        return tuple(buffer[:, :, : self.end] for buffer in self.buffers)
+
+
+# The loss
+
+
+class Softmax(nn.Module):
+    """One chunk's summed loss, and its gradient by the logits. A module, so that it compiles like a block."""
+
+    def forward(self, logits: Tensor, targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
+        if torch.compiler.is_compiling():  # written so that it fuses into one kernel, with no float32 copy
+            ids = torch.arange(logits.size(1), device=logits.device)
+            log_p = logits.float().masked_fill(ids >= vocab_size, -math.inf).log_softmax(-1)
+            hit = ids == targets[:, None]
+            return -torch.where(hit, log_p, 0).sum(-1).sum(), (log_p.exp() - hit.float()).to(logits.dtype)
+        logits[:, vocab_size:] = -math.inf
+        log_p = upcast(logits)
+        picked = torch.log_softmax(log_p, -1, out=log_p).gather(1, targets[:, None])
+        return -picked.sum(), logits.copy_(log_p.exp_().scatter_(1, targets[:, None], picked.expm1()))
+
+
+def cross_entropy(x: Tensor, head: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
+    """The summed cross-entropy of the logits x @ head.T, of which only a chunk exists at a time."""
+    if _under_torch_func():
+        return _plain_cross_entropy(x, head, targets)
+    return _ChunkedLoss.apply(x, head, targets, softmax)
+
+
+def cross_entropy_and_hits(x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The same sum without a gradient, and whether each target has the largest logit."""
+    rows = _rows_a_chunk(head)
+    loss, hits = upcast(x.new_zeros(())), []
+    for chunk, wanted in zip(x.split(rows), targets.split(rows), strict=True):
+        logits = upcast(F.linear(chunk, head))
+        loss += F.cross_entropy(logits, wanted, reduction="sum")
+        hits.append(logits.max(-1).indices == wanted)
+    return loss, torch.cat(hits)
+
+
+def _plain_cross_entropy(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(upcast(F.linear(x.to(head.dtype), head)), targets, reduction="sum")
+
+
+def _rows_a_chunk(head: Tensor) -> int:
+    return max(_LOGITS_A_CHUNK.get(head.device.type, 2**25) // len(head), 1)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Each chunk's gradients are taken while its logits are still there."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, head: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
+        V, rows, dtype = len(head), _rows_a_chunk(head), _product_dtype(head)
+        padded = F.pad(head.to(dtype), (0, 0, 0, -V % 64)) if x.is_cuda else head.to(dtype)  # for tensor cores
+        loss, dx = upcast(x.new_zeros(())), torch.empty_like(x)
+        dw = torch.zeros_like(padded, dtype=head.dtype) if ctx.needs_input_grad[1] else None
+        for start in range(0, len(x), rows):
+            chunk = x[start : start + rows].to(dtype)
+            part, d_logits = softmax(chunk @ padded.T, targets[start : start + rows], V)
+            loss += part
+            dx[start : start + rows] = d_logits @ padded
+            if dw is not None and dw.dtype == dtype:
+                dw.addmm_(d_logits.T, chunk)
+            elif dw is not None:
+                dw += d_logits.T @ chunk
+        ctx.save_for_backward(x, head, targets, dx, None if dw is None else dw[:V])
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> Any:
+        x, head, targets, dx, dw = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *_plain_gradients(partial(_plain_cross_entropy, targets=targets), [x, head], scale), None, None
+        return dx * scale, None if dw is None else dw * scale, None, None
+
+
+# Experts
+
+
+def routed_swiglu(x: Tensor, chosen: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """out[n, j] = down[e] (silu(gate[e] x[n]) * up[e] x[n]) with e = chosen[n, j]. From (N, C) to (N, k, C)."""
+    aligned = all(n % 8 == 0 for n in up.shape[1:])  # grouped_mm needs bfloat16 and 16-byte strides
+    if _product_dtype(x) == torch.bfloat16 and aligned and x.device.type != "mps":
+        return _by_expert(_grouped_swiglu, x, chosen, gate, up, down)
+    return _by_expert_uncompiled(_sliced_swiglu, x, chosen, gate, up, down)
+
+
+def _by_expert(swiglu: Callable[..., Tensor], x: Tensor, chosen: Tensor, *weights: Tensor) -> Tensor:
+    k, ids = chosen.size(1), chosen.flatten()
+    order = ids.argsort(stable=True)
+    counts = ids.new_zeros(len(weights[0])).scatter_add_(0, ids, torch.ones_like(ids))  # bincount waits for a GPU
+    rows = x.to(_product_dtype(x)).index_select(0, order // k)  # (N * k, C), sorted by expert
+    rows = swiglu(rows, counts, *weights)
+    unsort = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    return rows.index_select(0, unsort).unflatten(0, (-1, k))
+
+
+_by_expert_uncompiled = torch.compiler.disable(_by_expert)  # the sizes of the slices differ in every batch
+
+
+def _grouped_swiglu(rows: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    ends = counts.cumsum(0, dtype=torch.int32)
+    gate, up, down = (w.to(rows.dtype).mT for w in (gate, up, down))
+    inner = F.silu(F.grouped_mm(rows, gate, offs=ends)) * F.grouped_mm(rows, up, offs=ends)
+    return F.grouped_mm(inner, down, offs=ends)
+
+
+def _sliced_swiglu(rows: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    experts = zip(rows.split(counts.tolist()), gate, up, down, strict=True)
+    return torch.cat([(F.silu(x @ gate.T) * (x @ up.T)) @ down.T for x, gate, up, down in experts])
+
+
+# The rows of a loop's state: a tensor, or tuples of tensors and None
+
+
+def to_device(numbers: Sequence[Any], device: torch.device) -> Tensor:
+    """torch.tensor(numbers, device=device), without waiting for a GPU."""
+    return torch.tensor(numbers).to(device, non_blocking=device.type == "cuda")
+
+
+def reorder_rows(state: _State, order: list[int], device: torch.device) -> _State:
+    """state[order]"""
+    if order == sorted(order):
+        return state
+    index = to_device(order, device)
+    return tree_map_only(Tensor, lambda t: t.index_select(0, index), state)
+
+
+def repeat_rows(step: Callable[[_State, int, int], _State], state: _State, counts: list[int]) -> _State:
+    """Apply step(state, t, n) to row i counts[i] times. The counts descend, so it gets just the first n rows."""
+    rows, finished = len(counts), []
+    for t in range(counts[0]):
+        n = sum(count > t for count in counts)
+        if n < rows:
+            state, leaving = _split_rows(state, n)
+            finished.append(leaving)
+            rows = n
+        state = step(state, t, n)
+    return tree_map(_join_rows, state, *reversed(finished)) if finished else state
+
+
+def _split_rows(state: _State, n: int) -> tuple[_State, _State]:
+    """The first part is a copy, since a block would be compiled anew for a view."""
+    return tree_map_only(Tensor, lambda t: t[:n].clone(), state), tree_map_only(Tensor, lambda t: t[n:], state)
+
+
+def _join_rows(*parts: Any) -> Any:
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0]
