@@ -4,9 +4,15 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
 CORE = $(if $(VENV),$(VENV)/.core)
+PLOT = $(if $(VENV),$(VENV)/.plot)
 DEV = $(if $(VENV),$(VENV)/.dev)
 
-.PHONY: quickstart test test-real lint gpu-check
+.PHONY: think quickstart test test-real lint gpu-check
+
+think: $(PLOT)
+	$(RUN) train.py config/think.py
+	$(RUN) eval.py --model=runs/think --difficulty=4,8,12,24,36,48,72 --n_loops=4,8,12,24,36,54,108 --micro_batch=64
+	$(RUN) plot.py runs/think --panels=exact_match --out=runs/think/think.png
 
 quickstart: $(CORE)
 	$(RUN) train.py config/quickstart.py
@@ -29,10 +35,11 @@ gpu-check: $(DEV)
 	$(RUN) bench/gpu.py
 
 # The checkout is run in place, so only the packages that it needs are installed.
-$(VENV)/.core $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
+$(VENV)/.core $(VENV)/.plot $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
 	test -x $(RUN) || $(PYTHON) -m venv $(VENV)
 	$(RUN) -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-		extras = sum(p['optional-dependencies'].values(), []) if '$*' == 'dev' else []; \
+		groups = p['optional-dependencies']; \
+		extras = sum(groups.values(), []) if '$*' == 'dev' else groups.get('$*', []); \
 		print(*p['dependencies'], *(e for e in extras if 'looplab' not in e), sep='\n')" > $@.txt
 	$(RUN) -m pip install -q -c constraints.txt -r $@.txt
 	touch $@

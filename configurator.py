@@ -9,6 +9,7 @@ key's type, and no override silently does nothing: unknown keys, and flags witho
 import ast
 import dataclasses
 import difflib
+import importlib
 import inspect
 import json
 import math
@@ -18,7 +19,7 @@ import sys
 import traceback
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -27,6 +28,7 @@ from support.files import read_json
 
 _T = TypeVar("_T")
 
+_SCRIPTS = ["train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot"]
 _BOOLEANS = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
 _ACCUMULATION = "batch_size (a whole update) and micro_batch (what a device holds at once)"
 _OTHER_TOOLS = {  # our key: what nanoGPT, OpenMind, Ultron and Humigence call it
@@ -58,6 +60,28 @@ _OTHER_TOOLS = {  # our key: what nanoGPT, OpenMind, Ultron and Humigence call i
 def keys(schema: Any) -> list[str]:
     """The fields of a settings dataclass that users may set."""
     return [field.name for field in dataclasses.fields(schema) if field.metadata.get("key", True)]
+
+
+def _scripts_with(key: str) -> list[str]:
+    """The scripts are imported only here, to word an error."""
+    models = importlib.import_module("support.archs").schemas()
+    schemas = {name: [importlib.import_module(name).Settings] for name in _SCRIPTS}
+    schemas["train"] += models
+    return [f"{name}.py" for name in _SCRIPTS if any(key in keys(schema) for schema in schemas[name])]
+
+
+def _hint(key: str, known: list[str]) -> str:
+    """What an unknown key may have meant: a name in another tool, a key of another script, or a slip of the finger."""
+    for ours, theirs in _OTHER_TOOLS.items():
+        if key in theirs:
+            elsewhere = [] if ours in known else _scripts_with(ours)
+            return f"that is {ours}, a key of {', '.join(elsewhere)}" if elsewhere else f"did you mean {ours}?"
+    slips = difflib.get_close_matches(key, known, n=1, cutoff=0.78)
+    slips += [name for name in known if sorted(name) == sorted(key)]
+    slips += [name for name in known if set(key.split("_")) < set(name.split("_"))]
+    hints = [f"it is a key of {', '.join(scripts)}"] if (scripts := _scripts_with(key)) else []
+    hints += [f"did you mean {name}?" for name in slips[:1]]
+    return "; ".join(hints) or "--help lists the keys"
 
 
 def _is_none(value: Any) -> bool:
@@ -161,11 +185,21 @@ class Arguments:
         for key in [key for key in self.given if key in rivals and not _is_none(self.given[key].value)][:-1]:
             del self.given[key]
 
+    def without(self, taken: Collection[str]) -> "Arguments":
+        rest = Arguments([])
+        rest.given = {key: assignment for key, assignment in self.given.items() if key not in taken}
+        return rest
+
+    def yields_to(self, key: str, winner: str) -> bool:
+        """Whether a config file set `key`, and a later argument set `winner`."""
+        loser = self.given[key]
+        return loser.file is not None and winner in self.given and self.given[winner].position > loser.position
+
     def give_way(self, key: str, winner: str, reason: str) -> None:
         """Drop a config file's `key` if a later argument set `winner`; any other clash between them is refused."""
+        if not self.yields_to(key, winner):
+            raise UserError(f"{key}={self.given[key].value} {reason}")
         loser = self.given.pop(key)
-        if loser.file is None or winner not in self.given or self.given[winner].position <= loser.position:
-            raise UserError(f"{key}={loser.value} {reason}")
         note(f"left out: {key}={loser.value} in {loser.file} {reason}")
 
     def refuse_inert(self, inert: dict[str, str]) -> None:
@@ -173,19 +207,16 @@ class Arguments:
             if self.is_flag(key):
                 raise UserError(f"--{key} has no effect with {cause}")
 
-    def check(self, doc: str | None, schemas: Iterable[Any]) -> None:
-        """Answer --help, and refuse the keys that none of the dataclasses has."""
+    def check(self, doc: str | None, schemas: Iterable[Any], unlisted: Iterable[Any] = ()) -> None:
+        """Answer --help, and refuse the keys that none of the dataclasses has. --help leaves out the `unlisted`."""
         schemas = list(schemas)
         if self.wants_help:
             print(doc, *(_help(schema) for schema in schemas), sep="\n")
             sys.exit(0)
-        known = [key for schema in schemas for key in keys(schema)]
+        known = [key for schema in [*schemas, *unlisted] for key in keys(schema)]
         for key, given in self.given.items():
             if key not in known:
-                ours = [ours for ours, theirs in _OTHER_TOOLS.items() if key in theirs]
-                nearest = ours or difflib.get_close_matches(key, known, n=1, cutoff=0.5)
-                hint = f"did you mean {nearest[0]}?" if nearest else "--help lists the keys"
-                raise UserError(f"unknown key '{key}'{f' in {given.file}' if given.file else ''}: {hint}")
+                raise UserError(f"unknown key '{key}'{f' in {given.file}' if given.file else ''}: {_hint(key, known)}")
 
     def values(self, schema: Any) -> dict[str, Any]:
         """The keys of a dataclass that were given, as their types."""

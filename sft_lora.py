@@ -6,31 +6,32 @@
 - The loss is on every turn of the assistant, with its end-of-turn token, and on nothing else.
 - An update is batch_size examples, packed end to end with no padding. No example sees another.
 - The run ends with its best adapter in PEFT's format, and the test scores before and after.
+- The model's own keys (train.py --help) can be given too, if they leave the shapes of its weights alone.
 """
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import torch
 
 import configurator
 from model import require
-from prepare_data import SourceSettings
 from support import archs
-from support.batches import Examples
-from support.data.chat import Chat
-from support.data.conversations import Columns
-from support.data.examples import FineTuningData
-from support.data.tokenizer import Tokenizer
+from support.batches import Rows
+from support.data.dataset import open_data
+from support.data.examples import load_examples as load_examples
+from support.data.preparation import SourceSettings
 from support.errors import UserError, note, optional, run_script
 from support.hardware import World
 from support.lora import LoRA, add_lora, find_targets
 from support.parallel import placed_like
 from support.published.adapter import write_adapter
-from support.runs.job import Job, choose_model, open_init_from
+from support.runs.job import Job, open_init_from
+from support.runs.model_keys import choose_model
 from support.runs.run import Run
+from support.skeleton import skeleton
 from train import LoopSettings, read_settings, train
 
 
@@ -71,28 +72,15 @@ class Settings(LoopSettings, SourceSettings):
         require(not (self.use_4bit and self.parallel == "fsdp"), "use_4bit does not go with parallel=fsdp; use ddp")
 
 
-def load_examples(s: Settings, arguments: configurator.Arguments, tokenizer: Tokenizer, seq_len: int) -> FineTuningData:
-    columns = Columns(s.prompt_column, s.response_column, s.text_column)
-    readers = s.readers(s.open(columns.names()))
-    own = {
-        "val_fraction": "val" in readers,
-        "test_fraction": "test" in readers or ("val" in readers and not s.val_data),
-    }
-    arguments.refuse_inert({key: "data that brings its own splits" for key in own if own[key]})
-    shares = {
-        "val": 0 if own["val_fraction"] else s.val_fraction,
-        "test": 0 if own["test_fraction"] else s.test_fraction,
-    }
-    return FineTuningData(readers, Chat(tokenizer), columns, shares, s.seed, seq_len, s.train_on == "all")
-
-
-def finish(run: Run, score: Callable[..., dict[str, float]], test: Examples) -> dict[str, Any]:
+def finish(run: Run, score: Callable[..., dict[str, float]], test: Rows) -> dict[str, Any]:
     """Score the test split with no adapter and with the best one, which is written out and left in the model."""
     job, (step, best) = run.job, run.best()
     assert job.lora and job.base
     if run.world.rank == 0:
+        base, base_keys = job.base, asdict(job.base.config)
+        changed = {key: value for key, value in asdict(job.model.config).items() if value != base_keys[key]}
         write_adapter(
-            run.folder / "adapter", best, job.lora, job.base.skeleton(), job.arch, job.base.origin, job.tokenizer
+            run.folder / "adapter", best, job.lora, base.skeleton(), job.arch, base.origin, job.tokenizer, changed
         )
     summary: dict[str, Any] = {"best_step": step}
     for prefix, strength in (("base_test", 0), ("test", 1)):
@@ -108,7 +96,7 @@ def finish(run: Run, score: Callable[..., dict[str, float]], test: Examples) -> 
 
 def main(argv: list[str]) -> None:
     arguments = configurator.Arguments(argv)
-    arguments.check(__doc__, [Settings])
+    arguments.check(__doc__, [Settings], unlisted=archs.schemas())
     s: Settings = read_settings(arguments, Settings, "sft_lora")
     optional("safetensors", "fine-tuning")
     world = None if s.dry_run else World.detect(s.device, s.dtype, training=True)
@@ -116,27 +104,28 @@ def main(argv: list[str]) -> None:
     if s.seq_len is None:
         arguments.given.pop("seq_len", None)
     arch, config, _ = choose_model(arguments, None, base)
-    with torch.device("meta"):
-        model = archs.classes(arch)[1](config)
+    arguments.refuse_inert(dict.fromkeys(["depth_sampling", "depth_slack", "balance_rate", "trainable"], "LoRA"))
+    model_keys = arguments.without(configurator.keys(Settings)).values(type(config))
+    model = skeleton(arch, config, base.seed)
     if s.use_4bit and getattr(config, "n_experts", 0) > 0:
         raise UserError("use_4bit does not cover routed experts, which are most of this model; use parallel=fsdp")
     lora = LoRA(s.lora_r, s.lora_alpha, s.lora_dropout, find_targets(model, arch, s.lora_targets), s.use_4bit)
 
-    data = load_examples(s, arguments, base.read_tokenizer(), config.seq_len)
+    data = open_data(s, arguments, config.seq_len, base.read_tokenizer())
     if world is None:
-        for example in data.splits["train"][:3]:
-            print(data.show(example), end="\n" + "-" * 80 + "\n")
-        print(data.report(), json.dumps(data.counts()), sep="\n")
+        for i in range(min(len(data.train), 3)):
+            print(data.show(data.train[i]), end="\n" + "-" * 80 + "\n")
+        print(data.report, json.dumps(data.counts), sep="\n")
         return
-    note(data.report())
-    for name in ("train", "val"):
-        if not data.splits[name]:
+    note(data.report)
+    for name, rows in (("train", data.train), ("val", data.val)):
+        if not rows:
             raise UserError(f"data={s.data} leaves no examples for the {name} split")
 
     torch.manual_seed(s.seed)
     add_lora(model, lora)
-    job = Job(arch, model, data.tokenizer, data.splits["train"], data.splits["val"], data.fingerprint(), {}, base, lora)
-    job.packing, job.finish = s.packing, lambda run, score: finish(run, score, data.splits["test"])
+    job = Job(arch, model, data.tokenizer, data.train, data.val, data.fingerprint, model_keys, base, lora, data.packing)
+    job.finish = lambda run, score: finish(run, score, data.test)
     train(s, job, world)
 
 

@@ -8,28 +8,32 @@ all ranks, divided once. So micro_batch, the number of ranks, parallel, compile 
 and memory only, and running the same command again resumes exactly.
 """
 
+from __future__ import annotations
+
 import functools
+import json
 import math
 import signal
 import sys
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import configurator
-from model import LanguageModel, require
-from prepare_data import CorpusSettings, load_corpus
+from model import require
 from support import archs, parallel
-from support.batches import Layout, Windows, hash_ints, shuffled
+from support.batches import Layout, as_row, hash_ints, shuffled
+from support.data.dataset import open_data
+from support.data.preparation import CorpusSettings
 from support.errors import UserError, run_script
 from support.evaluate import evaluate, evenly_spaced
 from support.hardware import Precision, World, explain_out_of_memory
 from support.optim import Optimizer
-from support.runs import checkpoint
-from support.runs.job import Job, choose_model, open_init_from
+from support.runs import checkpoint, plan
+from support.runs.job import Job, build_model, check_fit, check_trainable, open_init_from
+from support.runs.model_keys import choose_model
 from support.runs.run import BUDGETS, Run
 from support.runs.runlog import check_trackers
 
@@ -86,11 +90,147 @@ class LoopSettings:
 
 @dataclass
 class Settings(LoopSettings, CorpusSettings):
-    arch: str | None = None  # transformer, ultron or looped_qwen; none: that of init_from, or transformer
+    arch: str | None = None  # a name in support/archs.py, such as ultron; none: that of init_from, or transformer
+    difficulty: int | str = "2..12"  # of the problems of data=task:NAME, drawn evenly; a number, or a range
+    dry_run: bool = False  # print the plan and a row of the data, and train nothing
 
     def __post_init__(self) -> None:
         LoopSettings.__post_init__(self)
         CorpusSettings.__post_init__(self)
+
+
+def main(argv: list[str]) -> None:
+    # Settings
+    arguments = configurator.Arguments(argv)
+    arguments.check(__doc__, [Settings, *archs.schemas()])
+    s: Settings = read_settings(arguments, Settings, "train")
+    world = World.detect(s.device, s.dtype, training=True)
+    base = open_init_from(s.init_from, s.out_dir, s.overwrite) if s.init_from else None
+    arch, config, model_keys = choose_model(arguments, s.arch, base)
+    check_trainable(arch, config, base)
+    s.arch = arch if arch in archs.ARCHS else None  # one that is only ever loaded, such as gpt2, is no value of the key
+
+    # Data, and then the model, whose vocabulary is the data's
+    data = open_data(s, arguments, config.seq_len, base.read_tokenizer() if base else None)
+    check_fit(s.data, data, config)
+    config.vocab_size = config.vocab_size if base else data.tokenizer.vocab_size
+    model = build_model(arch, config, base, s.seed)
+    job = Job(arch, model, data.tokenizer, data.train, data.val, data.fingerprint, model_keys, base)
+
+    if s.dry_run:
+        _describe(s, job, world, example=data.show(data.train[0]))
+    else:
+        train(s, job, world)
+
+
+def train(s: LoopSettings, job: Job, world: World) -> None:
+    steps = Steps(s, job)
+    with world.connected(), Run(s, job, world, steps.count).open() as run:  # finds the checkpoint to resume, if any
+        if not run.finished:
+            with explain_out_of_memory("lower micro_batch, or pass --gradient_checkpointing=True"):
+                loop(run, steps)
+    run.publish()  # by the first rank alone, however long it takes
+
+
+def loop(run: Run, steps: Steps) -> None:
+    s, job, progress = run.settings, run.job, run.progress
+
+    # Before the first update
+    module, optimizer = set_up(run, steps)
+    layout = Layout(run.world, s.micro_batch, job.model.config.seq_len, job.packing)
+    score = functools.partial(evaluate, job.model, job.tokenizer, layout=layout)
+    val_is_sampled = len(evenly_spaced(job.val, s.eval_tokens)) < len(job.val)
+    if job.base and not run.resumed:  # at the base's depth and before any update, the model is its base
+        limits = [s.eval_tokens, None] if val_is_sampled else [None]
+        progress.base_val_loss = [score(job.val, max_tokens=n, n_loops=job.base.config.n_loops)["loss"] for n in limits]
+        run.say(f"the base model has val_loss {progress.base_val_loss[-1]:.4f}")
+
+    scores = None
+    with run.catching_signals():
+        run.start_clock()
+        while progress.step < steps.count:
+            # Update
+            values = update(run, steps, layout, module, optimizer)
+
+            # Most steps end here, so the host never waits for the device
+            logs = run.is_due(s.log_interval) or progress.step == 1
+            evaluates = run.is_due(s.eval_interval)
+            saves = run.is_due(s.save_interval)
+            stopping = run.world.any(run.signal > 0)
+            if not (logs or evaluates or saves or stopping):
+                continue
+            run.stop_clock()
+
+            # Log
+            if optimizer.skipped_in_a_row() >= min(_MAX_SKIPPED, steps.count):
+                raise UserError(
+                    f"the loss or its gradient was not finite in the last {optimizer.skipped_in_a_row()} updates, none "
+                    "of which reached the weights; try a lower lr, or another dtype"
+                )
+            if logs:
+                run.log_step(values)
+
+            # Evaluate
+            is_best = False
+            if evaluates:
+                scores = score(job.val, max_tokens=s.eval_tokens)
+                run.log_validation(scores)
+                is_best = progress.note_loss(scores["loss"])
+
+            # Save, and stop if a signal asked for that
+            if saves or is_best or stopping:
+                run.save(optimizer)
+            if stopping:
+                run.say(f"stopped and saved at step {progress.step}; the same command resumes")
+                sys.exit(128 + (run.signal or signal.SIGTERM))
+            run.start_clock()
+
+    # After the last update: the whole validation split, unless it has just been scored with these very weights
+    extra = job.finish(run, score) if job.finish else {}  # a fine-tune goes back to its best adapter here
+    went_back = job.finish and progress.best_step != progress.step
+    if scores is None or val_is_sampled or went_back:
+        scores = score(job.val)
+    if not math.isfinite(scores["loss"]):
+        raise UserError("the run diverged: its validation loss is not finite. Try a lower lr")
+    run.finish(scores, extra)
+
+
+def update(run: Run, steps: Steps, layout: Layout, module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """One optimizer update. What it returns is still on the device, which the host has not waited for."""
+    s, job, world, progress = run.settings, run.job, run.world, run.progress
+
+    # The batch: every rank knows all of its rows, and so the number of targets to divide by
+    indices, depths = steps.rows(progress.step)
+    sizes = [job.train.size(i) for i in indices]  # (inputs, targets) of each row
+    n_targets = sum(targets for _, targets in sizes)
+    torch.manual_seed(hash_ints(s.seed, progress.step, world.rank))  # for dropout
+
+    # Forward and backward, over this rank's micro-batches
+    sums: dict[str, Any] = {}
+    for batch, is_real, is_last in layout.deal(job.train, indices, depths):  # a rank with no rows left gets a filler
+        with parallel.reducing(module, now=is_last):
+            with world.autocast():
+                out = module(batch)
+            # The objective is the summed cross-entropy and penalty. The ranks' gradients will be averaged, and we want
+            # their sum. The optimizer's scale is 1, except in float16.
+            (out.pop("objective") * optimizer.scale * (world.size / n_targets)).backward()
+        sums = {key: sums.get(key, 0) + is_real * value.float() for key, value in out.items()}
+    sums = world.sum(sums)
+
+    # The step: clip the gradient, then AdamW or Muon (support/optim.py). One that is not finite is not applied
+    progress.lr = learning_rate(s, progress.step, steps.count)
+    grad_norm, applied = optimizer.step(sums["loss"], progress.lr)
+
+    # What moves without a gradient, such as the experts' balance
+    tally = torch.where(applied, sums["tally"], 0) if "tally" in sums else None
+    with torch.no_grad():
+        logged = job.model.after_update(tally)
+
+    # The accounts
+    progress.step += 1
+    progress.tokens += sum(inputs for inputs, _ in sizes)
+    progress.flops += sum(map(steps.flops, sizes, depths))
+    return {"loss": sums["loss"] / n_targets, "grad_norm": grad_norm, "mean_depth": sums["depth"] / n_targets} | logged
 
 
 def learning_rate(s: LoopSettings, step: int, steps: int) -> float:
@@ -105,139 +245,45 @@ def learning_rate(s: LoopSettings, step: int, steps: int) -> float:
 
 
 class Steps:
-    """What each step trains on and costs, and how many the budget buys."""
+    """What each step trains on. It is known before any folder is opened, and so is the number of steps."""
 
     def __init__(self, s: LoopSettings, job: Job) -> None:
         self.s, self.job, self.model = s, job, job.model
-        self._body_flops = functools.cache(job.model.flops)
-        self._head_flops = (4 + 2 * job.model.head.requires_grad) * job.model.head.numel()
-        sizes = [job.train.size(i) for i in evenly_spaced(job.train, 64 * job.model.config.seq_len)]
-        depths = Counter(self._depths(100_000, seed=0))
-        self.mean_tokens = s.batch_size * sum(inputs for inputs, _ in sizes) / len(sizes)
-        expected = sum(self.flops(size, depth) * n for size in sizes for depth, n in depths.items())
-        self.mean_flops = s.batch_size * expected / len(sizes) / depths.total()
-        by_flops = s.max_flops and max(round(s.max_flops / self.mean_flops), 1)
-        self.count = int(s.max_steps or by_flops or math.ceil((s.epochs or 1) * len(job.train) / s.batch_size))
-        if s.warmup_steps >= self.count:
-            raise UserError(f"warmup_steps={s.warmup_steps:g} is as long as the whole run of {self.count} steps")
+        self._by_difficulty = job.model.config.depth_sampling == "difficulty" and not job.lora
+        self._cost = plan.Cost(job.model)
 
-    def _depths(self, n: int, seed: int) -> list[int]:
-        if self.job.lora:  # examples share rows, so a fine-tune has one depth
-            return [self.model.config.n_loops] * n
-        return self.model.draw_depths(n, torch.Generator().manual_seed(seed))
+        sample = evenly_spaced(job.train, 64 * job.model.config.seq_len)
+        sizes = [job.train.size(i) for i in sample]
+        row_flops = self._cost.expected(sizes, [self._least_depth(i) for i in sample], self._draw(100_000, seed=0))
+        self.mean_tokens = s.batch_size * sum(inputs for inputs, _ in sizes) / len(sizes)
+        self.mean_flops = s.batch_size * row_flops
+        self.count = plan.count_steps(s, len(job.train), self.mean_flops)
 
     def rows(self, step: int) -> tuple[list[int], list[int]]:
-        """The indices of a step's rows, and their depths."""
+        """The indices of a step's rows, and their depths. Each epoch visits every row once, in an order of its own."""
         s, n = self.s, len(self.job.train)
         indices = [shuffled(step * s.batch_size + i, n, s.seed) for i in range(s.batch_size)]
-        return indices, self._depths(s.batch_size, hash_ints(s.seed, step))
+        drawn = self._draw(s.batch_size, hash_ints(s.seed, step))
+        return indices, [self._least_depth(i) + loops for i, loops in zip(indices, drawn, strict=True)]
+
+    def _least_depth(self, i: int) -> int:
+        return as_row(self.job.train[i]).difficulty if self._by_difficulty else 0
+
+    def _draw(self, n: int, seed: int) -> list[int]:
+        """The loops that n rows run on top of their least depths."""
+        config, generator = self.model.config, torch.Generator().manual_seed(seed)
+        if self.job.lora:  # an adapter is trained at the one depth that it will be used at
+            return [config.n_loops] * n
+        if self._by_difficulty:
+            return torch.randint(config.depth_slack + 1, (n,), generator=generator).tolist()
+        return self.model.draw_depths(n, generator)
 
     def flops(self, size: tuple[int, int], depth: int) -> float:
-        inputs, targets = size
-        return inputs * self._body_flops(inputs, depth, True) + targets * self._head_flops
+        return self._cost.of_row(size, depth)
 
 
-def update(run: Run, steps: Steps, layout: Layout, module: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
-    """One optimizer update. What it returns is still on the device, which the host has not waited for."""
-    s, job, world, progress = run.settings, run.job, run.world, run.progress
-    indices, depths = steps.rows(progress.step)
-    sizes = [job.train.size(i) for i in indices]
-    n_targets = sum(targets for _, targets in sizes)
-    torch.manual_seed(hash_ints(s.seed, progress.step, world.rank))  # for dropout
-    sums: dict[str, Any] = {}
-    for batch, weight, last in layout.deal(job.train, indices, depths):
-        with parallel.reducing(module, now=last):
-            with world.autocast():
-                out = module(batch)
-            # The ranks' gradients will be averaged, and we want their sum.
-            (out.pop("objective") * optimizer.scale * (world.size / n_targets)).backward()
-        sums = {key: sums.get(key, 0) + weight * value.float() for key, value in out.items()}
-    sums = world.sum(sums)
-    progress.lr = learning_rate(s, progress.step, steps.count)
-    grad_norm, applied = optimizer.step(sums["loss"], progress.lr)
-    with torch.no_grad():
-        logged = job.model.after_update(torch.where(applied, sums["tally"], 0) if "tally" in sums else None)
-    progress.step += 1
-    progress.tokens += sum(inputs for inputs, _ in sizes)
-    progress.flops += sum(map(steps.flops, sizes, depths))
-    return {"loss": sums["loss"] / n_targets, "grad_norm": grad_norm, "mean_depth": sums["depth"] / n_targets} | logged
-
-
-def set_up(run: Run, steps: Steps) -> tuple[nn.Module, Optimizer]:
-    """Put the model on its devices, as it starts or as it was saved. Returns the module to call, and its optimizer."""
-    s, world, model = run.settings, run.world, run.job.model
-    sharded = s.parallel == "fsdp" and torch.distributed.is_initialized()
-    compiled = world.compiling_pays(steps.count * steps.mean_flops) if s.compile == "auto" else s.compile
-    run.say_plan(steps.mean_tokens, steps.mean_flops, compiled, sharded)
-    parallel.place(model, run.weights(), world, sharded)
-    for block in model.blocks():
-        block.checkpointed = s.gradient_checkpointing
-    if compiled:
-        parallel.compile_blocks(model)
-    module, optimizer = parallel.replicate(model, world, sharded), Optimizer(model, s, world)
-    if run.resumed:
-        optimizer.load_state_dict(checkpoint.read_tensors(run.resumed, "optimizer"))
-        next_lr = learning_rate(s, min(run.progress.step, steps.count - 1), steps.count)
-        run.say(f"resuming from step {run.progress.step}; lr goes from {run.progress.lr:.3g} to {next_lr:.3g}")
-    return module, optimizer
-
-
-def loop(run: Run, steps: Steps) -> None:
-    s, job, progress = run.settings, run.job, run.progress
-    module, optimizer = set_up(run, steps)
-    layout = Layout(run.world, s.micro_batch, job.model.config.seq_len, job.packing)
-    score = functools.partial(evaluate, job.model, job.tokenizer, layout=layout)
-    val_is_sampled = len(evenly_spaced(job.val, s.eval_tokens)) < len(job.val)
-    if job.base and not run.resumed:  # at the base's depth and before any update, the model is its base
-        bounds = [s.eval_tokens, None] if val_is_sampled else [None]
-        progress.base_val_loss = [score(job.val, max_tokens=n, n_loops=job.base.config.n_loops)["loss"] for n in bounds]
-        run.say(f"the base model has val_loss {progress.base_val_loss[-1]:.4f}")
-
-    scores = None
-    with run.catching_signals():
-        run.start_clock()
-        while progress.step < steps.count:
-            values = update(run, steps, layout, module, optimizer)
-            logs = run.is_due(s.log_interval) or progress.step == 1
-            evaluates, saves = run.is_due(s.eval_interval), run.is_due(s.save_interval)
-            stopping = run.world.any(run.signal > 0)
-            if not (logs or evaluates or saves or stopping):
-                continue
-            run.stop_clock()  # only here does the host wait for the device
-            if (skipped := -int(optimizer.streak)) >= min(_MAX_SKIPPED, steps.count):
-                raise UserError(
-                    f"the loss or its gradient was not finite in the last {skipped} updates, none of which reached the "
-                    "weights; try a lower lr, or another dtype"
-                )
-            if logs:
-                run.log_step(values)
-            if evaluates:
-                scores = score(job.val, max_tokens=s.eval_tokens)
-                run.log_validation(scores)
-                if scores["loss"] < (progress.best_loss or math.inf):
-                    progress.best_step, progress.best_loss, saves = progress.step, scores["loss"], True
-            if saves or stopping:
-                run.save(optimizer)
-            if stopping:
-                run.say(f"stopped and saved at step {progress.step}; the same command resumes")
-                sys.exit(128 + (run.signal or signal.SIGTERM))
-            run.start_clock()
-
-    extra = job.finish(run, score) if job.finish else {}  # a fine-tune goes back to its best adapter here
-    if scores is None or val_is_sampled or (job.finish and progress.best_step != progress.step):
-        scores = score(job.val)
-    if not math.isfinite(scores["loss"]):
-        raise UserError("the run diverged: its validation loss is not finite. Try a lower lr")
-    run.finish(scores, extra)
-
-
-def train(s: LoopSettings, job: Job, world: World) -> None:
-    steps = Steps(s, job)
-    with world.connected(), Run(s, job, world, steps.count).open() as run:
-        if not run.finished:
-            with explain_out_of_memory("lower micro_batch, or pass --gradient_checkpointing=True"):
-                loop(run, steps)
-    run.publish()  # by the first rank alone, however long it takes
+# ---------------------------------------------------------------------------------------------------------------------
+# Setting up. Nothing below bears on what a run learns
 
 
 def read_settings(arguments: configurator.Arguments, schema: Any, default_name: str) -> Any:
@@ -250,30 +296,37 @@ def read_settings(arguments: configurator.Arguments, schema: Any, default_name: 
     return s
 
 
-def main(argv: list[str]) -> None:
-    arguments = configurator.Arguments(argv)
-    arguments.check(__doc__, [Settings, *archs.schemas()])
-    s: Settings = read_settings(arguments, Settings, "train")
-    world = World.detect(s.device, s.dtype, training=True)
-    base = open_init_from(s.init_from, s.out_dir, s.overwrite) if s.init_from else None
-    arch, config, model_keys = choose_model(arguments, s.arch, base)
-    s.arch = arch if arch in archs.ARCHS else None
-    with torch.device("meta"):
-        if not base and not all(p.requires_grad for p in archs.classes(arch)[1](config).parameters()):
-            raise UserError(f"arch={arch} leaves most weights frozen, so it needs init_from")
+def _compiles(s: LoopSettings, steps: Steps, world: World) -> bool:
+    return world.compiling_pays(steps.count * steps.mean_flops) if s.compile == "auto" else s.compile
 
-    tokenizer, shards = load_corpus(s, arguments, base.read_tokenizer() if base else None)
-    windows = Windows(shards.train, config.seq_len, ragged=False), Windows(shards.val, config.seq_len, ragged=True)
-    if not all(windows):
-        raise UserError(
-            f"data={s.data} has {len(shards.train):,} training and {len(shards.val):,} validation tokens: less than "
-            f"one window of seq_len={config.seq_len}"
-        )
-    config.vocab_size = config.vocab_size if base else tokenizer.vocab_size
-    torch.manual_seed(s.seed)
-    with torch.device("meta" if base else "cpu"):
-        model: LanguageModel = archs.classes(arch)[1](config)
-    train(s, Job(arch, model, tokenizer, *windows, shards.fingerprint, model_keys, base), world)
+
+def _describe(s: LoopSettings, job: Job, world: World, example: str) -> None:
+    """The dry run."""
+    steps = Steps(s, job)
+    run = Run(s, job, world, steps.count)
+    run.say_plan(steps.mean_tokens, steps.mean_flops, _compiles(s, steps, world), s.parallel == "fsdp")
+    run.say(example)
+    run.say(json.dumps({"params": job.params["params"], "steps": steps.count, "flops": steps.count * steps.mean_flops}))
+
+
+def set_up(run: Run, steps: Steps) -> tuple[nn.Module, Optimizer]:
+    """Put the model on its devices, as it starts or as it was saved. Returns the module to call, and its optimizer."""
+    s, world, model = run.settings, run.world, run.job.model
+    sharded = s.parallel == "fsdp" and torch.distributed.is_initialized()
+    compiled = _compiles(s, steps, world)
+    run.say_plan(steps.mean_tokens, steps.mean_flops, compiled, sharded)
+    parallel.place(model, run.weights(), world, sharded)
+    for block in model.blocks():
+        block.checkpointed = s.gradient_checkpointing
+    if compiled:
+        parallel.compile_blocks(model)
+    module = parallel.replicate(model, world, sharded)
+    optimizer = Optimizer(model, s, world)
+    if run.resumed:
+        optimizer.load_state_dict(checkpoint.read_tensors(run.resumed, "optimizer"))
+        next_lr = learning_rate(s, min(run.progress.step, steps.count - 1), steps.count)
+        run.say(f"resuming from step {run.progress.step}; lr goes from {run.progress.lr:.3g} to {next_lr:.3g}")
+    return module, optimizer
 
 
 if __name__ == "__main__":

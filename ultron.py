@@ -145,7 +145,7 @@ class Ultron(LanguageModel):
         def step(state: _State, loop: Loop) -> _State:
             if self.halting and not self.training and not state.running.any():  # training would wait for the device
                 return self._skip(state, cache, loop.t)
-            h = torch.addcmul(state.u, A, state.h)  # the input enters again on every loop
+            h = torch.addcmul(state.u, A, state.h)  # A * h + u: the input enters again on every loop
             z, state = self._run_core(h, state, pos, cache, loop.t)
             h = self.loop_lora(z, loop.done) if self.loop_lora else z
             if self.halting:

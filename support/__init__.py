@@ -5,7 +5,6 @@ Imports go one way: runs/, then data/, then published/, then the files of this f
 
 import importlib
 import sys
-from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -18,17 +17,14 @@ _FOLDERS = {  # release 0.1 had these modules directly under support/
 _MOVED = {f"support.{name}": f"support.{folder}.{name}" for folder in _FOLDERS for name in _FOLDERS[folder].split()}
 
 
-class _Aliases(MetaPathFinder, Loader):
-    """Imports a module under a second name. Both names give the one module, so classes and pickles stay the same."""
+class _OldPaths(MetaPathFinder, Loader):
+    """An old path gives the moved module itself, so classes and pickles stay the same. Nothing is imported unasked."""
 
-    def __init__(self, real_name: Callable[[str], str | None]) -> None:
-        self.real_name = real_name
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:  # type: ignore[override]
-        return ModuleSpec(name, self) if self.real_name(name) else None
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in _MOVED else None
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(str(self.real_name(module.__name__)))
+        sys.modules[module.__name__] = importlib.import_module(_MOVED[module.__name__])
 
 
-sys.meta_path.append(_Aliases(_MOVED.get))
+sys.meta_path.append(_OldPaths())

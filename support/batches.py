@@ -1,5 +1,6 @@
 """Which rows an update gets, and how they are dealt to ranks and micro-batches. Targets are shifted here, once."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,12 +13,30 @@ from model import Batch
 from support.hardware import World
 
 Example = tuple[np.ndarray, np.ndarray]  # ids, and for each whether it is trained
+NO_TARGET = -1
+ENDLESS = 2**40  # the length of rows that are generated without end
+
+
+class Row(NamedTuple):
+    """The general form of a row, whose targets need not be its next inputs."""
+
+    inputs: np.ndarray  # (T,)
+    targets: np.ndarray  # (T,) what each position should predict, or NO_TARGET
+    difficulty: int = 0  # of a task's problem
+    answer_length: int = 0  # so many last targets are a problem's answer, which is right only if they all are
+
+
+def as_row(row: Row | Example) -> Row:
+    if isinstance(row, Row):
+        return row
+    ids, trained = row
+    return Row(ids[:-1], np.where(trained[1:], ids[1:].astype(np.int64), NO_TARGET))
 
 
 class Rows(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, i: int) -> Example: ...
+    def __getitem__(self, i: int, /) -> Row | Example: ...
 
     def size(self, i: int) -> tuple[int, int]:
         """A row's number of inputs and of targets, without reading it."""
@@ -74,6 +93,34 @@ def shuffled(position: int, n: int, seed: int) -> int:
             return i
 
 
+class _Job(NamedTuple):
+    depth: int
+    length: int
+    row: int
+
+
+def _pack(jobs: list[_Job], capacity: int) -> list[list[_Job]]:
+    """Longest first, each into the first group that has room."""
+    groups: list[list[_Job]] = []
+    room = np.full(len(jobs), capacity)
+    for job in jobs:
+        fits = room[: len(groups)] >= job.length
+        first = int(fits.argmax()) if fits.any() else len(groups)
+        if first == len(groups):
+            groups.append([])
+        groups[first].append(job)
+        room[first] -= job.length
+    return groups
+
+
+def _in_answer(row: Row) -> np.ndarray:
+    """For each of a row's targets, whether it is part of the answer."""
+    return np.arange(np.count_nonzero(row.targets != NO_TARGET))[::-1] < row.answer_length
+
+
+_FILLER = Row(np.zeros(2, int), np.full(2, NO_TARGET))
+
+
 class _MicroBatch(NamedTuple):
     batch: Batch
     weight: int  # 0 for the filler of a rank that has no rows left
@@ -85,45 +132,43 @@ class Layout:
     world: World
     micro_batch: int
     seq_len: int
-    packing: bool = False  # put a micro-batch's examples end to end in one row; they then run at n_loops
+    packing: bool = False  # put a micro-batch's rows end to end in one; only rows of equal depth can share it
 
     def deal(self, rows: Rows, indices: Sequence[int], depths: Sequence[int]) -> Iterator[_MicroBatch]:
         """This rank's part of the rows. Every rank gets the same number of micro-batches, and about the same work."""
-        jobs = sorted(((depth, rows.size(i)[0], i) for i, depth in zip(indices, depths, strict=True)), reverse=True)
+        jobs = sorted((_Job(depth, rows.size(i)[0], i) for i, depth in zip(indices, depths, strict=True)), reverse=True)
         shares = [self._group(jobs[rank :: self.world.size]) for rank in range(self.world.size)]
         mine, count = shares[self.world.rank], max(map(len, shares))
         for n in range(count):
-            group = mine[n] if n < len(mine) else []
-            examples = [rows[i] for _, _, i in group] or [(np.zeros(3, int), np.zeros(3, bool))]
-            batch = self._collate(examples, [depth for depth, _, _ in group] or [min(depths)])
-            yield _MicroBatch(batch, len(group) > 0, n == count - 1)
+            if n < len(mine):
+                batch = self._collate([as_row(rows[job.row]) for job in mine[n]], [job.depth for job in mine[n]])
+            else:
+                batch = self._collate([_FILLER], [min(depths)])
+            yield _MicroBatch(batch, n < len(mine), n == count - 1)
 
-    def _group(self, jobs: list[tuple[int, int, int]]) -> list[list[tuple[int, int, int]]]:
+    def _group(self, jobs: list[_Job]) -> list[list[_Job]]:
         if not self.packing:  # neighbours in depth and length, so that little shrinks and little is padded
             return [jobs[start : start + self.micro_batch] for start in range(0, len(jobs), self.micro_batch)]
-        groups: list[list[tuple[int, int, int]]] = []
-        for job in jobs:  # longest first, each into the first row that has room
-            room = (g for g in groups if sum(length for _, length, _ in [*g, job]) <= self.micro_batch * self.seq_len)
-            if (group := next(room, None)) is None:
-                groups.append(group := [])
-            group.append(job)
-        return groups
+        by_depth = itertools.groupby(jobs, key=lambda job: job.depth)
+        return [group for _, equals in by_depth for group in _pack(list(equals), self.micro_batch * self.seq_len)]
 
-    def _collate(self, examples: list[Example], depths: list[int]) -> Batch:
-        lengths = [len(ids) - 1 for ids, _ in examples]
-        tokens = np.zeros((len(examples), max(lengths)), np.int64)
-        targets = np.full_like(tokens, -1)
-        for row, (ids, trained) in enumerate(examples):
-            tokens[row, : lengths[row]] = ids[:-1]
-            targets[row, : lengths[row]] = np.where(trained[1:], ids[1:].astype(np.int64), -1)
-        bounds = None
+    def _collate(self, rows: list[Row], depths: list[int]) -> Batch:
+        lengths = [len(row.inputs) for row in rows]
+        real = np.arange(max(lengths)) < np.array(lengths)[:, None]  # (B, T)
+        tokens, targets = np.zeros(real.shape, np.int64), np.full(real.shape, NO_TARGET, np.int64)
+        tokens[real] = np.concatenate([row.inputs for row in rows])
+        targets[real] = np.concatenate([row.targets for row in rows])
+        bounds = padding = answers = None
         if self.packing:
-            real = np.arange(max(lengths)) < np.array(lengths)[:, None]
             tokens, targets, depths = tokens[real][None], targets[real], depths[:1]
             bounds = self._send(np.cumsum([0, *lengths], dtype=np.int32))
-        scored = np.flatnonzero(targets >= 0)
+        elif not real.all():
+            padding = self._send(~real)
+        if any(row.answer_length for row in rows):
+            answers = self._send(np.concatenate([n * _in_answer(row) for n, row in enumerate(rows, start=1)]))
+        scored = np.flatnonzero(targets != NO_TARGET)
         index = None if len(scored) == targets.size else self._send(scored)
-        return Batch(self._send(tokens), self._send(targets.flatten()[scored]), index, depths, bounds)
+        return Batch(self._send(tokens), self._send(targets.flatten()[scored]), index, depths, bounds, padding, answers)
 
     def _send(self, array: np.ndarray) -> torch.Tensor:
         """From pinned memory the copy is queued, so the host makes the next batch while the GPU works on this one."""

@@ -1,13 +1,15 @@
 """Scoring rows: sums over every target on all ranks, divided once."""
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from model import LanguageModel
+from model import Batch, LanguageModel
 from support.batches import Layout, Rows
+from support.hardware import World
 
 if TYPE_CHECKING:
     from support.data.tokenizer import Tokenizer
@@ -25,7 +27,6 @@ def evenly_spaced(rows: Rows, max_tokens: int | None) -> Sequence[int]:
     return range(n) if count == n else [i * n // count for i in range(count)]
 
 
-@torch.no_grad()
 def evaluate(
     model: LanguageModel,
     tokenizer: "Tokenizer",
@@ -34,31 +35,106 @@ def evaluate(
     max_tokens: int | None = None,
     n_loops: int | None = None,
 ) -> dict[str, float]:
-    """`loss`, `perplexity`, `bpb` (bits per byte), `accuracy`, `tokens` and `mean_depth`."""
-    world, indices, was_training = layout.world, evenly_spaced(rows, max_tokens), model.training
-    n_bytes = torch.from_numpy(tokenizer.n_bytes).to(world.device)
-    parts = []
+    """`loss`, `perplexity`, `bpb` (bits per byte), `accuracy`, `tokens` and `mean_depth`.
+
+    For a task's problems also their number, `rows`, and `exact_match`: the share whose whole answer is right.
+    """
+    return evaluate_depths(model, tokenizer, rows, layout, max_tokens, [n_loops or model.config.n_loops])[0]
+
+
+def evaluate_depths(
+    model: LanguageModel,
+    tokenizer: "Tokenizer",
+    rows: Rows,
+    layout: Layout,
+    max_tokens: int | None,
+    depths: Sequence[int],
+) -> list[dict[str, float]]:
+    """The same at each depth. A model on the shared loop takes one pass for all of them."""
+    n_bytes = torch.from_numpy(tokenizer.n_bytes).to(layout.world.device)
+    totals = torch.zeros(len(depths), len(_Totals._fields), dtype=torch.float64)
+    with _evaluating(model, layout.world):
+        for batch in _batches(rows, layout, max_tokens, max(depths)):
+            problems = 0 if batch.answers is None else batch.answers.max()
+            sizes = [len(batch.targets), n_bytes[batch.targets].sum(), problems]
+            for total, out in zip(totals, model.sums_by_depth(batch, depths), strict=True):
+                counts: list[Any] = [out["loss"], out["correct"], out["depth"], out.get("wrong_answers", 0), *sizes]
+                total += torch.tensor([float(count) for count in counts], dtype=torch.float64)
+    return [_Totals(*total).scores() for total in layout.world.sum({"all": totals})["all"].tolist()]
+
+
+class _Totals(NamedTuple):
+    loss: float
+    correct: float
+    depth: float
+    wrong_answers: float
+    tokens: float
+    bytes: float
+    problems: float
+
+    def scores(self) -> dict[str, float]:
+        scores = {
+            "loss": self.loss / self.tokens,
+            "perplexity": perplexity(self.loss / self.tokens),
+            "bpb": self.loss / math.log(2) / max(self.bytes, 1),
+            "accuracy": self.correct / self.tokens,
+            "tokens": int(self.tokens),
+            "mean_depth": self.depth / self.tokens,
+        }
+        if self.problems:
+            scores |= {"exact_match": 1 - self.wrong_answers / self.problems, "rows": int(self.problems)}
+        return scores
+
+
+def trace_statistics(
+    model: LanguageModel, rows: Rows, layout: Layout, max_tokens: int | None, n_loops: int
+) -> list[dict[str, float]]:
+    """For each loop t, over the scored tokens: the mean of |h_t - h_{t-1}| / |h_t|, and the share that skipped it."""
+    change, stopped = torch.zeros(2, n_loops, dtype=torch.float64)
+    count = 0
+    with _evaluating(model, layout.world):
+        for batch in _batches(rows, layout, max_tokens, n_loops):
+            trace = model.trace(batch.tokens, n_loops)
+            depth = batch.at_targets(trace.depth)  # (N,)
+            before = torch.zeros((), device=depth.device)  # h_0
+            for t, state in enumerate(trace.states):
+                h = batch.at_targets(state).float()  # (N, C)
+                change[t] += float(((h - before).norm(dim=-1) / h.norm(dim=-1).clamp(min=1e-30)).sum())
+                stopped[t] += int((depth <= t).sum())
+                before = h
+            count += len(depth)
+    return [
+        {"state_change": float(c) / count, "stopped": float(s) / count} for c, s in zip(change, stopped, strict=True)
+    ]
+
+
+def depth_by_position(model: LanguageModel, rows: Rows, layout: Layout, n_loops: int) -> list[float]:
+    """The mean loops of the tokens at each position."""
+    loops, counts = torch.zeros(2, max(rows.size(i)[0] for i in range(len(rows))))
+    with _evaluating(model, layout.world):
+        for batch in _batches(rows, layout, None, n_loops):
+            depth = model.logits(batch.tokens, n_loops)[1].cpu()  # (B, T)
+            real = torch.ones_like(depth) if batch.padding is None else ~batch.padding.cpu()
+            loops[: depth.size(1)] += (depth * real).sum(0)
+            counts[: depth.size(1)] += real.sum(0)
+    return (loops / counts).tolist()
+
+
+def _batches(rows: Rows, layout: Layout, max_tokens: int | None, n_loops: int) -> Iterator[Batch]:
+    indices = evenly_spaced(rows, max_tokens)
+    return (batch for batch, _, _ in layout.deal(rows, indices, [n_loops] * len(indices)))
+
+
+@contextmanager
+def _evaluating(model: Any, world: World) -> Iterator[None]:
+    was_training = model.training
     model.eval()
     # A few passes would not win back the compilation of a second set of graphs.
-    with torch.compiler.set_stance("force_eager"), world.autocast():
-        for batch, _, _ in layout.deal(rows, indices, [n_loops or model.config.n_loops] * len(indices)):
-            out = model(batch)
-            counts = [out["loss"], out["correct"], out["depth"], n_bytes[batch.targets].sum(), len(batch.targets)]
-            parts.append([float(count) for count in counts])
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), world.autocast():
+        yield
     model.train(was_training)
-    sharded: Any = model
-    if hasattr(sharded, "reshard"):  # FSDP leaves the root gathered for a backward pass that is not coming
-        sharded.reshard()
-    sums = world.sum({"all": torch.tensor(parts, dtype=torch.float64).sum(0)})["all"]
-    loss, correct, depth, total_bytes, tokens = sums.tolist()
-    return {
-        "loss": loss / tokens,
-        "perplexity": perplexity(loss / tokens),
-        "bpb": loss / math.log(2) / max(total_bytes, 1),
-        "accuracy": correct / tokens,
-        "tokens": int(tokens),
-        "mean_depth": depth / tokens,
-    }
+    if hasattr(model, "reshard"):  # FSDP leaves the root gathered for a backward pass that is not coming
+        model.reshard()
 
 
 spread = evenly_spaced  # its name in release 0.1

@@ -1,7 +1,7 @@
 """The one generate, for every model, with a KV cache."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -71,3 +71,23 @@ class Stream:
             return ""
         self._before, self._held = self._held, []
         return text
+
+
+def as_text(
+    steps: Iterable[tuple[list[int], list[int]]], tokenizer: "Tokenizer", prompt: list[int], rows: int
+) -> Iterator[tuple[int, str, int | None]]:
+    """From `generate`'s steps to (row, text, loops) for each token, until every row has come to a stop token.
+
+    What a row still holds back when the steps run out comes last, with no loops.
+    """
+    running = {row: Stream(tokenizer, prompt) for row in range(rows)}
+    for ids, loops in steps:
+        for row, stream in list(running.items()):
+            stops = ids[row] in tokenizer.stop_ids
+            yield row, stream.add(None if stops else ids[row]), loops[row]
+            if stops:
+                del running[row]
+        if not running:
+            return
+    for row, stream in running.items():
+        yield row, stream.add(None), None

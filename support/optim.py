@@ -1,4 +1,4 @@
-"""The update: loss scaling, clipping, fused AdamW and Muon. Nothing here waits for the device."""
+"""The update: loss scaling, clipping, fused AdamW and Muon. A step never waits for the device."""
 
 from collections import defaultdict
 from typing import Any
@@ -83,6 +83,10 @@ class Optimizer:
         if self.scaled:
             self.scale *= torch.where(good, 1 + (self.streak % _SCALE_GROWS_AFTER == 0), 0.5)
         return norm, good
+
+    def skipped_in_a_row(self) -> int:
+        """The latest updates that were not applied. Waits for the device."""
+        return max(-int(self.streak), 0)
 
     def _muon(self, params: list[Any], good: Tensor, lr: float) -> None:
         for p in params:

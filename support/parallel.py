@@ -1,7 +1,7 @@
 """Putting a model on its devices: loading block by block, DDP or FSDP, compilation."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from model import LanguageModel, Positions
 from support.errors import UserError
@@ -20,9 +21,22 @@ from support.nf4 import NF4Linear
 Weights = dict[str, Callable[[], Tensor]]  # each tensor is read when it is asked for
 
 
-def _fill(module: nn.Module, prefix: str, weights: Mapping[str, Callable[[], Tensor]], world: World) -> None:
-    """Give a module its own tensors. Frozen matrices take the dtype of the products; all else is float32."""
-    for name, old in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+def _dtype_for(name: str, tensor: Tensor, world: World) -> torch.dtype:
+    """Frozen matrices take the dtype of the products, and other real numbers float32. Integers and the like stay."""
+    if not tensor.is_floating_point():
+        return tensor.dtype
+    return world.dtype if name.endswith("weight") and tensor.ndim > 1 and not tensor.requires_grad else torch.float32
+
+
+def _fill(module: nn.Module, prefix: str, weights: Weights, world: World, placed: WeakIdKeyDictionary) -> None:
+    """Give a module its own tensors. One that it shares with a module that was `placed` before stays shared."""
+    for name, tensor in list(vars(module).items()):
+        if isinstance(tensor, Tensor):
+            setattr(module, name, tensor.to(world.device))
+    for name, old in [*module._parameters.items(), *module._buffers.items()]:
+        if old is None or old in placed:
+            setattr(module, name, None if old is None else placed[old])
+            continue
         key = f"{prefix}.{name}".lstrip(".").replace(".base_layer.", ".")  # layers keep their names under LoRA
         value = weights[key]() if key in weights else old.detach()
         if value.is_meta or value.shape != old.shape:
@@ -31,18 +45,20 @@ def _fill(module: nn.Module, prefix: str, weights: Mapping[str, Callable[[], Ten
         if isinstance(module, NF4Linear) and name == "weight":
             module.quantize(value.to(world.device))
             continue
-        dtype = world.dtype if name.endswith("weight") and old.ndim > 1 and not old.requires_grad else torch.float32
+        dtype = _dtype_for(name, old, world)
         value = value.to(world.device, dtype, copy=key in weights, memory_format=torch.contiguous_format)
-        setattr(module, name, nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value)
+        placed[old] = nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
+        setattr(module, name, placed[old])
 
 
 def place(model: LanguageModel, weights: Weights, world: World, shard: bool = False) -> None:
     """Load the weights, one tensor at a time. With `shard`, each block is split before the next one is read."""
     names = {module: name for name, module in model.named_modules()}
+    placed = WeakIdKeyDictionary()
     for unit in [*model.shardable(), model]:
         for module in list(unit.modules()):
             if module in names:
-                _fill(module, names.pop(module), weights, world)
+                _fill(module, names.pop(module), weights, world, placed)
         if shard:
             from torch.distributed.fsdp import fully_shard
 

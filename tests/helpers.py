@@ -33,6 +33,8 @@ MODELS = {
     "halting": ("ultron", LAYERS | {"ponder_cost": 0.1}),
     "experts": ("ultron", LAYERS | {"n_experts": 4}),
     "latent": ("ultron", LAYERS | {"attn_type": "mla", "q_latent_dim": 12}),
+    "local": ("ultron", LAYERS | {"sliding_window": 2, "rope_theta": 0}),
+    "local_latent": ("ultron", LAYERS | {"sliding_window": 3, "attn_type": "mla", "act_threshold": 0}),
     "looped": ("looped_qwen", {"n_layers": 2, "loop_window": 3}),
     "looped_hidden": ("looped_qwen", {"n_layers": 2, "loop_window": 3, "loop_input": "hidden", "backprop_loops": 1}),
 }
@@ -42,6 +44,8 @@ TINY += ["--max_steps=6", "--lr=3e-3", "--device=cpu", "--dtype=float32", "--val
 TRANSFORMER = [*TINY, "--n_layers=2"]
 ULTRON = [*TINY, "--arch=ultron", "--prelude_layers=1", "--recurrent_layers=1", "--coda_layers=1", "--n_loops=3"]
 ULTRON_MOE = [*ULTRON, "--n_experts=4", "--optimizer=muon", "--ponder_cost=0.01"]
+TASK = [str(ROOT / "config/think.py"), "--dim=16", "--n_heads=2", "--intermediate_dim=32", "--batch_size=5"]
+TASK += ["--max_steps=6", "--log_interval=1", "--device=cpu"]
 FINE_TUNE = ["--init_from=base", "--batch_size=5", "--max_steps=4", "--lr=1e-2", "--lora_r=4", "--log_interval=1"]
 FINE_TUNE += ["--device=cpu", "--dtype=float32"]
 

@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 import configurator
 import eval as evaluation
+import export
 import sample
 import sft_lora
 import train
 from support import archs
 from support.errors import UserError
-from support.runs.job import choose_model
+from support.runs.model_keys import choose_model
 
 
 def test_values_are_read_by_their_keys_type():
@@ -88,6 +89,25 @@ def test_help_gives_every_key_with_its_remark(script, capsys):
     lines = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("  --")]
     assert set(configurator.keys(script.Settings)) <= {line[0][2:].partition("=")[0] for line in lines}
     assert all(len(line) > 1 for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("script", "key", "hint"),
+    [
+        (train, "max_step", "did you mean max_steps?"),
+        (train, "dmi", "did you mean dim?"),
+        (train, "warmup", "did you mean warmup_steps?"),
+        (train, "n_turns", "--help lists the keys"),
+        (train, "lora_r", "it is a key of sft_lora.py; did you mean lora_rank?"),
+        (train, "temperature", "it is a key of sample.py"),
+        (export, "n_loops", "it is a key of train.py, sample.py, eval.py"),
+        (sample, "learning_rate", "that is lr, a key of train.py, sft_lora.py"),
+    ],
+)
+def test_an_unknown_key_gets_a_hint_that_fits_or_none(script, key, hint):
+    with pytest.raises(UserError) as error:
+        script.main([f"--{key}=1"])
+    assert str(error.value) == f"unknown key '{key}': {hint}"
 
 
 def test_a_mistake_is_one_line_and_status_2():

@@ -13,6 +13,7 @@ import pytest
 import torch
 from helpers import (
     FINE_TUNE,
+    TASK,
     ULTRON_MOE,
     chat_rows,
     command,
@@ -42,7 +43,7 @@ IDLE = [
 def assert_same_losses(run, reference):
     for key in ("loss", "val_loss", "mean_depth", "tokens"):
         assert losses(run, key) == pytest.approx(losses(reference, key), abs=1e-4), (run, key)
-    for key in {"val_loss", "val_bpb", "test_loss"} & set(summary(reference)):
+    for key in {"val_loss", "val_bpb", "val_exact_match", "test_loss"} & set(summary(reference)):
         assert summary(run)[key] == pytest.approx(summary(reference)[key], abs=1e-4)
 
 
@@ -70,6 +71,7 @@ def test_ranks_and_sharding_change_nothing(corpus):
             "train",
             [*IDLE, f"--data={corpus}", "--act_threshold=0", "--backprop_loops=2", "--gradient_checkpointing"],
         ),
+        "task": ("train", [*TASK, "--data=task:s3", "--n_experts=4", "--micro_batch=2"]),
         "dense": ("train", [*continued, "--optimizer=muon"]),
         "looped": ("train", [*continued, "--arch=looped_qwen", "--lr=1e-2"]),
         "lora": ("sft_lora", tuned),

@@ -57,6 +57,26 @@ def test_windowed_attention_equals_a_masked_softmax(window, banded_from, monkeyp
     assert_close(attend(q, k, v, window), scores.softmax(-1) @ v.repeat_interleave(2, 1))
 
 
+@pytest.mark.parametrize("keys", [{}, {"attn_type": "mla"}, {"act_threshold": 0.99}])
+@torch.no_grad()
+def test_ultron_sees_no_further_than_its_window_lets_each_block(keys):
+    model, tokens = tiny("ultron", sliding_window=2, **keys).eval(), ids(1, 12)
+    changed = tokens.index_fill(1, torch.tensor([0]), 0)
+    reached = (model(changed, n_loops=2) != model(tokens, n_loops=2)).any(-1)[0]
+    assert reached[:4].all() and not reached[7:].any()  # six blocks, one position each
+
+
+def test_flops_count_only_the_keys_in_the_window():
+    windowed, full = tiny("ultron", sliding_window=4), tiny("ultron")
+    assert windowed.flops(32, 3, True) == full.flops(4, 3, True) < full.flops(32, 3, True)
+
+
+@torch.no_grad()
+def test_without_rotation_one_layer_is_blind_to_order():
+    model, tokens = tiny("transformer", n_layers=1, rope_theta=0), ids(1, 6)
+    assert_close(model(tokens[:, [3, 1, 4, 0, 2, 5]])[:, -1], model(tokens)[:, -1], 1e-5)
+
+
 def test_a_window_costs_in_proportion_to_the_length():
     def cost(length):
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:

@@ -94,7 +94,7 @@ def test_no_document_is_in_two_splits(monkeypatch):
     assert json.loads(Path("shards/meta.json").read_text())["skipped"]["shorter than min_chars"] == 1
     write_jsonl("val.jsonl", documents[:3])
     assert texts(prepared("rows.jsonl", "--val_data=val.jsonl", out="own").train)[0] == documents[3]
-    monkeypatch.setattr(prepare_data, "MAX_VAL_TOKENS", 500)
+    monkeypatch.setattr("support.data.preparation.MAX_VAL_TOKENS", 500)
     found = prepared("rows.jsonl", "--max_tokens=9000", out="capped")
     assert len(found.train) == 9000 and 300 < len(found.val) <= 500
 

@@ -12,6 +12,7 @@ import torch
 from helpers import (
     FINE_TUNE,
     ROOT,
+    TASK,
     TRANSFORMER,
     ULTRON_MOE,
     assert_close,
@@ -77,11 +78,11 @@ def wait_for_step(process, run, step):
         time.sleep(0.002)
 
 
-@pytest.mark.parametrize("script", ["train.py", "sft_lora.py"])
-def test_sigkill_at_random_moments_loses_nothing(corpus, script):
+@pytest.mark.parametrize(("script", "task"), [("train.py", None), ("train.py", "task:s3"), ("sft_lora.py", None)])
+def test_sigkill_at_random_moments_loses_nothing(corpus, script, task):
     """LOOPLAB_KILLS=20 gives the long form. Every step saves, so most kills land in a save."""
     kills, draw = int(os.environ.get("LOOPLAB_KILLS", "2")), random.Random(0)
-    flags = [*NOISY, f"--data={corpus}"]
+    flags = [*TASK, f"--data={task}"] if task else [*NOISY, f"--data={corpus}"]
     if script == "sft_lora.py":
         pretrain(corpus, ULTRON_MOE, "--seq_len=64", out="base")
         flags = [*FINE_TUNE, f"--data={write_jsonl('rows.jsonl', chat_rows(30))}", "--eval_interval=3"]

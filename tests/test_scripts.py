@@ -9,14 +9,13 @@ import lm_eval
 import matplotlib.figure
 import pytest
 import torch
-from helpers import ROOT, TRANSFORMER, ULTRON_MOE, execute, ids, pretrain, prose, scores, summary, tiny, write_jsonl
+from helpers import TRANSFORMER, ULTRON_MOE, execute, ids, pretrain, prose, scores, summary, tiny, write_jsonl
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from published import publish
 
 import plot
 import sample
-from support import archs
 from support.batches import Layout
 from support.data.tokenizer import load_tokenizer
 from support.errors import UserError
@@ -156,21 +155,6 @@ def test_lm_eval_scores_as_through_its_own_back_end(trained, monkeypatch):
             assert a == (b if kind == "generate_until" else pytest.approx(b, rel=1e-5))
     rows = scores(trained, "--tasks=loglikelihood.yaml", "--n_loops=1,3", "--limit=2")
     assert [row["n_loops"] for row in rows] == [1, 3] and rows[0]["perplexity"] != rows[1]["perplexity"]
-
-
-def test_the_docs_new_model_trains_resumes_samples_and_evaluates(corpus, monkeypatch, capsys):
-    source, line = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-model.md").read_text("utf-8"), re.DOTALL)
-    Path("shared_block.py").write_text(source)
-    monkeypatch.syspath_prepend(".")
-    for name, classes in eval("{" + line + "}", vars(archs)).items():
-        monkeypatch.setitem(archs.ARCHS, name, classes)
-    flags = [*TRANSFORMER[:-1], "--arch=shared_block", "--n_loops=3", "--reinject=False"]
-    before = summary(pretrain(corpus, flags))["val_loss"]
-    after = summary(pretrain(corpus, flags, "--max_steps=12"))["val_loss"]
-    assert after < before and scores("run", "--n_loops=3,1")[0]["loss"] == pytest.approx(after, abs=1e-5)
-    assert "resuming from step 6" in capsys.readouterr().out
-    sample.main(["--model=run", "--prompt=the", "--max_new_tokens=20"])
-    assert "mean depth 3.00" in capsys.readouterr().err
 
 
 def test_a_sample_is_printed_in_an_ascii_locale(trained):

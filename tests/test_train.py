@@ -191,3 +191,9 @@ def test_only_matrices_decay(optimizer):
     still = {name for name, p in model.named_parameters() if torch.equal(p, before[name])}
     others = {"injection.a", "injection.delta", "halting.w", "halting.b", "loop_lora.scales"}
     assert still == others | {name for name in before if "norm" in name or "router" in name}
+
+
+def test_only_rows_of_one_depth_are_packed_together():
+    rows = Examples([(np.full(3, i), np.ones(3, bool)) for i in range(4)])
+    dealt = [batch for batch, _, _ in Layout(CPU, 1, 8, packing=True).deal(rows, range(4), [2, 5, 2, 5])]
+    assert [(batch.depths, batch.tokens.unique().tolist()) for batch in dealt] == [([5], [1, 3]), ([2], [0, 2])]

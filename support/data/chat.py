@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from support.batches import Example
 from support.data.conversations import Conversation, Message
-from support.data.tokenizer import Tokenizer
+from support.data.tokenizer import CharTokenizer, Tokenizer
 from support.errors import UserError
 
 # For a model with no template: "User: ...\n\nAssistant: ...<eos>\n\nUser: ..."
@@ -27,6 +27,7 @@ _PLAIN = (
 # Two of Unicode's noncharacters, which are reserved for a program's own use.
 _BREAK = "\ufdd0"  # inside the spelling of a special token, makes it ordinary text
 _MARK = "\ufdd1"  # shows where a turn's content ends
+_USER, _ASSISTANT = ({"role": role, "content": _MARK} for role in ("user", "assistant"))  # to probe a template with
 
 
 class Rejected(Exception):
@@ -71,6 +72,16 @@ def _escape(value: Any, tokens: re.Pattern[str]) -> Any:
     return tokens.sub(lambda token: token[0][0] + _BREAK + token[0][1:], value.replace(_MARK, ""))
 
 
+def _with_breaks(backend: Any) -> Any:
+    """A copy that splits off special tokens before it normalizes the text, and then takes _BREAK out again."""
+    spec = json.loads(backend.to_str())
+    for token in spec["added_tokens"]:
+        token["normalized"] = False
+    mend = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+    spec["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [spec["normalizer"]])]}
+    return type(backend).from_str(json.dumps(spec))
+
+
 class Chat:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._original = tokenizer
@@ -81,39 +92,39 @@ class Chat:
         self._eos = source.backend.id_to_token(source.eos)
         self._bos = "" if source.bos is None else source.backend.id_to_token(source.bos)
         self._names = {role: source.special(role) for role in ("bos_token", "pad_token", "unk_token")}
-
-        # Special tokens are split off before the text is normalized, and our normalizer then takes _BREAK out again.
-        spec = json.loads(source.backend.to_str())
-        for token in spec["added_tokens"]:
-            token["normalized"] = False
-        mend = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
-        spec["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [spec["normalizer"]])]}
-        self._backend = type(source.backend).from_str(json.dumps(spec))
-        special = {token["content"] for token in spec["added_tokens"] if token["special"]} | {self._eos}
+        added = json.loads(source.backend.to_str())["added_tokens"]
+        special = {token["content"] for token in added if token["special"]} | {self._eos}
         self._special = _any_of(special)
+        self._backend = _with_breaks(source.backend)
 
         template = source.chat_template or ("{{ bos_token }}" if self._bos else "") + _PLAIN
-        user, assistant = ({"role": role, "content": _MARK} for role in ("user", "assistant"))
         try:
             self._template = _compile(template)
-            probe = self.render(Conversation([user, assistant]))
-            end = self._special.search(probe.rpartition(_MARK)[2])
-            if not end:
-                raise Rejected("it ends the assistant's turn with no special token")
-            self.end_of_turn = end[0]
+            one_round = self.render(Conversation([_USER, _ASSISTANT]))
+            self.end_of_turn = self._end_of(one_round)
             if source.backend.token_to_id(self.end_of_turn) not in source.stop_ids:
                 # A base model never learned the template's end token, and LoRA leaves its head frozen.
-                template, self.end_of_turn = template.replace(self.end_of_turn, self._eos), self._eos
-                self._template = _compile(template)
-            prompt, bare = (self.render(Conversation([user]), prompt=add) for add in (True, False))
+                template = template.replace(self.end_of_turn, self._eos)
+                self._template, self.end_of_turn = _compile(template), self._eos
+            self._header, self._framing = self._find_framing(one_round, added, special)
         except (Rejected, jinja2.TemplateError) as error:
             raise UserError(f"the model's chat template can't be used: {error}") from None
-        self._header = prompt.removeprefix(bare)
-        framing = {
-            t["content"] for t in spec["added_tokens"] if t["content"].strip() and t["content"] in probe + prompt
-        }
-        self._framing = _any_of(special | framing)  # DeepSeek's role tokens, for one, are not marked special
         self.tokenizer = source.with_template(template)
+
+    def _end_of(self, one_round: str) -> str:
+        """The special token that follows what the assistant says."""
+        end = self._special.search(one_round.rpartition(_MARK)[2])
+        if not end:
+            raise Rejected("it ends the assistant's turn with no special token")
+        return end[0]
+
+    def _find_framing(self, one_round: str, added: list[Any], special: set[str]) -> tuple[str, re.Pattern[str]]:
+        """The text that opens the assistant's turn, and the tokens that only the template may spell."""
+        prompt = self.render(Conversation([_USER]), prompt=True)
+        header = prompt.removeprefix(self.render(Conversation([_USER])))
+        spellings = {token["content"] for token in added if token["content"].strip()}
+        used = {spelling for spelling in spellings if spelling in one_round + prompt}
+        return header, _any_of(special | used)  # DeepSeek's role tokens, for one, are not marked special
 
     def render(self, conversation: Conversation, prompt: bool = False) -> str:
         """With `prompt`, up to where the assistant's next turn begins."""
@@ -134,7 +145,7 @@ class Chat:
         return Conversation(messages, _escape(conversation.tools, self._framing))
 
     def _tokenize(self, text: str) -> Any:
-        if self._original.name == "char":  # the library would pass over an unknown character in silence
+        if isinstance(self._original, CharTokenizer):  # the library would pass over an unknown character in silence
             self._original.encode(self._special.sub("", text).replace(_BREAK, ""))
         return self._backend.encode(text, add_special_tokens=False)
 

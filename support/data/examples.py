@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from configurator import Arguments
 from support.batches import Example, Examples
 from support.data.chat import Chat, Rejected
 from support.data.conversations import Columns, Conversation, read_row
 from support.data.records import TextFile
 from support.data.sources import Reader
+from support.data.tokenizer import Tokenizer
 from support.errors import UserError
 
 
@@ -130,7 +132,27 @@ class FineTuningData:
         return "\n".join(lines)
 
     def show(self, example: Example) -> str:
-        """The text, with the trained spans between ⟦ and ⟧."""
-        runs = itertools.groupby(zip(*(array.tolist() for array in example), strict=True), key=lambda pair: pair[1])
-        parts = [(trained, self._chat.tokenizer.decode([i for i, _ in pairs])) for trained, pairs in runs]
-        return "".join(f"⟦{text}⟧" if trained else text for trained, text in parts)
+        return show_example(example, self.tokenizer)
+
+
+def show_example(example: Example, tokenizer: Tokenizer) -> str:
+    """The text, with the trained spans between ⟦ and ⟧."""
+    runs = itertools.groupby(zip(*(array.tolist() for array in example), strict=True), key=lambda pair: pair[1])
+    parts = [(trained, tokenizer.decode([i for i, _ in pairs])) for trained, pairs in runs]
+    return "".join(f"⟦{text}⟧" if trained else text for trained, text in parts)
+
+
+def load_examples(s: Any, arguments: Arguments, tokenizer: Tokenizer, seq_len: int) -> FineTuningData:
+    """From sft_lora.py's settings."""
+    columns = Columns(s.prompt_column, s.response_column, s.text_column)
+    readers = s.readers(s.open(columns.names()))
+    own = {
+        "val_fraction": "val" in readers,
+        "test_fraction": "test" in readers or ("val" in readers and not s.val_data),
+    }
+    arguments.refuse_inert({key: "data that brings its own splits" for key in own if own[key]})
+    shares = {
+        "val": 0 if own["val_fraction"] else s.val_fraction,
+        "test": 0 if own["test_fraction"] else s.test_fraction,
+    }
+    return FineTuningData(readers, Chat(tokenizer), columns, shares, s.seed, seq_len, s.train_on == "all")

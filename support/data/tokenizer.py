@@ -55,6 +55,11 @@ class Tokenizer:
         """The same tokenizer in Hugging Face's format."""
         raise NotImplementedError
 
+    def prompt(self, text: str) -> list[int]:
+        """The ids of a text that begins a document: after BOS if there is one, and never none."""
+        bos = [] if self.bos is None else [self.bos]
+        return bos + self.encode(text).tolist() or self.start()
+
     def start(self) -> list[int]:
         """The context of a sample with no prompt: what stands before a document in training."""
         return [next(i for i in (self.bos, self.eos, 0) if i is not None)]
@@ -108,7 +113,9 @@ class CharTokenizer(Tokenizer):
     def encode(self, text: str) -> np.ndarray:
         ids = self._ids.take(np.frombuffer(text.encode("utf-32-le"), np.uint32), mode="clip")
         if (ids < 0).any():
-            raise UserError(f"the character {text[int(ids.argmin())]!r} is not in this char tokenizer's vocabulary")
+            raise UserError(
+                f"the character {text[int(ids.argmin())]!r} is not in this {self.name} tokenizer's vocabulary"
+            )
         return ids
 
     def start(self) -> list[int]:
@@ -116,6 +123,22 @@ class CharTokenizer(Tokenizer):
 
     def published(self) -> "PublishedTokenizer":
         return _publish({token: i for i, token in enumerate([*self._chars, _END_OF_TEXT])}, [], byte_level=False)
+
+
+class TaskTokenizer(CharTokenizer):
+    """A task's alphabet. Its one special token starts every problem, and ends an answer that is written out."""
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        super().__init__(files)
+        self.name = json.loads(files[_OURS])["task"]
+        self.ids = {char: i for i, char in enumerate(self._chars)}
+        self.bos = self.eos
+
+    def start(self) -> list[int]:
+        return Tokenizer.start(self)
+
+    def published(self) -> "PublishedTokenizer":
+        return _publish(self.ids | {_END_OF_TEXT: len(self.ids)}, [], byte_level=False, starts_texts=True)
 
 
 class GPT2Tokenizer(Tokenizer):
@@ -201,13 +224,18 @@ class PublishedTokenizer(Tokenizer):
         return self
 
 
-def _publish(vocab: dict[str, int], merges: list[Any], byte_level: bool) -> PublishedTokenizer:
+def _publish(
+    vocab: dict[str, int], merges: list[Any], byte_level: bool, starts_texts: bool = False
+) -> PublishedTokenizer:
     tokenizers = optional("tokenizers", "Hugging Face's tokenizer format")
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges))
     backend.decoder = tokenizers.decoders.ByteLevel() if byte_level else tokenizers.decoders.Fuse()
     if byte_level:
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.add_special_tokens([_END_OF_TEXT])
+    if starts_texts:
+        start = [(_END_OF_TEXT, vocab[_END_OF_TEXT])]
+        backend.post_processor = tokenizers.processors.TemplateProcessing(f"{_END_OF_TEXT} $A", special_tokens=start)
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END_OF_TEXT}
     files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(config)}
     return PublishedTokenizer({name: text.encode() for name, text in files.items()})
@@ -224,12 +252,16 @@ def _read(folder: Path, names: list[str]) -> dict[str, bytes]:
 
 
 def _ours(kind: str, files: dict[str, bytes], **more: str) -> Tokenizer:
-    classes = {"bytes": ByteTokenizer, "char": CharTokenizer, "gpt2": GPT2Tokenizer}
+    classes = {"bytes": ByteTokenizer, "char": CharTokenizer, "task": TaskTokenizer, "gpt2": GPT2Tokenizer}
     return classes[kind]({_OURS: json.dumps({"kind": kind} | more).encode()} | files)
 
 
 def char_tokenizer(chars: str) -> Tokenizer:
     return _ours("char", {}, chars=chars)
+
+
+def task_tokenizer(name: str, chars: str) -> TaskTokenizer:
+    return TaskTokenizer({_OURS: json.dumps({"kind": "task", "task": name, "chars": chars}).encode()})
 
 
 def read_tokenizer(folder: Path, name: str | None = None) -> Tokenizer:

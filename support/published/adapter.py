@@ -42,8 +42,9 @@ def write_adapter(
     arch: str,
     base: dict[str, Any],
     tokenizer: "Tokenizer",
+    model_keys: dict[str, Any] | None = None,
 ) -> None:
-    """`model` is the base, without adapters."""
+    """`model` is the base, without adapters. `model_keys` are those that differed from the base's in training."""
     adapted = {hf.their_name(arch, name) for name in lora.modules}
     endings = {name.rpartition(".")[2] for name in adapted}
     layers = [hf.their_name(arch, name) for name in block_linears(model)]
@@ -65,7 +66,7 @@ def write_adapter(
     with atomic_write(folder) as scratch:
         tokenizer.save(scratch)
         write_json(scratch / CONFIG, config)
-        write_json(scratch / _OURS, {"base": base, "use_4bit": lora.use_4bit})
+        write_json(scratch / _OURS, {"base": base, "use_4bit": lora.use_4bit, "model_keys": model_keys or {}})
         renamed = {_key(arch, name): tensor.clone() for name, tensor in tensors.items()}
         save_file = optional("safetensors.torch", "an adapter").save_file
         save_file(renamed, scratch / "adapter_model.safetensors", {"format": "pt"})
@@ -78,6 +79,10 @@ def base_of(folder: Path) -> dict[str, Any]:
     if not config.get("base_model_name_or_path"):
         raise UserError(f"{folder / CONFIG} does not name its base_model_name_or_path")
     return {"name": config["base_model_name_or_path"], "revision": config.get("revision"), "hub": True}
+
+
+def model_keys_of(folder: Path) -> dict[str, Any]:
+    return read_json(folder / _OURS).get("model_keys", {}) if (folder / _OURS).exists() else {}
 
 
 def read_adapter(folder: Path, model: LanguageModel, arch: str) -> tuple[dict[str, Tensor], LoRA]:

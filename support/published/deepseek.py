@@ -30,6 +30,9 @@ class DeepSeekConfig(TransformerConfig):
     normalize_routing: bool = derived(False)
     routed_scale: float = derived(1.0)
 
+    def inert(self) -> dict[str, str]:
+        return dict.fromkeys(["qk_norm", "n_kv_heads"], "DeepSeek's latent attention")
+
 
 def _yarn_gains(yarn: dict[str, Any] | None) -> tuple[float, float]:
     """What YaRN multiplies the rotated channels by, and the attention logits."""

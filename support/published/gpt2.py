@@ -1,5 +1,6 @@
 """GPT-2 and DialoGPT: learned positions, LayerNorm, one projection for q, k and v, and a GELU MLP."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
@@ -7,6 +8,12 @@ from torch import Tensor, nn
 
 from model import KV, Attention, Block, Positions, Transformer, TransformerConfig
 from support.kernels import upcast
+
+
+@dataclass
+class GPT2Config(TransformerConfig):
+    def inert(self) -> dict[str, str]:
+        return dict.fromkeys(["rope_theta", "qk_norm", "n_kv_heads"], "GPT-2")
 
 
 class _Attention(Attention):
@@ -36,7 +43,7 @@ class _LayerNorm(nn.LayerNorm):
 
 
 class GPT2(Transformer):
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: GPT2Config) -> None:
         super().__init__(config)
         self.wpe = nn.Embedding(config.max_positions, config.dim)
         self.norm = _LayerNorm(config.dim, config.norm_eps)

@@ -28,6 +28,7 @@ _ROPE = {  # the kinds of scaling: what they must say, and what they may
     "llama3": ("factor low_freq_factor high_freq_factor original_max_position_embeddings", ""),
     "yarn": ("factor original_max_position_embeddings", "beta_fast beta_slow mscale mscale_all_dim attention_factor"),
 }
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")
 _NO_BEARING = re.compile(  # on the logits: provenance, generation defaults, other heads, training and memory options
     r"_.*|.*_token_id|.*version|unsloth.*|transformers\..*|(torch_)?dtype|architectures|auto_map|.*_class|is_llama_config"
     r"|initializer_range|use_cache|pretraining_tp|ep_size|gradient_checkpointing|.*_pdrop|attention_dropout|summary_.*"
@@ -77,15 +78,18 @@ def _rope(read: _Reader, scaled: str) -> dict[str, Any]:
 def _llama_like(read: _Reader, family: str) -> dict[str, Any]:
     read.only("hidden_act", "silu", "swish")
     values = {ours: read(theirs) for ours, theirs in _SHAPE.items()}
-    read.only("layer_types", None, ["full_attention"] * values["n_layers"])
-    window = read("sliding_window", 4096)  # Qwen's counts only with use_sliding_window, which is refused as unread
+    full, sliding = ([kind] * values["n_layers"] for kind in ("full_attention", "sliding_attention"))
+    window = read("sliding_window", 4096)
+    # Qwen's window is implemented for all layers or none. For some, use_sliding_window is refused as unread.
+    all_slide = family.startswith("qwen") and read.left.get("layer_types") == sliding and read("use_sliding_window", 0)
+    read.only("layer_types", *([sliding] if all_slide else [None, full]))
     return values | {
         "n_kv_heads": read("num_key_value_heads", 0) or 0,
         "head_dim": read("head_dim", 128 if family == "qwen3" else 0) or 0,
         "norm_eps": read("rms_norm_eps", 1e-6),
         "tie_embeddings": read("tie_word_embeddings", False),
         "max_positions": read("max_position_embeddings", 2048),
-        "sliding_window": (window or 0) if family == "mistral" else 0,
+        "sliding_window": (window or 0) if family == "mistral" or all_slide else 0,
         "qkv_bias": family == "qwen2",
         "qk_norm": family == "qwen3",
         **_rope(read, "yarn" if family.startswith("deepseek") else "llama3"),
@@ -165,8 +169,34 @@ def to_hf(arch: str, config: Any) -> dict[str, Any]:
         raise UserError(
             f"this {arch} model has no Hugging Face form that loads without custom code; share its run folder"
         )
-    if config.published:
-        return {key: value for key, value in config.published.items() if key not in ("auto_map", "torch_dtype")}
+    if not config.rope_theta:
+        raise UserError("rope_theta=0 has no Hugging Face form that loads without custom code; share the run folder")
+    raw = config.published or _from_scratch(config)
+    raw = {key: value for key, value in raw.items() if key not in ("auto_map", "torch_dtype")}
+    _, described = from_hf(raw, "the base")
+    if config.rope_theta != described.rope_theta:
+        raw |= {key: raw[key] | {"rope_theta": config.rope_theta} for key in _ROPE_KEYS if raw.get(key)}
+        raw["rope_theta"] = config.rope_theta
+    if config.sliding_window != described.sliding_window:
+        raw |= _window(raw["model_type"], config)
+    _, described = from_hf(raw, "the export")
+    for key in ("n_heads", "n_kv_heads", "head_dim", "rope_theta", "sliding_window"):
+        if getattr(config, key) != getattr(described, key):
+            raise UserError(f"{key}={getattr(config, key)} has no form in a config of {raw['model_type']}")
+    return raw
+
+
+def _window(family: str, config: Any) -> dict[str, Any]:
+    window = config.sliding_window or None
+    if family in ("llama", "mistral"):  # Mistral is Llama with a window
+        return {"model_type": "mistral", "architectures": [_FAMILIES["mistral"]], "sliding_window": window}
+    if not family.startswith("qwen"):
+        return {}
+    layers = ["sliding_attention" if window else "full_attention"] * config.n_layers
+    return {"use_sliding_window": bool(window), "sliding_window": window, "max_window_layers": 0, "layer_types": layers}
+
+
+def _from_scratch(config: Any) -> dict[str, Any]:
     family = "qwen3" if config.qk_norm else "llama"
     return {theirs: getattr(config, ours) for ours, theirs in _SHAPE.items()} | {
         "model_type": family,

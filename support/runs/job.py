@@ -1,23 +1,26 @@
-"""What a script hands to the training loop, and how a command line becomes its model."""
+"""What a script hands to the training loop: a model, and data that fits it."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from configurator import Arguments, construct, keys
 from model import LanguageModel
 from support import archs
-from support.batches import Rows
+from support.batches import Rows, Windows
+from support.data.dataset import Dataset
+from support.data.problems import Problems
 from support.data.tokenizer import Tokenizer
-from support.errors import UserError
+from support.errors import UserError, note
 from support.files import read_json
 from support.lora import LoRA
 from support.runs import checkpoint
 from support.runs.loading import Stored, open_model
+from support.runs.model_keys import choose_model as choose_model
+from support.skeleton import skeleton
 
 
 @dataclass
@@ -66,25 +69,34 @@ def open_init_from(name: str, out_dir: str, overwrite: bool) -> Stored:
     return open_model(name)
 
 
-def choose_model(arguments: Arguments, arch: str | None, base: Stored | None) -> tuple[str, Any, dict[str, Any]]:
-    """The arch, its config, and the model's keys for config.json. A base model fixes all but its adjustable keys."""
-    fixed: dict[str, Any] = {}
-    if arch is not None and arch not in archs.ARCHS:
-        raise UserError(f"arch takes {' or '.join(archs.ARCHS)}, but got {arch!r}")
-    if base and arch and not issubclass(archs.classes(arch)[1], archs.classes(base.arch)[1]):
-        raise UserError(f"arch={arch} contradicts init_from, which is a {base.arch} model; --arch=none keeps it so")
-    arch = arch or (base.arch if base else "transformer")
-    schema = archs.classes(arch)[0]
-    for key in {key for other in archs.schemas() for key in keys(other)} & set(arguments.given) - set(keys(schema)):
-        arguments.give_way(key, "arch", f"has no effect on arch={arch}")
-    if base:
-        fixed = dataclasses.asdict(base.config)
-        for key in set(keys(schema)) - set(keys(type(base.config))):  # such as n_loops, when a dense model is looped
-            fixed.pop(key, None)
-        for key, value in arguments.values(schema).items():
-            if key not in schema.adjustable and fixed.get(key, value) != value:
-                arguments.give_way(key, "init_from", f"contradicts init_from, whose {key} is {fixed[key]}")
-    given = arguments.values(schema)
-    config = construct(schema, fixed | given)
-    arguments.refuse_inert(config.inert())
-    return arch, config, {key: getattr(schema, key) for key in keys(schema) if key not in fixed} | given
+def check_trainable(arch: str, config: Any, base: Stored | None) -> None:
+    if not base and not all(p.requires_grad for p in skeleton(arch, config).parameters()):
+        raise UserError(f"arch={arch} leaves most weights frozen, so it needs init_from")
+
+
+def check_fit(name: str, data: Dataset, config: Any) -> None:
+    """Whether a model with this config can be trained on the data."""
+    train, val = data.train, data.val
+    if isinstance(train, Windows) and isinstance(val, Windows) and not (train and val):
+        raise UserError(
+            f"data={name} has {len(train.tokens):,} training and {len(val.tokens):,} validation tokens: less than "
+            f"one window of seq_len={config.seq_len}"
+        )
+    if not isinstance(train, Problems):
+        if config.depth_sampling == "difficulty":
+            raise UserError(f"depth_sampling=difficulty needs data=task:NAME: the rows of {name} have no difficulty")
+        return
+    hardest = train.difficulties[-1]
+    longest = max(len(row.inputs) for row in Problems(name, range(hardest, hardest + 1), count=16))
+    if longest > config.seq_len:
+        raise UserError(
+            f"seq_len={config.seq_len} is too short: a problem of difficulty {hardest} has {longest} tokens"
+        )
+    if config.depth_sampling == "difficulty" and config.n_loops < hardest:
+        note(f"validation runs n_loops={config.n_loops} loops, fewer than the hardest problems get in training")
+
+
+def build_model(arch: str, config: Any, base: Stored | None, seed: int) -> LanguageModel:
+    """New, or ready for the base's weights."""
+    torch.manual_seed(seed)
+    return skeleton(arch, config, base.seed) if base else archs.classes(arch)[1](config)

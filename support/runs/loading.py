@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from model import LanguageModel
 from support import archs
 from support.data.tokenizer import Tokenizer, read_tokenizer
-from support.errors import UserError
+from support.errors import UserError, note
 from support.files import digest, file_digest, read_json
 from support.hardware import World
 from support.lora import LoRA, merge
@@ -21,6 +21,8 @@ from support.parallel import Weights, place
 from support.published import adapter, hf, hub
 from support.published.hf_config import from_hf
 from support.runs import checkpoint
+from support.runs.provenance import note_changed_source, source_digests
+from support.skeleton import skeleton
 
 
 @dataclass
@@ -34,22 +36,27 @@ class Stored:
     origin: dict[str, Any]  # `name`, `revision` and `hub`: how a fine-tune finds this very model again
     run: Path | None = None
     data: str | None = None  # the fingerprint of that run's data
+    seed: int = 0  # under which the model was first built
+    source: dict[str, str] = field(default_factory=dict)  # hashes of the files that defined it in training
 
     def check_depths(self, depths: Iterable[int]) -> None:
-        for n_loops in depths:
-            try:
-                self.skeleton().check_depth(n_loops)
-            except ValueError as error:
-                raise UserError(str(error)) from None
+        model = self.skeleton()
+        try:
+            for n_loops in depths:
+                model.check_depth(n_loops)
+        except ValueError as error:
+            raise UserError(str(error)) from None
 
     def skeleton(self) -> LanguageModel:
-        with torch.device("meta"):
-            return archs.classes(self.arch)[1](self.config)
+        return skeleton(self.arch, self.config, self.seed)
 
     def load(self, world: World) -> LanguageModel:
         """Ready for inference."""
-        model = self.skeleton().requires_grad_(False).eval()
-        place(model, self.weights(), world)
+        model, weights = self.skeleton().requires_grad_(False).eval(), self.weights()
+        note_changed_source(self.source, source_digests(model), "this model was trained")
+        if unused := weights.keys() - model.state_dict().keys():
+            note(f"not used by the model as it is now: {', '.join(sorted(unused)[:4])}{', ...' * (len(unused) > 4)}")
+        place(model, weights, world)
         return model
 
 
@@ -91,6 +98,7 @@ def _checkpoint(folder: Path, state: dict[str, Any]) -> Stored:
     run = folder.parents[1] if folder.resolve().parent.name == "checkpoints" else None
     config, tokenizer = schema(**state["model"]), partial(read_tokenizer, folder / "tokenizer")
     stored = Stored(state["arch"], config, tokenizer, weights, origin, run, state["experiment"]["data"])
+    stored.seed, stored.source = state.get("seed", state["experiment"]["seed"]), state["source"]
     return stored
 
 
@@ -107,10 +115,14 @@ def _adapter(folder: Path, name: str, revision: str | None) -> Stored:
         hub.fetch(name, ["adapter_model.*"], revision)
         return merge(base.skeleton(), base.weights(), *adapter.read_adapter(folder, base.skeleton(), base.arch))
 
-    own = (folder / "tokenizer.json").exists()
-    origin = _origin(folder, name, "adapter_*")
-    return Stored(
-        base.arch, base.config, partial(read_tokenizer, folder) if own else base.read_tokenizer, weights, origin
+    return dataclasses.replace(
+        base,
+        config=base.config.with_keys(**adapter.model_keys_of(folder)),
+        read_tokenizer=partial(read_tokenizer, folder) if (folder / "tokenizer.json").exists() else base.read_tokenizer,
+        weights=weights,
+        origin=_origin(folder, name, "adapter_*"),
+        run=None,
+        data=None,
     )
 
 

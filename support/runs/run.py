@@ -4,7 +4,6 @@ Every rank makes every call, and the first one does the writing.
 """
 
 import dataclasses
-import inspect
 import math
 import signal
 import time
@@ -17,13 +16,14 @@ from typing import Any
 
 from torch import Tensor
 
+from support.batches import ENDLESS
 from support.errors import UserError, note
 from support.evaluate import perplexity
 from support.files import digest
 from support.hardware import World
 from support.optim import Optimizer
 from support.parallel import Weights, gathered
-from support.runs import checkpoint, run_folder
+from support.runs import checkpoint, provenance, run_folder
 from support.runs.job import Job
 from support.runs.loading import lazy
 from support.runs.mirror import Mirror
@@ -33,7 +33,7 @@ BUDGETS = ("max_steps", "epochs", "max_flops")
 _MAY_CHANGE = {  # on resuming. The data, the tokenizer and the model are compared by what they are, not by name
     *BUDGETS,
     *("device", "dtype", "compile", "parallel", "gradient_checkpointing", "micro_batch", "packing"),
-    *("out_dir", "overwrite", "log_interval", "eval_interval", "save_interval", "keep_last"),
+    *("out_dir", "overwrite", "dry_run", "log_interval", "eval_interval", "save_interval", "keep_last"),
     *("wandb_project", "trackio_project", "trackio_space", "hub_model_id"),
     *("val_data", "data_dir", "shard_tokens", "encoding", "lora_targets"),
 }
@@ -52,6 +52,20 @@ class Progress:
     base_val_loss: list[float] | None = None  # of `init_from`: on the windows of the evaluations, and on all
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
 
+    def note_loss(self, val_loss: float) -> bool:
+        """Whether this step is the best so far, as which it is then remembered."""
+        is_best = val_loss < (math.inf if self.best_loss is None else self.best_loss)
+        if is_best:
+            self.best_step, self.best_loss = self.step, val_loss
+        return is_best
+
+
+def _as_numbers(value: Any) -> Any:
+    """A number or nested lists of them, from those or from tensors and arrays."""
+    if isinstance(value, list | tuple):
+        return [_as_numbers(item) for item in value]
+    return gathered(value).tolist() if hasattr(value, "tolist") else value
+
 
 class Run:
     def __init__(self, settings: Any, job: Job, world: World, steps: int) -> None:
@@ -66,8 +80,7 @@ class Run:
         self._since, self._logged = 0.0, Progress(steps)
         self._origin = job.base.origin if job.base else None
         self._whole = job.params["params_trainable"] == job.params["params"]  # else the rest is the base's
-        classes = [cls for cls in type(job.model).__mro__ if not cls.__module__.startswith(("torch", "builtins"))]
-        self._source = {Path(f).name: digest(Path(f).read_text("utf-8")) for f in map(inspect.getfile, classes)}
+        self._source, self._versions = provenance.source_digests(job.model), provenance.versions()
 
     def _experiment(self) -> dict[str, Any]:
         job, origin = self.job, self._origin
@@ -76,6 +89,16 @@ class Run:
         found = {"arch": job.arch, "data": job.fingerprint, "tokenizer": job.tokenizer.fingerprint}
         found |= {"lora_targets": digest(job.lora.modules)} if job.lora else {}
         return settings | model | found | {"init_from": origin and origin["revision"]}
+
+    def _with_defaults(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint from before a key existed was made with that key's default."""
+        settings = {field.name: field.default for field in dataclasses.fields(self.settings)}
+        schema = type(self.job.model.config)
+        known = {field.name for field in dataclasses.fields(schema)}
+        model = {}
+        if state["arch"] == self.job.arch:  # built, since a default may stand for a value that other keys decide
+            model = dataclasses.asdict(schema(**{key: value for key, value in state["model"].items() if key in known}))
+        return state | {"experiment": settings | model | state["experiment"]}
 
     def _config(self) -> dict[str, Any]:
         given = dataclasses.asdict(self.settings)
@@ -92,7 +115,7 @@ class Run:
                 if self._mirror and not self.settings.overwrite:
                     self._mirror.pull()
                 if found := checkpoint.latest(self.folder):
-                    run_folder.check_same(self.folder, found[1], self._experiment(), steps)
+                    run_folder.check_same(self.folder, self._with_defaults(found[1]), self._experiment(), steps)
             found, complete = self.world.share((found, (self.folder / run_folder.COMPLETE).exists()))
             if found:
                 self.resumed, state = found
@@ -105,8 +128,7 @@ class Run:
                     raise UserError(
                         f"rank {self.world.rank} can't see {self.resumed}: out_dir must be on a shared disk"
                     )
-                if changed := [name for name, was in state["source"].items() if self._source.get(name) != was]:
-                    note(f"{' and '.join(changed)} changed after this run's last checkpoint")
+                provenance.note_changed_source(state["source"], self._source, "this run's last checkpoint")
             if self.world.rank == 0 and not self.finished:
                 run_folder.begin(self.folder, self._config(), self.progress.step)
                 if self._origin and not self._origin["hub"] and not self._whole:
@@ -165,13 +187,15 @@ class Run:
         """`tokens` and `flops` are those of an average step."""
         job, world, steps = self.job, self.world, self.progress.steps
         total, without_embeddings, active, trainable = job.params.values()
-        epochs = steps * self.settings.batch_size / len(job.train)
+        rows, epochs = f"{len(job.train):,}", f"{steps * self.settings.batch_size / len(job.train):.3g} epochs, "
+        if len(job.train) == ENDLESS:
+            rows, epochs = "endless", ""
         how = [str(world.dtype).removeprefix("torch."), *["compiled"] * compiled, *["fsdp"] * sharded]
         self.say(
             f"model   {job.arch}: {total:,} parameters ({without_embeddings:,} without embeddings, {active:,} active, "
             f"{trainable:,} train)\n"
-            f"data    {len(job.train):,} training rows, {len(job.val):,} to validate, tokenizer {job.tokenizer.name}\n"
-            f"budget  {steps:,} steps of {tokens:,.0f} tokens: {epochs:.3g} epochs, {steps * flops:.3g} FLOPs\n"
+            f"data    {rows} training rows, {len(job.val):,} to validate, tokenizer {job.tokenizer.name}\n"
+            f"budget  {steps:,} steps of {tokens:,.0f} tokens: {epochs}{steps * flops:.3g} FLOPs\n"
             f"device  {world.size} x {world.name}, {', '.join(how)}; writing to {self.folder}"
         )
 
@@ -180,11 +204,11 @@ class Run:
             where = {key: getattr(self.progress, key) for key in ("step", "tokens", "flops", "train_seconds")}
             self._log.write(where | values, seconds_left)
 
-    def log_step(self, values: dict[str, Tensor]) -> None:
+    def log_step(self, values: dict[str, Any]) -> None:
         """The step's figures, with the speed since the last such line."""
         now, before, self._logged = self.progress, self._logged, dataclasses.replace(self.progress)
         seconds = now.train_seconds - before.train_seconds
-        row: dict[str, Any] = {key: gathered(value).tolist() for key, value in values.items()}
+        row: dict[str, Any] = {key: _as_numbers(value) for key, value in values.items()}
         row |= {"perplexity": perplexity(row["loss"]), "lr": now.lr, "peak_memory_gb": self.world.peak_memory()}
         row["tokens_per_second"] = (now.tokens - before.tokens) / seconds
         row["flops_per_second"] = (now.flops - before.flops) / seconds
@@ -193,8 +217,10 @@ class Run:
         self._write(row, seconds / (now.step - before.step) * (now.steps - now.step))
 
     def _validation(self, scores: dict[str, float], whole: bool) -> dict[str, float]:
-        row, base = {"val_loss": scores["loss"], "val_bpb": scores["bpb"]}, self.progress.base_val_loss
-        return row | {"base_val_loss": base[-1 if whole else 0]} if base else row
+        row = {f"val_{key}": scores[key] for key in ("loss", "bpb", "exact_match") if key in scores}
+        if base := self.progress.base_val_loss:
+            row["base_val_loss"] = base[-1 if whole else 0]
+        return row
 
     def log_validation(self, scores: dict[str, float]) -> None:
         self._write(self._validation(scores, whole=False))
@@ -221,6 +247,8 @@ class Run:
                 "progress": dataclasses.asdict(progress),
                 "experiment": self._experiment(),
                 "source": self._source,
+                "seed": job.base.seed if job.base else self.settings.seed,
+                **self._versions,
             }
             try:
                 self._log.sync()
@@ -241,7 +269,7 @@ class Run:
         summary = self._validation(scores, whole=True) | extra
         if self._log:
             totals = {key: getattr(self.progress, key) for key in ("steps", "tokens", "flops", "train_seconds")}
-            run_folder.finish(self.folder, summary | totals | self.job.params)
+            run_folder.finish(self.folder, summary | totals | self.job.params | self._versions)
         shown = ", ".join(f"{key} {value:.4f}" for key, value in summary.items() if isinstance(value, float))
         self.say(f"finished {self.folder} in {self.progress.train_seconds:.1f} s of training: {shown}")
 

@@ -14,7 +14,7 @@ from support.runs import checkpoint
 
 COMPLETE = "TRAINING_COMPLETE"
 _PINNED = "PINNED"
-_RESULTS = [COMPLETE, "summary.json", "depths.json"]
+_RESULTS = [COMPLETE, "summary.json", "depths.json", "trace.json", "grid.json"]
 _WAYS_OUT = "Choose another --out_dir (with --init_from={} to start from its weights), or pass --overwrite=True"
 
 
@@ -51,11 +51,12 @@ def claim(run: Path, overwrite: bool) -> None:
 
 
 def check_same(run: Path, state: dict[str, Any], experiment: dict[str, Any], steps: int) -> None:
-    """Only a larger budget may differ. Keys that an older run lacks can't have been set, and are let through."""
-    was, now = state["experiment"], json.loads(json.dumps(experiment))
-    changed = [key for key in now if was.get(key, now[key]) != now[key]]
+    """Only a larger budget may differ."""
+    was, now = json.loads(json.dumps([state["experiment"], experiment], default=str))  # tuples become lists
+    changed = [key for key in now if was.get(key) != now[key]]
     changes = [
-        "the data has changed" if key == "data" else f"{key} was {was[key]} and is now {now[key]}" for key in changed
+        "the data has changed" if key == "data" else f"{key} was {was.get(key)} and is now {now[key]}"
+        for key in changed
     ]
     if steps < state["progress"]["steps"] and not changes:
         changes.append(

@@ -25,8 +25,17 @@ _SHOWN = {  # what the terminal gets of a row, and how
     "peak_memory_gb": "{:.2f} GB",
     "val_loss": "val_loss {:.4f}",
     "val_bpb": "val_bpb {:.4f}",
+    "val_exact_match": "val_exact_match {:.3f}",
     "base_val_loss": "base model {:.4f}",
 }
+_NOT_SHOWN = ("step", "tokens", "flops", "train_seconds", "flops_per_second")
+
+
+def own_metrics(row: dict[str, Any]) -> dict[str, float]:
+    """The single numbers in a row of the log that only its model knows the meaning of."""
+    numbers = {key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in row.items()}
+    known = {*_SHOWN, *_NOT_SHOWN, "layer_gates"}
+    return {key: value for key, value in numbers.items() if key not in known and isinstance(value, int | float)}
 
 
 def _trackers(settings: Any) -> list[str]:
@@ -78,6 +87,7 @@ class RunLog:
         self._file.flush()
         parts = [f"step {row['step']:>{len(str(self._steps))}}/{self._steps}"]
         parts += [form.format(row[key]) for key, form in _SHOWN.items() if key in row]
+        parts += [f"{key} {value:.4g}" for key, value in own_metrics(row).items()]
         if seconds_left is not None:
             parts += [f"{row['flops_per_second'] / 1e12:.3g} TFLOP/s", f"{timedelta(seconds=round(seconds_left))} left"]
         print(" | ".join(parts), flush=True)

@@ -1,0 +1,140 @@
+"""looplab from Python.
+
+    import looplab
+    model, tokenizer = looplab.load("runs/quickstart")
+    trace = model.trace(tokenizer.prompt("def main("), n_loops=12)
+    print(trace.states.shape, trace.logits.shape, trace.depth)
+    print(looplab.generate(model, tokenizer, "def main(", max_new_tokens=40))
+
+The wheel installs this file as the package's __init__. There and in a checkout, `looplab.ultron` is `ultron` itself,
+and so for every other file, since they import each other by their short names.
+"""
+
+from __future__ import annotations
+
+import importlib
+import runpy
+import sys
+import warnings
+from functools import partial
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from os import PathLike
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+    from model import LanguageModel
+    from support.data.tokenizer import Tokenizer
+
+_HERE = Path(__file__).resolve().parent
+_LIBRARY = ["support", "model", "ultron", "looped_qwen", "tasks", "configurator"]  # our files import these by name
+
+
+def load(
+    place: str | PathLike[str], device: str | torch.device = "auto", dtype: str | torch.dtype = "auto", **keys: Any
+) -> tuple[LanguageModel, Tokenizer]:
+    """The model in any place that --model takes, frozen and in eval mode, and its tokenizer.
+
+    `keys` are those of the model that leave the shapes of its weights alone, such as n_loops or act_threshold.
+    """
+    _import_library()
+    from configurator import Arguments
+    from support import archs
+    from support.errors import UserError
+    from support.hardware import World
+    from support.runs.loading import open_model
+    from support.runs.model_keys import with_model_keys
+
+    dtype = str(dtype).removeprefix("torch.")
+    if dtype not in ("auto", "float32", "bfloat16", "float16", "float64"):
+        raise UserError(f"dtype takes auto, float32, bfloat16, float16 or float64, but got {dtype!r}")
+    arguments = Arguments([f"--{key}={value}" for key, value in keys.items()])
+    arguments.check(None, archs.schemas())
+    stored = with_model_keys(open_model(str(place)), arguments)
+    model = stored.load(World.detect(str(device), dtype))
+    return model.double() if dtype == "float64" else model, stored.read_tokenizer()
+
+
+def generate(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    prompt: str = "",
+    max_new_tokens: int = 256,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    n_loops: int | None = None,
+) -> str:
+    """The text that follows the prompt, up to end-of-text; or for a task's problem, the line of its answers."""
+    import torch
+
+    from support import generate as decoding
+    from support.data import problems
+
+    if n_loops is not None:
+        model.check_depth(n_loops)
+    if problems.answers_in_place(tokenizer):
+        draw = partial(decoding.choose, temperature=temperature, top_k=top_k, top_p=top_p)
+        return "".join(char for char, _ in problems.answer(model, tokenizer, prompt, n_loops, draw))
+    ids = tokenizer.prompt(prompt)
+    tokens = torch.tensor([ids], device=model.head.device)
+    steps = decoding.generate(model, tokens, max_new_tokens, temperature, top_k, top_p, n_loops, tokenizer.vocab_size)
+    return "".join(text for _, text, _ in decoding.as_text(steps, tokenizer, ids, rows=1))
+
+
+def _is_ours(spec: ModuleSpec | None) -> bool:
+    if spec is None or spec.origin is None:
+        return False
+    return Path(spec.origin).resolve() in (_HERE / f"{spec.name}.py", _HERE / spec.name / "__init__.py")
+
+
+def _refuse_namesakes(names: list[str]) -> None:
+    for name in names:
+        if name in sys.modules and not _is_ours(sys.modules[name].__spec__):
+            raise ImportError(
+                f"looplab has a module named {name!r}, but another is already imported: {sys.modules[name]!r}. "
+                "Rename that one, or use looplab in a process of its own"
+            )
+
+
+def _import_library(*more: str) -> None:
+    """Import our files by their short names, whatever else is on the path. Not done sooner, since torch is slow."""
+    names = [*_LIBRARY, *(module.partition(".")[0] for module in more)]
+    _refuse_namesakes(names)
+    for name in set(names) - set(sys.modules):
+        if (other := PathFinder.find_spec(name)) and other.origin and not _is_ours(other):
+            warnings.warn(f"from now on `import {name}` gives looplab's, and not {other.origin}", stacklevel=3)
+    sys.path.insert(0, str(_HERE))
+    try:
+        for module in [*_LIBRARY, *more]:
+            importlib.import_module(module)
+    finally:
+        sys.path.remove(str(_HERE))
+
+
+class _ShortNames(MetaPathFinder, Loader):
+    """Makes `looplab.NAME` the very module that `NAME` is."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, module = name.partition(".")
+        if package != "looplab" or module in ("", "__main__"):
+            return None
+        return ModuleSpec(name, self) if PathFinder.find_spec(module.partition(".")[0], [str(_HERE)]) else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        short_name = module.__name__.removeprefix("looplab.")
+        _import_library(short_name)
+        sys.modules[module.__name__] = sys.modules[short_name]
+
+
+if __name__ == "__main__":  # `python -m looplab` in a checkout
+    runpy.run_path(str(_HERE / "__main__.py"), run_name="__main__")
+else:
+    _refuse_namesakes(_LIBRARY)
+    __path__ = [str(_HERE)]
+    sys.meta_path.insert(0, _ShortNames())
+    sys.path.append(str(_HERE))  # last, so that a model of one's own can import `model`, and no user's file is hidden

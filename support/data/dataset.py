@@ -1,0 +1,83 @@
+"""The one way to open data, of any kind: windows of text, rows with answers, or a task's problems."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from configurator import Arguments, construct, keys
+from support.batches import NO_TARGET, Example, Examples, Row, Rows, Windows
+from support.data import problems
+from support.data.examples import load_examples, show_example
+from support.data.preparation import CorpusSettings, load_corpus
+from support.data.tokenizer import Tokenizer
+from support.errors import UserError
+
+_VAL_PROBLEMS = 512
+
+
+@dataclass
+class Dataset:
+    tokenizer: Tokenizer
+    train: Rows
+    val: Rows
+    fingerprint: str  # changes when the rows do, wherever they came from
+    test: Rows = field(default_factory=Examples)
+    packing: bool = False  # several rows may share one, end to end
+    report: str = ""  # what was left out or changed on the way
+    counts: dict[str, int] = field(default_factory=dict)
+
+    def show(self, row: Row | Example) -> str:
+        """As text: with its trained spans marked, or with its targets under its inputs."""
+        if not isinstance(row, Row):
+            return show_example(row, self.tokenizer)
+        targets = "".join(" " if i == NO_TARGET else self.tokenizer.decode([i]) for i in row.targets[1:])
+        return f"difficulty {row.difficulty}\ninputs  {self.tokenizer.decode(row.inputs)}\ntargets {targets}"
+
+
+@dataclass
+class _AllSettings(CorpusSettings):
+    """Every key of either trainer that bears on the data. A run that lacks one was made with its default."""
+
+    train_on: str = "text"
+    difficulty: int | str = "2..12"
+    seed: int = 42
+    test_fraction: float = 0.1
+    prompt_column: str | None = None
+    response_column: str | None = None
+    packing: bool = False
+
+
+def open_data(s: Any, arguments: Arguments, seq_len: int, tokenizer: Tokenizer | None = None) -> Dataset:
+    """The data that a trainer's settings name. `tokenizer` is that of the model, if it has been trained before."""
+    if getattr(s, "train_on", "text") != "text":
+        assert tokenizer
+        return _examples(s, arguments, seq_len, tokenizer)
+    if s.data.startswith(problems.PREFIX):
+        return _problems(s, arguments, tokenizer)
+    arguments.refuse_inert({"difficulty": "data that is not a task"})
+    tokenizer, shards = load_corpus(s, arguments, tokenizer)
+    train, val = Windows(shards.train, seq_len, ragged=False), Windows(shards.val, seq_len, ragged=True)
+    return Dataset(tokenizer, train, val, shards.fingerprint)
+
+
+def reopen_data(config: dict[str, Any], seq_len: int, tokenizer: Tokenizer) -> Dataset:
+    """A run's data, from its config.json."""
+    s = construct(_AllSettings, {key: config[key] for key in keys(_AllSettings) if key in config})
+    made_its_own = s.tokenizer == "char" and not config.get("init_from")  # and its shards are filed under that
+    return open_data(s, Arguments([]), seq_len, None if made_its_own else tokenizer)
+
+
+def _examples(s: Any, arguments: Arguments, seq_len: int, tokenizer: Tokenizer) -> Dataset:
+    data = load_examples(s, arguments, tokenizer, seq_len)
+    train, val, test = (data.splits[name] for name in ("train", "val", "test"))
+    return Dataset(data.tokenizer, train, val, data.fingerprint(), test, s.packing, data.report(), data.counts())
+
+
+def _problems(s: Any, arguments: Arguments, tokenizer: Tokenizer | None) -> Dataset:
+    tokenizer = problems.tokenizer_of(s.data, tokenizer)
+    arguments.refuse_inert({key: "a task, which is generated" for key in keys(CorpusSettings) if "data" not in key})
+    if s.val_data:
+        raise UserError(f"val_data has no effect with data={s.data}, which generates its own")
+    difficulties = problems.read_difficulty(s.difficulty)
+    train = problems.Problems(s.data, difficulties, s.seed)
+    val = problems.Problems(s.data, difficulties, count=_VAL_PROBLEMS)
+    return Dataset(tokenizer, train, val, val.fingerprint())

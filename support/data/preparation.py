@@ -1,0 +1,193 @@
+"""From the settings that name a text to its token shards, which are made once and then found again."""
+
+import itertools
+import math
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+import configurator
+from model import require
+from support.data import corpus, shards
+from support.data.encoding import encode_documents
+from support.data.sources import Reader, Source, open_source
+from support.data.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
+from support.errors import UserError
+from support.files import digest, read_json, remove, write_json
+
+MAX_VAL_TOKENS = 4_000_000
+
+
+@dataclass
+class SourceSettings:
+    data: str = ""  # a file, folder, glob, URL, Hub dataset (owner/name[:subset]), stdlib, or a folder of shards
+    val_data: str | None = None  # validation data; none: the data's own split, or val_fraction of it
+    val_fraction: float = 0.1  # the share that is held out when there is no validation data
+    text_column: str | None = None  # the column that holds the text; none: text, content, document or body
+    encoding: str | None = None  # of files that are neither UTF-8 nor UTF-16, such as cp1252
+    data_dir: str = "data"  # where shards and downloads are kept
+
+    def __post_init__(self) -> None:
+        require(bool(self.data), "data is not set: give --data=PATH, or a config file")
+        require(0 < self.val_fraction < 1, f"val_fraction={self.val_fraction} must be between 0 and 1")
+
+    def open(self, columns: Any) -> list[Source]:
+        """`data`, and `val_data` if it is given."""
+        return [open_source(name, columns, self.encoding, self.data_dir) for name in (self.data, self.val_data) if name]
+
+    def readers(self, sources: list[Source]) -> dict[str, Reader]:
+        """The splits that the data brings, with `val_data` in place of its validation split."""
+        readers, *others = (source.splits() for source in sources)
+        if "train" not in readers:
+            raise UserError(f"data={self.data} has no training split")
+        for own in others:
+            readers = readers | {"val": own.get("val") or own.get("train") or own["test"]}
+        return readers
+
+
+@dataclass
+class CorpusSettings(SourceSettings):
+    tokenizer: str | None = None  # gpt2, bytes, char, or a published model; none: that of the shards or model, or gpt2
+    max_tokens: int | None = None  # stop reading the corpus after so many training tokens
+    min_chars: int = 0  # leave out shorter documents
+    shard_tokens: int = 100_000_000  # a shard ends soon after so many tokens
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.max_tokens is None or self.max_tokens > 0, f"max_tokens={self.max_tokens} must be positive")
+        require(self.shard_tokens > 0, f"shard_tokens={self.shard_tokens} must be positive")
+
+
+def _split(s: CorpusSettings, sources: list[Source], chars_per_token: int) -> dict[str, corpus.Documents]:
+    """The training and validation documents. No text is in both, nor in training and in the corpus' test split."""
+    readers = s.readers(sources)
+    columns, most = corpus.text_columns(s.text_column), MAX_VAL_TOKENS * chars_per_token
+    splits = {name: partial(corpus.documents, read, columns, s.min_chars) for name, read in readers.items()}
+    keys = {document.key for name in splits if name != "train" for document in splits[name](Counter())}
+    train: corpus.Documents = partial(corpus.without, splits["train"], keys)
+    if "val" in splits:
+        return {"val": splits["val"], "train": train}
+    train, val = corpus.hold_out(train, s.val_fraction, most, (s.max_tokens or math.inf) * chars_per_token)
+    return {"val": val, "train": train}
+
+
+def _write_split(folder: Path, split: str, arrays: Iterator[np.ndarray], meta: dict[str, Any], limit: float) -> None:
+    """Add shards until the ids or the limit run out. After each, progress.json says where to carry on."""
+    listed = meta["shards"][split]
+    total = sum(shard["tokens"] for shard in listed)
+    bar = tqdm(desc=f"encoding {split}", initial=total, unit="tok", unit_scale=True, mininterval=1, delay=2)
+
+    def fill(first: np.ndarray) -> Iterator[np.ndarray]:
+        nonlocal total
+        end = min(total + meta["shard_tokens"], limit)
+        for array in itertools.chain([first], arrays):
+            yield (array := array[: int(min(len(array), limit - total))])
+            total, meta["arrays"][split] = total + len(array), meta["arrays"][split] + 1
+            bar.update(len(array))
+            if total >= end:
+                return
+
+    with bar:
+        while total < limit and (first := next(arrays, None)) is not None:
+            listed.append(shards.write_shard(folder / f"{split}_{len(listed):06d}.bin", fill(first), meta["dtype"]))
+            write_json(folder / "progress.json", meta)
+    meta[f"{split}_tokens"] = total
+
+
+def _claim(folder: Path, key: str, overwrite: bool) -> dict[str, Any] | None:
+    """What the folder holds of this very preparation. Other shards are removed only when that is asked for."""
+    found = next((read_json(p) for p in (folder / "meta.json", folder / "progress.json") if p.exists()), None)
+    if found and found.get("key") == key and not overwrite:
+        return found
+    theirs = [path for path in folder.iterdir() if re.fullmatch(r"(train|val)(_\d{6})?\.bin", path.name)]
+    if (found or theirs or (folder / "tokenizer").exists()) and not overwrite:
+        raise UserError(f"{folder} holds other shards; choose another out_dir, or pass --overwrite=True")
+    for path in [folder / "meta.json", *theirs, folder / "tokenizer", folder / "progress.json"]:
+        remove(path)
+    return None
+
+
+def prepare(
+    s: CorpusSettings, tokenizer: Tokenizer | None = None, out_dir: str | None = None, overwrite: bool = False
+) -> Path:
+    """The folder with the shards for these settings, which are made unless they are there already."""
+    if tokenizer is None and s.tokenizer != "char":
+        tokenizer = load_tokenizer(s.tokenizer or "gpt2")
+    sources = s.open(corpus.text_columns(s.text_column))
+    settings = {key: getattr(s, key) for key in ("val_fraction", "text_column", "encoding", "max_tokens", "min_chars")}
+    used = [tokenizer.fingerprint, tokenizer.bos, tokenizer.eos] if tokenizer else "char"
+    key = digest([shards.FORMAT, [source.identity for source in sources], settings, s.shard_tokens, used])
+    name = re.sub(r"\W+", "_", Path(s.data).stem)[:40].strip("_") or "corpus"
+    folder = Path(out_dir or Path(s.data_dir) / f"{name}-{key}").expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):  # other ranks and other runs wait here, and then find the work done
+        meta = _claim(folder, key, overwrite)
+        if meta and (folder / "meta.json").exists():
+            return folder
+        splits = _split(s, sources, tokenizer.chars_per_token if tokenizer else 1)
+        if tokenizer is None:
+            texts = (text for read in splits.values() for doc in read(Counter()) for text in doc.chunks())
+            chars: set[str] = set()
+            for text in texts:
+                chars.update(text)
+            tokenizer = char_tokenizer("".join(sorted(chars)))
+        meta = meta or {
+            "format": shards.FORMAT,
+            "dtype": "uint16" if tokenizer.vocab_size <= 2**16 else "uint32",
+            "vocab_size": tokenizer.vocab_size,
+            "tokenizer": tokenizer.name,
+            "source": {"data": s.data, "val_data": s.val_data} | settings,
+            "key": key,
+            "shard_tokens": s.shard_tokens,
+            "shards": {"train": [], "val": []},
+            "arrays": {"train": 0, "val": 0},
+        }
+        write_json(folder / "progress.json", meta)
+        tokenizer.save(folder / "tokenizer")
+        skipped: Counter[str] = Counter()
+        for split, limit in (("train", s.max_tokens or math.inf), ("val", MAX_VAL_TOKENS)):
+            arrays = encode_documents(splits[split](skipped), tokenizer, skip=meta["arrays"][split])
+            _write_split(folder, split, arrays, meta, limit)
+            arrays.close()
+            if not meta[f"{split}_tokens"]:
+                raise UserError(f"data={s.data} leaves no text for the {split} split (skipped: {dict(skipped)})")
+        del meta["arrays"]
+        write_json(folder / "meta.json", meta | {"skipped": skipped})
+        remove(folder / "progress.json")
+        reasons = "".join(f"\n  not trained on: {count:,} documents {reason}" for reason, count in skipped.items())
+        tqdm.write(
+            f"{meta['train_tokens']:,} training and {meta['val_tokens']:,} validation tokens{reasons}", sys.stderr
+        )
+    return folder
+
+
+def load_corpus(
+    s: CorpusSettings, arguments: configurator.Arguments, required: Tokenizer | None = None
+) -> tuple[Tokenizer, shards.Shards]:
+    """The shards that `data` names or makes, and their tokenizer. A pretrained model's tokenizer is `required`."""
+    if folder := shards.find_shards(s.data):
+        made = ["val_data", "val_fraction", "text_column", "encoding", "max_tokens", "min_chars", "shard_tokens"]
+        arguments.refuse_inert(dict.fromkeys(made, "data that is in shards already"))
+    found = shards.open_shards(folder or prepare(s, required))
+    tokenizer = required or found.tokenizer or load_tokenizer(s.tokenizer or "gpt2")
+    if found.tokenizer and found.tokenizer.fingerprint != tokenizer.fingerprint:
+        raise UserError(
+            f"data={s.data} was made with another tokenizer ({found.tokenizer.name}) than that of init_from"
+        )
+    named_another = s.tokenizer not in (None, tokenizer.name) and (required or (folder and found.tokenizer))
+    if named_another and (s.tokenizer == "char" or load_tokenizer(str(s.tokenizer)).pieces != tokenizer.pieces):
+        owner = "init_from" if required else "data"
+        arguments.give_way("tokenizer", owner, f"contradicts {owner}, which brings its own ({tokenizer.name})")
+        s.tokenizer = None
+    for split in (found.train, found.val):
+        split.check(tokenizer.vocab_size)
+    return tokenizer, found

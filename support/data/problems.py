@@ -1,0 +1,132 @@
+"""A task of tasks.py as rows of tokens: an endless stream to train on, and another to score."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from random import Random
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model import LanguageModel
+from support.batches import ENDLESS, NO_TARGET, Row, hash_ints
+from support.data.tokenizer import TaskTokenizer, Tokenizer, task_tokenizer
+from support.errors import UserError
+from support.files import digest
+from tasks import TASKS, Problem, Task
+
+PREFIX = "task:"
+_TRAINING, _SCORED = 0, 1
+
+
+def find_task(data: str) -> Task:
+    if (name := data.removeprefix(PREFIX)) not in TASKS:
+        raise UserError(f"data={data}: there is no task {name!r} in tasks.py; there are {', '.join(TASKS)}")
+    return TASKS[name]
+
+
+def read_difficulty(given: int | str) -> range:
+    """From `8`, or from `2..12` with both ends included."""
+    match = re.fullmatch(r"\s*(\d+)(?:\s*\.\.\s*(\d+))?\s*", str(given), re.ASCII)
+    if not match:
+        raise UserError(f"difficulty takes a whole number, or a range such as 2..12, but got {given!r}")
+    low, high = int(match[1]), int(match[2] or match[1])
+    if not 1 <= low <= high:
+        raise UserError(
+            f"difficulty={given} is no range of problems: it must start at 1 or more, and not end below that"
+        )
+    return range(low, high + 1)
+
+
+def tokenizer_of(data: str, required: Tokenizer | None = None) -> TaskTokenizer:
+    """The task's own. A trained model's, if there is one, is `required` to mean the same by its ids."""
+    tokenizer = task_tokenizer(data, "".join(dict.fromkeys(find_task(data).alphabet)))
+    if required and required.fingerprint != tokenizer.fingerprint:
+        raise UserError(f"data={data} has a vocabulary of its own, but the model's tokenizer is {required.name}")
+    return tokenizer
+
+
+class Problems:
+    """Row i is a function of (seed, i). With no seed it is the scored stream, which is the same for every run."""
+
+    def __init__(self, data: str, difficulties: range, seed: int | None = None, count: int = ENDLESS) -> None:
+        self.data, self.difficulties, self._count = data, difficulties, count
+        self.task, self.tokenizer = find_task(data), tokenizer_of(data)
+        self._stream = (_SCORED,) if seed is None else (_TRAINING, seed)
+        self._row = functools.lru_cache(4096)(self._make_row)  # a step asks for a row's size before it reads it
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, i: int) -> Row:
+        return self._row(i)
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self._row, range(self._count))
+
+    def size(self, i: int) -> tuple[int, int]:
+        row = self[i]
+        return len(row.inputs), int(np.count_nonzero(row.targets != NO_TARGET))
+
+    def pose(self, i: int) -> tuple[int, Problem]:
+        """Problem i as text, after its difficulty."""
+        rng = Random(hash_ints(*self._stream, i))
+        difficulty = rng.choice(self.difficulties)
+        return difficulty, self.task.pose(difficulty, rng)
+
+    def fingerprint(self) -> str:
+        """Changes when the task's code poses other problems."""
+        return digest([self.data, self.task.feeds_back, [self.pose(i) for i in range(64)]])
+
+    def _make_row(self, i: int) -> Row:
+        difficulty, (inputs, targets, answer_length) = self.pose(i)
+        self._check(inputs, targets)
+        ids = self.tokenizer.ids
+        read = [self.tokenizer.bos, *(ids[char] for char in inputs)]
+        if self.task.feeds_back:
+            written = [ids[char] for char in targets]
+            wanted = [NO_TARGET] * len(inputs) + written + [self.tokenizer.eos]
+            read += written
+            answer_length += answer_length > 0  # and its end
+        else:
+            wanted = [NO_TARGET, *(NO_TARGET if char == " " else ids[char] for char in targets)]
+        return Row(np.array(read), np.array(wanted), difficulty, answer_length or len(wanted))
+
+    def _check(self, inputs: str, targets: str) -> None:
+        spelled = inputs + (targets if self.task.feeds_back else targets.replace(" ", ""))
+        if unknown := set(spelled) - set(self.task.alphabet):
+            fault = f"has {min(unknown)!r}, which its alphabet lacks"
+        elif not targets.strip():
+            fault = "has no target"
+        elif len(inputs) != len(targets) and not self.task.feeds_back:
+            fault = f"has {len(inputs)} inputs and {len(targets)} targets; put a space where nothing is asked"
+        else:
+            return
+        raise UserError(f"data={self.data}: the problem {inputs!r}, with the targets {targets!r}, {fault}")
+
+
+def answers_in_place(tokenizer: Tokenizer) -> bool:
+    """Whether a model with this tokenizer says its targets under a problem's inputs, and never continues a text."""
+    return isinstance(tokenizer, TaskTokenizer) and not find_task(tokenizer.name).feeds_back
+
+
+@torch.inference_mode()
+def answer(
+    model: LanguageModel, tokenizer: Tokenizer, inputs: str, n_loops: int | None, choose: Callable[[Tensor], Tensor]
+) -> list[tuple[str, int]]:
+    """What the model says under each input, or a space where nothing is asked, with the loops that it took."""
+    tokens = torch.tensor([tokenizer.prompt(inputs)], device=model.head.device)
+    logits, depth = model.logits(tokens, n_loops)
+    said = tokenizer.decode(choose(logits[0, 1:, : tokenizer.eos]).tolist())
+    unasked = _unasked(tokenizer.name)
+    chars = [" " if char in unasked else target for char, target in zip(inputs, said, strict=True)]
+    return list(zip(chars, depth[0, 1:].long().tolist(), strict=True))
+
+
+def _unasked(data: str) -> set[str]:
+    """The inputs under which a sample of the task's problems never has a target."""
+    problems = Problems(data, range(2, 13))
+    posed = [problems.pose(i)[1] for i in range(64)]
+    pairs = {pair for problem in posed for pair in zip(problem.inputs, problem.targets, strict=True)}
+    return {char for char, _ in pairs} - {char for char, target in pairs if target != " "}

@@ -1,0 +1,102 @@
+"""From a command line to a model's config: for a new model, or for trained weights that are to run in another way."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+from configurator import Arguments, construct, keys
+from support import archs
+from support.errors import UserError
+from support.runs.loading import Stored
+from support.skeleton import skeleton
+
+
+def choose_model(arguments: Arguments, arch: str | None, base: Stored | None) -> tuple[str, Any, dict[str, Any]]:
+    """The arch, its config, and the model's keys for config.json."""
+    arch = _choose_arch(arch, base)
+    schema = archs.classes(arch)[0]
+    _drop_keys_of_other_archs(arguments, arch)
+    inherited = _inherit(arguments, schema, base) if base else {}
+    given = arguments.values(schema)
+    config = construct(schema, given | inherited)
+    config = _change(arch, config, {key: given[key] for key in given if key in inherited}, "init_from")
+    arguments.refuse_inert(config.inert())
+    defaults = {key: getattr(schema, key) for key in keys(schema) if key not in inherited}
+    return arch, config, defaults | given
+
+
+def with_model_keys(stored: Stored, arguments: Arguments, taken: Collection[str] = ()) -> Stored:
+    """A stored model under the keys that were given for it, which are all but those that a script has `taken`."""
+    arguments = arguments.without(taken)
+    _drop_keys_of_other_archs(arguments, stored.arch)
+    config = _change(stored.arch, stored.config, arguments.values(type(stored.config)), "the model")
+    arguments.refuse_inert(config.inert())
+    return dataclasses.replace(stored, config=config)
+
+
+def for_inference(stored: Stored, arguments: Arguments, script: Any) -> Stored:
+    """The same, for a script with the settings `script` that trains nothing."""
+    stored = with_model_keys(stored, arguments, keys(script))
+    arguments.refuse_inert(dict.fromkeys(stored.config.training_keys, "a model that is not being trained"))
+    return stored
+
+
+def _choose_arch(arch: str | None, base: Stored | None) -> str:
+    if arch is None:
+        return base.arch if base else "transformer"
+    if arch not in archs.ARCHS:
+        raise UserError(f"arch takes {' or '.join(archs.ARCHS)}, but got {arch!r}")
+    if base and not issubclass(archs.classes(arch)[1], archs.classes(base.arch)[1]):
+        raise UserError(f"arch={arch} contradicts init_from, which is a {base.arch} model; --arch=none keeps it so")
+    return arch
+
+
+def _drop_keys_of_other_archs(arguments: Arguments, arch: str) -> None:
+    others = {key for schema in archs.schemas() for key in keys(schema)} - set(keys(archs.classes(arch)[0]))
+    for key in [key for key in arguments.given if key in others]:
+        arguments.give_way(key, "arch", f"has no effect on arch={arch}")
+
+
+def _inherit(arguments: Arguments, schema: Any, base: Stored) -> dict[str, Any]:
+    """The base's values. A config file that came before init_from was written for another model, so it gives way."""
+    new = set(keys(schema)) - set(keys(type(base.config)))  # such as n_loops, when a dense model is looped
+    inherited = {key: value for key, value in dataclasses.asdict(base.config).items() if key not in new}
+    for key, value in arguments.values(schema).items():
+        differs = key in inherited and key not in schema.adjustable and inherited[key] != value
+        if differs and arguments.yields_to(key, "init_from"):
+            arguments.give_way(key, "init_from", f"contradicts init_from, whose {key} is {inherited[key]}")
+    return inherited
+
+
+def _change(arch: str, trained: Any, values: dict[str, Any], owner: str) -> Any:
+    """The config with other values, if the weights that were trained under it still fit."""
+    values = {key: value for key, value in values.items() if value != getattr(trained, key)}
+    try:
+        misfit = values and _misfit(arch, trained, values)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    if misfit:
+        key = next((key for key in values if _fails_alone(arch, trained, key, values[key])), next(iter(values)))
+        raise UserError(f"{key}={values[key]} contradicts {owner}, whose {key} is {getattr(trained, key)}: {misfit}")
+    return trained.with_keys(**values)
+
+
+def _fails_alone(arch: str, trained: Any, key: str, value: Any) -> bool:
+    try:
+        return bool(_misfit(arch, trained, {key: value}))
+    except ValueError:  # it needs another of the keys
+        return False
+
+
+def _misfit(arch: str, trained: Any, values: dict[str, Any]) -> str | None:
+    """Why the trained tensors would not do, if they would not."""
+    have, need = (skeleton(arch, config).state_dict() for config in (trained, trained.with_keys(**values)))
+    for name, tensor in need.items():
+        if name not in have:
+            return f"it would need a tensor {name}, which was not trained"
+        if tensor.shape != have[name].shape:
+            return f"{name} would need the shape {tuple(tensor.shape)}, and has {tuple(have[name].shape)}"
+    for name in have:
+        if name not in need and not any(part in name for part in trained.optional_tensors):
+            return f"the tensor {name} would be left unused"
+    return None

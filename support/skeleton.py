@@ -1,0 +1,60 @@
+"""A model whose weights are still to be loaded: built without memory for them, but with all else that it computes."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from model import LanguageModel
+from support import archs
+
+
+class _Watch(TorchFunctionMode):
+    """Sees every tensor that is made, for as long as something holds it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = function(*args, **kwargs or {})
+        for tensor in out if isinstance(out, tuple | list) else [out]:
+            if isinstance(tensor, Tensor):
+                self.alive[id(tensor)] = tensor
+        return out
+
+
+def skeleton(arch: str, config: Any, seed: int = 0) -> LanguageModel:
+    """What a checkpoint holds is on the meta device. `seed` is that of the run which first built the model.
+
+    A checkpoint has no plain tensor attributes, nor buffers that are not persistent. A model that has some is built
+    in full, as it was for training, and then lets its weights go.
+    """
+    build = archs.classes(arch)[1]
+    try:
+        with torch.device("meta"), _Watch() as watch:
+            model = build(config)
+    except (RuntimeError, NotImplementedError):  # its __init__ reads a tensor's values; any other error comes again
+        model = None
+    stored = {} if model is None else model.state_dict(keep_vars=True)
+    kept = set(map(id, stored.values()))
+    if model is not None and all(key in kept or not tensor.is_meta for key, tensor in watch.alive.items()):
+        return model
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        model = build(config)
+    _empty(model, but={name for name, tensor in stored.items() if not tensor.is_meta})
+    return model
+
+
+def _empty(model: nn.Module, but: set[str]) -> None:
+    """So that a tensor which a checkpoint lacks is missed, and does not stay as it was drawn."""
+    tensors, emptied = model.state_dict(keep_vars=True), dict[Tensor, Tensor]()
+    for name in tensors.keys() - but:
+        old = tensors[name]
+        new = nn.Parameter(old.to("meta"), old.requires_grad) if isinstance(old, nn.Parameter) else old.to("meta")
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, emptied.setdefault(old, new))  # tied tensors stay tied

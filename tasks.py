@@ -1,0 +1,85 @@
+"""Generated problems with a difficulty, for `data=task:NAME`. A new task is one function, and one line in TASKS.
+
+A problem is two lines of text, a character a token. Under each input stands what the model should say there, or a
+space if nothing is asked. The model only ever reads the first line, so it can't lean on an earlier target.
+"""
+
+import functools
+import itertools
+import string
+from collections.abc import Callable
+from random import Random
+from typing import NamedTuple
+
+
+class Problem(NamedTuple):
+    inputs: str
+    targets: str  # as long as the inputs
+    answer_length: int = 0  # only so many last targets are the answer that exact_match compares; 0: all
+
+
+class Task(NamedTuple):
+    pose: Callable[[int, Random], Problem]  # from a difficulty, and the source of all its randomness
+    alphabet: str  # every character of the inputs and the targets
+    feeds_back: bool = False  # instead, the targets are text that follows the inputs, written and read as by any LM
+
+
+# A permutation is named by its place in lexicographic order: in S3, 0 is (0, 1, 2), 1 is (0, 2, 1), ... 5 is (2, 1, 0).
+_NAMES = string.digits + string.ascii_letters + "".join(filter(str.isalpha, map(chr, range(0xC0, 0x100))))
+
+
+@functools.cache
+def _permutations(n: int) -> dict[tuple[int, ...], str]:
+    return dict(zip(itertools.permutations(range(n)), _NAMES, strict=False))
+
+
+def running_product(n: int, length: int, rng: Random) -> Problem:
+    """Permutations of n things, applied from left to right. Under each, the product so far; the answer is the last.
+
+    31042
+    35520
+    """
+    names = _permutations(n)
+    elements = rng.choices(list(names), k=length)
+    products = itertools.accumulate(elements, lambda so_far, element: tuple(element[i] for i in so_far))
+    return Problem("".join(names[e] for e in elements), "".join(names[p] for p in products), answer_length=1)
+
+
+_NODES = "abcdefghijklmnop"
+
+
+def pointers(hops: int, rng: Random) -> Problem:
+    """A table (Ac: from a, go to c), a start, and a dot for each hop. Under each dot, where that hop ends.
+
+    AcBaCdDb=a...
+              cdb
+    """
+    cycle = rng.sample(_NODES, len(_NODES))  # one long cycle: a random table has short ones, which make many hops easy
+    following = dict(zip(cycle, cycle[1:] + cycle[:1], strict=True))
+    prompt = "".join(node.upper() + following[node] for node in _NODES) + "=" + cycle[0]
+    path = "".join(cycle[hop % len(cycle)] for hop in range(1, hops + 1))
+    return Problem(prompt + "." * hops, " " * len(prompt) + path, answer_length=1)
+
+
+def addition(digits: int, rng: Random) -> Problem:
+    """Two numbers column by column, from the units on. Under each comma a digit of the sum, and under = the last carry.
+
+    75,82,=      87 + 25
+      2  11      = 112
+    """
+    inputs, targets, carry = "", "", 0
+    for _ in range(digits):
+        a, b = rng.randrange(10), rng.randrange(10)
+        carry, digit = divmod(a + b + carry, 10)
+        inputs += f"{a}{b},"
+        targets += f"  {digit}"
+    return Problem(inputs + "=", targets + str(carry))
+
+
+TASKS = {
+    "s3": Task(functools.partial(running_product, 3), _NAMES[:6]),
+    "s4": Task(functools.partial(running_product, 4), _NAMES[:24]),
+    "s5": Task(functools.partial(running_product, 5), _NAMES[:120]),
+    "pointers": Task(pointers, _NODES + _NODES.upper() + "=."),
+    "addition": Task(addition, string.digits + ",="),
+}
