@@ -8,6 +8,9 @@
 That is also Llama, Mistral, Qwen2 and Qwen3, and the weights have Hugging Face's names, so those models load into this
 very class. The fast forms of the norm, of attention and of the loss are in support/kernels.py.
 
+In this file: the config, whose fields are the "keys" of the command line; the model; its parts; the shared loop; and
+the values that pass between them (Batch, Positions, Hidden).
+
 Shapes: B rows, T positions, S cached and new positions, N scored ones, C channels, H heads of D channels, V token ids.
 """
 
@@ -34,7 +37,7 @@ Earlier = TypeVar("Earlier")  # what a looped model tells an attention layer abo
 
 
 def derived(default: Any) -> Any:
-    """A config field that is no key: the tokenizer or a published model's config.json sets it."""
+    """A config field that users can't set: the tokenizer or a published model's config.json does."""
     return field(default=default, metadata={"key": False})
 
 
@@ -69,10 +72,10 @@ class ModelConfig:
     depth_slack = 0
     backprop_loops = 0
 
-    # Trained weights can be run with other values of any key that leaves their shapes alone. Beyond that:
+    # Trained weights can be run with another value of any key that leaves their shapes alone (docs/your-model.md).
     adjustable: ClassVar[tuple[str, ...]] = ("seq_len", "dropout")  # a config file's value beats that of init_from
     training_keys: ClassVar[tuple[str, ...]] = ("dropout", "depth_sampling", "depth_slack", "backprop_loops")
-    optional_tensors: ClassVar[tuple[str, ...]] = ()  # parts of the names of those that a key may switch off
+    optional_tensors: ClassVar[tuple[str, ...]] = ()  # that may go unused, as "halting." does at act_threshold=0
 
     def __post_init__(self) -> None:
         self.at_least(1, "dim", "n_heads", "seq_len", "n_loops")
@@ -139,7 +142,7 @@ class LanguageModel(nn.Module):
         return _with_depths(finish(state), depths)
 
     def draw_depths(self, n: int, generator: torch.Generator) -> list[int]:
-        """The loops of n training sequences: n_loops on average, and at most twice that."""
+        """The loops of n training sequences: a draw with the mean n_loops, cut off at twice that."""
         mean = self.config.n_loops
         depths = torch.full((n,), float(mean))
         if self.config.depth_sampling == "poisson":
@@ -159,7 +162,7 @@ class LanguageModel(nn.Module):
     def check_depth(self, n_loops: int) -> None:
         """Raise ValueError if the model can't be run with this many loops."""
         require(n_loops >= 1, f"n_loops={n_loops} must be at least 1")
-        loops = self.config.n_loops > 1 or self._inherits("hidden")
+        loops = self.config.n_loops > 1 or self._on_shared_loop()
         require(loops or n_loops == 1, f"n_loops={n_loops} has no effect: this model does not loop")
 
     def blocks(self) -> list[Block]:
@@ -203,7 +206,7 @@ class LanguageModel(nn.Module):
         return self.hidden(x, pos, depths or [self.config.n_loops] * len(tokens), cache)
 
     def _sums(self, out: Hidden, batch: Batch) -> dict[str, Tensor]:
-        """Over the targets: `loss` and `depth`; with gradient `objective` and `tally`, and without it `correct`."""
+        """Sums over the targets: `loss` and `depth`, and then what evaluation (no gradient) or training needs."""
         x = self.norm(batch.at_targets(out.states))  # (N, C)
         depth = torch.ones_like(batch.targets) if out.depth is None else batch.at_targets(out.depth)
         sums = {"depth": depth.sum()}
@@ -266,7 +269,7 @@ class LanguageModel(nn.Module):
         tokens, n_loops = self._as_rows(tokens), self._checked_depth(n_loops)
         depths = [n_loops] * len(tokens)
         with kernels.autocast_for(self.head):
-            if self._inherits("hidden"):
+            if self._on_shared_loop():
                 start, step, finish = self.recurrence(*self._embed_rows(tokens), None)
                 states: list[Tensor] = []
                 out = _with_depths(finish(run_loops(_recording(step, states), start, depths)), depths)
@@ -280,7 +283,7 @@ class LanguageModel(nn.Module):
 
     def sums_by_depth(self, batch: Batch, depths: Sequence[int]) -> list[dict[str, Tensor]]:
         """What `forward` gives with all rows at each of these depths."""
-        if len(depths) == 1 or not self._inherits("hidden", "forward"):
+        if len(depths) == 1 or not self._on_shared_loop("forward"):
             return [self(replace(batch, depths=[depth] * len(batch.tokens))) for depth in depths]
         with kernels.autocast_for(self.head):
             x, pos = self._embed_rows(batch.tokens, None, batch.bounds, batch.padding)
@@ -288,14 +291,15 @@ class LanguageModel(nn.Module):
 
     def _logits_by_loop(self, tokens: Tensor, n_loops: int) -> Tensor:
         depths = range(1, n_loops + 1)
-        if not self._inherits("hidden", "logits"):
+        if not self._on_shared_loop("logits"):
             return torch.stack([self.logits(tokens, depth)[0] for depth in depths])
         with kernels.autocast_for(self.head):
             recurrence = self.recurrence(*self._embed_rows(tokens), None)
             return torch.stack(_exits(recurrence, depths, lambda out: self._unembed(out.states)))
 
-    def _inherits(self, *methods: str) -> bool:
-        return all(getattr(type(self), name) is getattr(LanguageModel, name) for name in methods)
+    def _on_shared_loop(self, *also: str) -> bool:
+        """Whether `recurrence` says all that the model does: it has no `hidden` of its own, nor any of `also`."""
+        return all(getattr(type(self), name) is getattr(LanguageModel, name) for name in ("hidden", *also))
 
     def _checked_depth(self, n_loops: int | None) -> int:
         n_loops = self.config.n_loops if n_loops is None else n_loops
@@ -396,7 +400,7 @@ class Attention(nn.Module, Generic[Earlier]):
     def mix(
         self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Earlier | None
     ) -> tuple[Tensor, KV]:
-        """Returns each head's output, and what the model may want to keep for a later loop."""
+        """Returns each head's output, and what a later loop may get as `earlier`: here all S keys and values."""
         if cache is not None:
             kv = cache.extend(kv, self.window)  # from T positions to S
         k, v = kv
@@ -462,8 +466,8 @@ def token_flops(module: nn.Module, context: int, backward: bool) -> float:
 class Loop(NamedTuple):
     """What a step is told. It is not told the depth, so one pass can serve all depths up to its own."""
 
-    t: int  # loops before this one; names the loop's slot in the cache
-    done: Tensor  # (B,) the same for each row: less than t for a shallower row, under backprop_loops
+    t: int  # the loop's number, from 0; it names the loop's slot in the cache
+    done: Tensor  # (B,) loops that each row has run so far. That is t, except under backprop_loops (see run_loops)
     last: Tensor  # (B,) whether the row ends with this loop
 
 
@@ -474,7 +478,11 @@ class Recurrence(NamedTuple, Generic[State]):
 
 
 def run_loops(step: Callable[[State, Loop], State], state: State, depths: list[int], backprop_loops: int = 0) -> State:
-    """Step row i `depths[i]` times. Only its last `backprop_loops` (0: all) carry gradient."""
+    """for t in range(depths[i]): state[i] = step(state[i]), for all rows i at once.
+
+    With backprop_loops=2, rows of depths 5 and 3 first run 3 and 1 loops without gradient, and then their last two side
+    by side. That is when their counts of loops differ.
+    """
     device = _h(state).device
     order = sorted(range(len(depths)), key=lambda row: -depths[row])  # deepest first, so rows leave from the end
     depths = [depths[row] for row in order]
@@ -483,28 +491,29 @@ def run_loops(step: Callable[[State, Loop], State], state: State, depths: list[i
     done = [0] * len(depths)
     if 0 < backprop_loops < depths[0] and torch.is_grad_enabled():
         untrained = [max(depth - backprop_loops, 0) for depth in depths]
-        state = _advance(torch.no_grad()(step), state, done, untrained, depths)
+        # Only the step is without gradient, so what it hands on unchanged, such as the input, keeps its own.
+        state = _advance(torch.no_grad()(step), state, depths, start=done, stop=untrained)
         torch.clear_autocast_cache()  # the weights cast above have no gradient, and must not be reused
         done = untrained
-    state = _advance(step, state, done, depths, depths)
+    state = _advance(step, state, depths, start=done, stop=depths)
 
     undo = sorted(range(len(order)), key=order.__getitem__)
     return kernels.reorder_rows(state, undo, device)
 
 
 def _advance(
-    step: Callable[[State, Loop], State], state: State, start: list[int], stop: list[int], depths: list[int]
+    step: Callable[[State, Loop], State], state: State, depths: list[int], start: list[int], stop: list[int]
 ) -> State:
     """Take row i from loop `start[i]` to loop `stop[i]`. The batch shrinks as rows get there."""
-    first, total = kernels.to_device([start, depths], _h(state).device)  # (B,) each
+    row_start, row_depth = kernels.to_device([start, depths], _h(state).device)  # (B,) each
 
-    def nth_step(state: State, t: int, n: int) -> State:
-        done = first[:n] + t
-        state = step(state, Loop(start[0] + t, done, done + 1 == total[:n]))
+    def step_first_rows(state: State, t: int, n: int) -> State:
+        done = row_start[:n] + t
+        state = step(state, Loop(start[0] + t, done, last=done + 1 == row_depth[:n]))
         require(len(_h(state)) == n, "a step mixed in rows that had finished: put what it reads of them in its state")
         return state
 
-    return kernels.repeat_rows(nth_step, state, [b - a for a, b in zip(start, stop, strict=True)])
+    return kernels.repeat_rows(step_first_rows, state, [b - a for a, b in zip(start, stop, strict=True)])
 
 
 def _h(state: Any) -> Tensor:
@@ -586,7 +595,7 @@ class Hidden(NamedTuple):
     states: Tensor  # (B, T, C), before the final norm
     depth: Tensor | None = None  # (B, T) loops that each token took; None: its row's in the shared loop, else one
     penalty: Tensor | None = None  # (B, T) added to the objective, but not to the reported loss
-    tally: Tensor | None = None  # anything countable: summed over the update and handed to `after_update`
+    tally: Tensor | None = None  # counts, as of each expert's tokens: summed over the update for `after_update`
 
 
 @dataclass

@@ -5,7 +5,7 @@
 
 The rows of a step and their depths are a function of (seed, step), and the loss is a sum over the update's targets on
 all ranks, divided once. So micro_batch, the number of ranks, parallel, compile and gradient_checkpointing change speed
-and memory only, and running the same command again resumes exactly.
+and memory only (up to rounding, and dropout's draws), and running the same command again resumes exactly.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class LoopSettings:
     min_lr: float | None = None  # where lr ends; none: a tenth of it
     schedule: Literal["cosine", "linear", "wsd"] = "cosine"  # wsd: flat, then linear over the last 40%
     warmup_steps: float = 0.05  # below 1, a share of the run
-    weight_decay: float = 0.1  # on matrices only
+    weight_decay: float = 0.1  # on matrices named ...weight only; so not on norms, gates or routers
     beta1: float = 0.9  # AdamW's
     beta2: float = 0.95  # AdamW's
     eps: float = 1e-8  # AdamW's
@@ -152,11 +152,11 @@ def loop(run: Run, steps: Steps) -> None:
             # Update
             values = update(run, steps, layout, module, optimizer)
 
-            # Most steps end here, so the host never waits for the device
+            # Most steps end here, without waiting for the device. On the last one, everything is due
             logs = run.is_due(s.log_interval) or progress.step == 1
             evaluates = run.is_due(s.eval_interval)
             saves = run.is_due(s.save_interval)
-            stopping = run.world.any(run.signal > 0)
+            stopping = run.world.any(run.signal > 0)  # a vote among the hosts
             if not (logs or evaluates or saves or stopping):
                 continue
             run.stop_clock()
@@ -207,17 +207,19 @@ def update(run: Run, steps: Steps, layout: Layout, module: nn.Module, optimizer:
 
     # Forward and backward, over this rank's micro-batches
     sums: dict[str, Any] = {}
-    for batch, is_real, is_last in layout.deal(job.train, indices, depths):  # a rank with no rows left gets a filler
+    # The ranks' gradients will be averaged, and we want their sum. The optimizer's scale is 1, except in float16.
+    to_mean = world.size / n_targets
+    # A rank that has run out of rows gets a filler with no targets, so that all make equally many passes.
+    for batch, is_real, is_last in layout.deal(job.train, indices, depths):
         with parallel.reducing(module, now=is_last):
             with world.autocast():
                 out = module(batch)
-            # The objective is the summed cross-entropy and penalty. The ranks' gradients will be averaged, and we want
-            # their sum. The optimizer's scale is 1, except in float16.
-            (out.pop("objective") * optimizer.scale * (world.size / n_targets)).backward()
+            objective = out.pop("objective")  # the cross-entropy and the model's penalty, summed over the targets
+            (objective * optimizer.scale * to_mean).backward()
         sums = {key: sums.get(key, 0) + is_real * value.float() for key, value in out.items()}
     sums = world.sum(sums)
 
-    # The step: clip the gradient, then AdamW or Muon (support/optim.py). One that is not finite is not applied
+    # The step (support/optim.py): clip the gradient, apply AdamW or Muon unless it is not finite, and clear it
     progress.lr = learning_rate(s, progress.step, steps.count)
     grad_norm, applied = optimizer.step(sums["loss"], progress.lr)
 
@@ -238,8 +240,8 @@ def learning_rate(s: LoopSettings, step: int, steps: int) -> float:
     warmup = int(s.warmup_steps if s.warmup_steps >= 1 else s.warmup_steps * steps)
     if step < warmup:
         return s.lr * (step + 1) / warmup
-    done = (step - warmup) / (steps - warmup)
-    height = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "wsd": min(1, (1 - done) / 0.4)}
+    share = (step - warmup) / (steps - warmup)  # of the way from the warm-up's end to the run's
+    height = {"cosine": (1 + math.cos(math.pi * share)) / 2, "linear": 1 - share, "wsd": min(1, (1 - share) / 0.4)}
     floor = s.lr / 10 if s.min_lr is None else s.min_lr
     return floor + (s.lr - floor) * height[s.schedule]
 
@@ -272,7 +274,7 @@ class Steps:
     def _draw(self, n: int, seed: int) -> list[int]:
         """The loops that n rows run on top of their least depths."""
         config, generator = self.model.config, torch.Generator().manual_seed(seed)
-        if self.job.lora:  # an adapter is trained at the one depth that it will be used at
+        if self.job.lora:  # sft_lora.py's adapter is trained at the one depth that it will be used at
             return [config.n_loops] * n
         if self._by_difficulty:
             return torch.randint(config.depth_slack + 1, (n,), generator=generator).tolist()
@@ -283,7 +285,7 @@ class Steps:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Setting up. Nothing below bears on what a run learns
+# Setting up: settings, devices and compilation
 
 
 def read_settings(arguments: configurator.Arguments, schema: Any, default_name: str) -> Any:

@@ -4,14 +4,14 @@
     dt  = softplus(delta)      A = exp(-dt * exp(a))      per channel, so 0 < A < 1
     u   = dt * (B e)           h_0 = 0
     z_t = Core(A * h_{t-1} + u)                           the same blocks on every loop, for t = 1 ... L
-    h_t = z_t + Up(s_t * Down(RMSNorm(z_t)))              per-loop LoRA
-    logits = Head(RMSNorm(Coda(h_L)))
+    h_t = z_t + Up(s_t * Down(z_t / rms(z_t)))            per-loop LoRA: Up and Down are shared, and s_t is the loop's
+    logits = Head(RMSNorm(Coda(y)))                       y = h_L, or with halting a weighted sum of the h_t
 
-- In training every sequence draws its own L. model.py's `run_loops` takes each that far.
-- With halting (Graves 2016) each token stops by itself, and the coda gets a weighted sum of its h_t in place of h_L.
-  Later loops see a stopped token's last keys and values, so decoding can stop early and still equal the full pass.
-- The core's MLPs can be routed experts, balanced by a selection bias (DeepSeek-V3), and attention can be latent
-  (DeepSeek-V2).
+- In training every sequence draws its own L, as depth_sampling says. model.py's `run_loops` takes each that far.
+- Halting (Graves 2016) is on unless act_threshold=0: each token stops by itself, by `_Halting`'s equations. Later loops
+  see its last keys and values, so decoding can stop early and still equal the full pass. Training skips no loop.
+- The core's MLPs can be routed experts, balanced by a selection bias (DeepSeek-V3).
+- Every block's attention can be latent (DeepSeek-V2).
 """
 
 from __future__ import annotations
@@ -134,7 +134,8 @@ class Ultron(LanguageModel):
 
     def _block(self, routed: bool) -> Block:
         config, D = self.config, self.config.head_dim
-        attention = LatentAttention(config, D, D, D) if config.attn_type == "mla" else CoreAttention(config)
+        latent = config.attn_type == "mla"
+        attention = LatentAttention(config, plain_dim=D, rope_dim=D, value_dim=D) if latent else CoreAttention(config)
         return Block(config, attention, Experts(config) if routed else None)
 
     def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence[_State]:
@@ -145,14 +146,14 @@ class Ultron(LanguageModel):
         def step(state: _State, loop: Loop) -> _State:
             if self.halting and not self.training and not state.running.any():  # training would wait for the device
                 return self._skip(state, cache, loop.t)
-            h = torch.addcmul(state.u, A, state.h)  # A * h + u: the input enters again on every loop
-            z, state = self._run_core(h, state, pos, cache, loop.t)
+            core_input = torch.addcmul(state.u, A, state.h)  # A * h + u: the input enters again on every loop
+            z, kvs, tally = self._run_core(core_input, state, pos, cache, loop.t)
             h = self.loop_lora(z, loop.done) if self.loop_lora else z
-            if self.halting:
-                # A stopped token's h runs on, but nothing reads it: its weight is 0, and its keys and values are kept.
-                ponder, running = self.halting(h, state.ponder, state.running, loop.last)
-                state = state._replace(ponder=ponder, running=running)
-            return state._replace(h=h)
+            if not self.halting:
+                return state._replace(h=h, tally=tally)
+            # A stopped token's h runs on, but nothing reads it: its weight is 0, and its keys and values are kept.
+            ponder, running = self.halting(h, state.ponder, state.running, loop.last)
+            return _State(h, state.u, running, ponder, kvs, tally)
 
         def finish(state: _State) -> Hidden:
             tally = None if state.tally is None else state.tally.sum(0)
@@ -173,21 +174,20 @@ class Ultron(LanguageModel):
 
     def _run_core(
         self, h: Tensor, state: _State, pos: Positions, cache: KVCache | None, t: int
-    ) -> tuple[Tensor, _State]:
-        """Core(h), and the state with what halting and the experts' balance need to know of this loop."""
+    ) -> tuple[Tensor, tuple[KV, ...], Tensor | None]:
+        """Core(h), each block's keys and values, and the experts' tally with this loop's choices in it."""
         kvs, choices = [], []
         for i, block in enumerate(self.core):
             previous = _PreviousLoop(state.running, state.kvs[i]) if state.kvs else None
             h, kv, experts = block(h, pos, slot(cache, block, t), previous)
             kvs.append(kv)
             choices.append(experts)
-        if self.halting:
-            state = state._replace(kvs=tuple(kvs))
-        if state.tally is not None and self.training:
+        tally = state.tally
+        if tally is not None and self.training:
             chosen = torch.stack(choices, dim=1)  # (B, core blocks, T, k)
-            counts = state.running[:, None, :, None].expand_as(chosen).to(state.tally.dtype)
-            state = state._replace(tally=state.tally.scatter_add(2, chosen.flatten(2), counts.flatten(2)))
-        return h, state
+            counts = state.running[:, None, :, None].expand_as(chosen).to(tally.dtype)
+            tally = tally.scatter_add(2, chosen.flatten(2), counts.flatten(2))
+        return h, tuple(kvs), tally
 
     def _skip(self, state: _State, cache: KVCache | None, t: int) -> _State:
         """All tokens have stopped. Leave in the cache what later ones would have seen of them in this loop."""
@@ -235,7 +235,7 @@ class Ultron(LanguageModel):
         return torch.where(state.running[..., None], stepped.h, h)
 
     def readout(self, h: Tensor) -> Tensor:
-        """Head(RMSNorm(Coda(h))): the logits (B, T, V) of a state (B, T, C)."""
+        """Head(RMSNorm(Coda(h))): the logits (B, T, V) of a state. With halting, a run's are of y and not of h."""
         _, pos = self._embed_rows(h.new_zeros(h.shape[:2], dtype=torch.long))
         with autocast_for(self.head):
             return self._unembed(run_blocks(self.coda, h, pos, None))
@@ -284,9 +284,12 @@ class _Ponder(NamedTuple):
 
 
 class _Halting(nn.Module):
-    """p_t = sigmoid(w . RMSNorm(h_t) + b). A token stops once its p's sum to the threshold, or with its row.
+    """For each token:
 
-    A loop's weight is its p, but the token's last loop takes the remainder, so that the weights sum to 1.
+    p_t = sigmoid(w . h_t / rms(h_t) + b)
+    N   = the first t with p_1 + ... + p_t >= act_threshold, or else L
+    R   = 1 - (p_1 + ... + p_{N-1})                       the remainder
+    y   = p_1 h_1 + ... + p_{N-1} h_{N-1} + R h_N         and the objective gains ponder_cost * (N + R)
     """
 
     def __init__(self, config: UltronConfig) -> None:
@@ -302,8 +305,10 @@ class _Halting(nn.Module):
         p = torch.sigmoid((F.rms_norm(h, h.shape[-1:], eps=self.eps) * self.w).sum(-1) + self.b)  # (B, T)
         sum_of_p = 1 - remainder + p
         goes_on = running & ~last[:, None] & (sum_of_p < self.threshold)
-        weight = torch.where(goes_on, p, remainder * running)  # 0 for a token that stopped earlier
-        return _Ponder(weighted_h + weight[..., None] * h, remainder - p * goes_on, loops + running), goes_on
+        weight = torch.where(goes_on, p, remainder * running)  # p_t; or R if it stops now; or 0 if it stopped before
+        weighted_h = weighted_h + weight[..., None] * h
+        remainder = remainder - p * goes_on
+        return _Ponder(weighted_h, remainder, loops + running), goes_on
 
 
 class _PreviousLoop(NamedTuple):
@@ -312,7 +317,7 @@ class _PreviousLoop(NamedTuple):
 
 
 class CoreAttention(Attention[_PreviousLoop]):
-    """On later loops a stopped token keeps the keys and values of its last one. With no `earlier`, it is Attention."""
+    """On later loops a stopped token keeps the keys and values of its last one. Outside the core it is Attention."""
 
     def keys_and_values(self, kv: KV) -> KV:
         """From what is cached to what is attended to."""
@@ -325,7 +330,7 @@ class CoreAttention(Attention[_PreviousLoop]):
             running, kept = earlier
             kv = tuple(torch.where(running[:, None, :, None], new, old) for new, old in zip(kv, kept, strict=True))
         k, v = self.keys_and_values(kv if cache is None else cache.extend(kv, self.window))
-        return attend(q, k, v, self.window, pos.bounds), kv
+        return attend(q, k, v, self.window, pos.bounds), kv  # only the T new ones, which the next loop picks from
 
 
 class LatentAttention(CoreAttention):
@@ -410,4 +415,4 @@ class Experts(nn.Module):
         scores = logits.sigmoid()
         chosen = (scores + self.selection_bias).topk(self.k).indices
         weights = scores.gather(1, chosen)
-        return chosen, weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return chosen, weights / (weights.sum(-1, keepdim=True) + 1e-20)  # at k = 1 this is 1: the router can't learn

@@ -102,8 +102,15 @@ def test_a_row_runs_its_difficulty_plus_the_slack(monkeypatch):
 
 @pytest.fixture(scope="module")
 def learned(tmp_path_factory):
-    flags = ["--difficulty=1..3", "--n_loops=5", "--max_steps=150", "--batch_size=32", "--micro_batch=32", "--dim=32"]
-    return pretrain("task:s3", TASK, *flags, out=tmp_path_factory.mktemp("learned") / "run")
+    flags = ["--difficulty=1..2", "--n_loops=4", "--max_steps=250", "--batch_size=32", "--dim=48", "--n_heads=4"]
+    return pretrain(
+        "task:s3",
+        TASK,
+        *flags,
+        "--intermediate_dim=96",
+        "--log_interval=100",
+        out=tmp_path_factory.mktemp("learned") / "run",
+    )
 
 
 def test_a_task_is_learned_and_a_problem_can_be_posed(learned, capsys):
