@@ -28,10 +28,11 @@ ATTENTION = {
     "rotary, no window": ["--sliding_window=0", "--rope_theta=10000"],
 }
 HALTING = ["--act_threshold=0.99", "--ponder_cost=0.003", "--depth_slack=4", "--n_loops=16"]
+POINTERS = ["--difficulty=1..4", "--n_loops=6", "--seq_len=48", "--sliding_window=0", "--rope_theta=10000"]
 OTHER_TASKS = {  # flags on top of config/think.py, and the difficulties to score
-    "s4": (["--max_steps=6000"], [12, 24, 72]),
-    "addition": (["--seq_len=40"], [12, 24, 72]),
-    "pointers": ([], [1, 2, 4, 8]),
+    "pointers": ([*POINTERS, "--muon_lr=0.02", "--schedule=wsd", "--max_steps=11000"], [2, 4, 6, 8]),
+    "s4": (["--max_steps=7000"], [12, 24, 72]),
+    "addition": (["--seq_len=40", "--max_steps=2500"], [12, 24, 72]),
 }
 
 
@@ -94,19 +95,20 @@ def halting() -> None:
 def other_task(name: str) -> None:
     flags, difficulties = OTHER_TASKS[name]
     result = fit(name, f"--data=task:{name}", *flags)
-    depths = [n + n // 2 + (n < 4) for n in difficulties]
+    depths = [n + max(n // 2, 2) for n in difficulties]
     grid = solved(result, difficulties, depths)
     print(f"{name}: {result['params']:,} parameters, {result['train_seconds']:.0f} s")
     table(["difficulty", *(f"{k} loops" for k in depths)], [[n, *(grid[n, k] for k in depths)] for n in difficulties])
 
 
 def main() -> None:
-    os.environ["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // JOBS, 1))
+    os.environ["OMP_NUM_THREADS"] = "1"  # these models are too small to gain from more
     wanted = sys.argv[1:] or ["controls", "halting", *OTHER_TASKS]
+    others = [name for name in wanted if name != "controls"]
     with ThreadPoolExecutor(JOBS) as pool:
         if "controls" in wanted:
             controls(pool)
-        list(pool.map(lambda name: halting() if name == "halting" else other_task(name), set(wanted) - {"controls"}))
+        list(pool.map(lambda name: halting() if name == "halting" else other_task(name), others))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ coda_layers = 0
 lora_rank = 0  # every loop is the same, so there can be any number of them
 act_threshold = 0
 tie_embeddings = False
+qk_norm = False
 
 # A position sees itself and the one before, and is not told where it is. So a long problem looks like a short one.
 sliding_window = 2
