@@ -9,7 +9,6 @@ key's type, and no override silently does nothing: unknown keys, and flags witho
 import ast
 import dataclasses
 import difflib
-import importlib
 import inspect
 import json
 import math
@@ -62,12 +61,24 @@ def keys(schema: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(schema) if field.metadata.get("key", True)]
 
 
+def _keys_of_script(script: str) -> set[str]:
+    """Read from the source and not imported, since a user's own train.py may come first on the path."""
+    files = ["support/data/preparation.py", "train.py", f"{script}.py"]
+    nodes = [node for file in files for node in ast.parse((Path(__file__).parent / file).read_bytes()).body]
+    classes = {node.name: node for node in nodes if isinstance(node, ast.ClassDef)}
+
+    def fields(name: str) -> set[str]:
+        own = {ast.unparse(line.target) for line in classes[name].body if isinstance(line, ast.AnnAssign)}
+        return own.union(*(fields(ast.unparse(base)) for base in classes[name].bases))
+
+    return fields("Settings")
+
+
 def _scripts_with(key: str) -> list[str]:
-    """The scripts are imported only here, to word an error."""
-    models = importlib.import_module("support.archs").schemas()
-    schemas = {name: [importlib.import_module(name).Settings] for name in _SCRIPTS}
-    schemas["train"] += models
-    return [f"{name}.py" for name in _SCRIPTS if any(key in keys(schema) for schema in schemas[name])]
+    from support import archs  # not sooner: a model's file may itself import this one
+
+    of_a_model = any(key in keys(schema) for schema in archs.schemas())
+    return [f"{name}.py" for name in _SCRIPTS if key in _keys_of_script(name) or (of_a_model and name == "train")]
 
 
 def _hint(key: str, known: list[str]) -> str:
@@ -206,6 +217,12 @@ class Arguments:
         for key, cause in inert.items():
             if self.is_flag(key):
                 raise UserError(f"--{key} has no effect with {cause}")
+
+    def note_inert(self, inert: dict[str, str]) -> None:
+        """For the flags that release 0.1 took in silence, and that therefore can't be refused."""
+        for key, cause in inert.items():
+            if self.is_flag(key):
+                note(f"{key}: no effect with {cause}")
 
     def check(self, doc: str | None, schemas: Iterable[Any], unlisted: Iterable[Any] = ()) -> None:
         """Answer --help, and refuse the keys that none of the dataclasses has. --help leaves out the `unlisted`."""

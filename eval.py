@@ -10,6 +10,9 @@ The model's own keys (train.py --help) can be given too, if they leave the shape
 and a grid of a run as it was trained, on its own data, are also kept in its folder for plot.py.
 """
 
+if __name__ == "__main__":
+    import support.starting  # noqa: F401
+
 import contextlib
 import json
 import sys
@@ -32,13 +35,14 @@ from support.data.preparation import CorpusSettings, load_corpus
 from support.data.problems import Problems
 from support.data.sources import open_source
 from support.data.tokenizer import Tokenizer
-from support.errors import UserError, note, optional, run_script
+from support.errors import UserError, explain_out_of_memory, note, optional, run_script, show
 from support.evaluate import depth_by_position, evaluate_depths, trace_statistics
-from support.files import read_json, write_json
+from support.files import read_json, same_content
 from support.generate import context_of
-from support.hardware import Precision, World, explain_out_of_memory
+from support.hardware import Precision, World
 from support.runs.loading import Stored, open_model
 from support.runs.model_keys import for_inference
+from support.runs.run_folder import keep_result
 
 _PROBLEMS = 256  # at each difficulty
 
@@ -85,17 +89,16 @@ def main(argv: list[str]) -> None:
     world, trained = World.detect(s.device, s.dtype), open_model(s.model)
     if world.size > 1:
         raise UserError("eval.py runs in one process; start it with python, not torchrun")
-    stored = for_inference(trained, arguments, Settings)
+    longer = (s.seq_len or 0) > trained.config.seq_len  # then the model must hear of it, and not only the windows
+    stored = for_inference(trained, arguments, vars(s).keys() - ({"seq_len"} if longer else set()))
     stored.check_depths(s.n_loops)
     depths = s.n_loops or (stored.config.n_loops,)
-    if s.seq_len and 0 < stored.config.max_positions < s.seq_len:
-        raise UserError(f"seq_len={s.seq_len} is more than the model's {stored.config.max_positions} positions")
     if s.tasks:
         _tasks(s, stored, world, depths)
         return
 
     tokenizer, seq_len = stored.read_tokenizer(), s.seq_len or stored.config.seq_len
-    splits = _problems(s, tokenizer) if s.difficulty else [_rows(s, stored, tokenizer, seq_len)]
+    splits = _problems(s, tokenizer) if s.difficulty else [_rows(s, trained, tokenizer, seq_len)]
     scorer = _Scorer(s, stored.load(world), tokenizer, Layout(world, s.micro_batch, seq_len))
     with explain_out_of_memory("lower micro_batch"):
         if s.trace:
@@ -111,8 +114,7 @@ def main(argv: list[str]) -> None:
     worth_drawing = s.trace or len(depths) * len(splits) > 1
     if stored.run and is_the_run and as_trained and own_data and worth_drawing:
         result |= {"trained": _trained_range(stored.run, stored.config)} if name == "grid.json" else {}
-        with contextlib.suppress(OSError):  # a run that can't be written to can still be scored
-            write_json(stored.run / name, result)
+        keep_result(stored.run, name, result)
 
 
 @dataclass
@@ -162,7 +164,7 @@ class _Scorer:
 
 def _print(s: Settings, row: dict[str, Any]) -> None:
     text = " | ".join(f"{key} {f'{value:.5g}' if isinstance(value, float) else value}" for key, value in row.items())
-    print(json.dumps(row) if s.json else text, flush=True)
+    show(json.dumps(row) if s.json else text)
 
 
 def _print_table(table: dict[int, list[dict[str, Any]]], depths: Sequence[int]) -> None:
@@ -207,7 +209,8 @@ def _text(s: Settings, data: str, tokenizer: Tokenizer) -> Any:
     if shards.find_shards(data):
         return load_corpus(CorpusSettings(data), configurator.Arguments([]), tokenizer)[1].val
     columns, skipped = corpus.text_columns(s.text_column), Counter[str]()
-    readers = open_source(data, columns, s.encoding, s.data_dir or "data").splits()
+    named = ["text_column"] if s.text_column else []
+    readers = open_source(data, columns, s.encoding, s.data_dir or "data", column_keys=named).splits()
     split = next(name for name in ("test", "val", "train") if name in readers)
     if len(readers) > 1:
         note(f"scoring the {split} split of {data}")
@@ -225,7 +228,7 @@ def _own_split(s: Settings, stored: Stored, tokenizer: Tokenizer, seq_len: int) 
     data = reopen_data(config, seq_len, tokenizer)
     if seq_len != stored.config.seq_len and not isinstance(data.val, Windows):
         raise UserError("seq_len has no effect on a run's own examples or problems")
-    if data.fingerprint != stored.data:
+    if not same_content(stored.data, data.fingerprint):
         raise UserError(f"{config['data']} is no longer the data that {stored.run} was trained on; give --data")
     return data.val
 

@@ -5,7 +5,11 @@
 A fine-tune's best adapter is merged into its base, and comes with the chat template and stop token that were trained.
 """
 
+if __name__ == "__main__":
+    import support.starting  # noqa: F401
+
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,9 +19,10 @@ from model import require
 from support.errors import UserError, note, run_script
 from support.files import atomic_write, write_json
 from support.hardware import Precision
+from support.parallel import Weights
 from support.published.hf import write_weights
 from support.published.hf_config import to_hf
-from support.runs.loading import open_model
+from support.runs.loading import Stored, open_model
 
 
 @dataclass
@@ -28,6 +33,20 @@ class Settings:
 
     def __post_init__(self) -> None:
         require(bool(self.model and self.out_dir), "give both --model=RUN and --out_dir=DIR")
+
+
+def _checked_weights(stored: Stored) -> Weights:
+    """Just the tensors that the config describes, each of which must have its shape."""
+    shapes, weights = {name: t.shape for name, t in stored.skeleton().state_dict().items()}, stored.weights()
+    if odd := shapes.keys() ^ weights.keys():
+        raise UserError(f"the config and the weights disagree on whether there is a tensor {min(odd)}")
+
+    def read(name: str) -> torch.Tensor:
+        if (tensor := weights[name]()).shape != shapes[name]:
+            raise UserError(f"the tensor {name} has shape {tuple(tensor.shape)}; the config says {tuple(shapes[name])}")
+        return tensor
+
+    return {name: partial(read, name) for name in weights}
 
 
 def main(argv: list[str]) -> None:
@@ -42,7 +61,7 @@ def main(argv: list[str]) -> None:
     config = config | ids | {"eos_token_id": tokenizer.eos, "dtype": dtype, "torch_dtype": dtype}
     with atomic_write(folder) as scratch:
         tokenizer.save(scratch)
-        write_weights(scratch, stored.arch, stored.weights(), getattr(torch, dtype))
+        write_weights(scratch, stored.arch, _checked_weights(stored), getattr(torch, dtype))
         write_json(scratch / "config.json", config)
         write_json(scratch / "generation_config.json", ids)
     note(f"wrote {config['architectures'][0]} in {dtype} to {s.out_dir}")

@@ -26,7 +26,6 @@ from model import (
     Block,
     Hidden,
     KVCache,
-    LanguageModel,
     LayerCache,
     Loop,
     Positions,
@@ -57,6 +56,7 @@ class LoopedQwenConfig(TransformerConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "loop_window")
+        self.at_least(0, "backprop_loops")
         self.trainable = tuple(sorted(set(self.trainable)))
         require(bool(self.trainable), "trainable is empty: name gates, norms or both")
         require(self.n_loops > 1 or self.trainable != ("gates",), "trainable=gates trains nothing with n_loops=1")
@@ -94,8 +94,6 @@ class LoopedQwen(Transformer):
 
     def make_block(self, index: int) -> Block:
         return Block(self.config, LoopAttention(self.config) if self.config.n_loops > 1 else None)
-
-    hidden = LanguageModel.hidden  # the shared loop, in place of the transformer's one pass
 
     def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence[_State]:
         def step(state: _State, loop: Loop) -> _State:

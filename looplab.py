@@ -55,8 +55,7 @@ def load(
     arguments = Arguments([f"--{key}={value}" for key, value in keys.items()])
     arguments.check(None, archs.schemas())
     stored = with_model_keys(open_model(str(place)), arguments)
-    model = stored.load(World.detect(str(device), dtype))
-    return model.double() if dtype == "float64" else model, stored.read_tokenizer()
+    return stored.load(World.detect(str(device), dtype)), stored.read_tokenizer()
 
 
 def generate(
@@ -75,6 +74,8 @@ def generate(
     from support import generate as decoding
     from support.data import problems
 
+    if temperature < 0 or top_k < 0 or not 0 < top_p <= 1:
+        raise ValueError("temperature and top_k must not be negative, and top_p must be above 0 and at most 1")
     if n_loops is not None:
         model.check_depth(n_loops)
     if problems.answers_in_place(tokenizer):
@@ -82,7 +83,9 @@ def generate(
         return "".join(char for char, _ in problems.answer(model, tokenizer, prompt, n_loops, draw))
     ids = tokenizer.prompt(prompt)
     tokens = torch.tensor([ids], device=model.head.device)
-    steps = decoding.generate(model, tokens, max_new_tokens, temperature, top_k, top_p, n_loops, tokenizer.vocab_size)
+    context = decoding.context_for(model, tokenizer, len(ids) + max_new_tokens)
+    drawing = temperature, top_k, top_p
+    steps = decoding.generate(model, tokens, max_new_tokens, *drawing, n_loops, tokenizer.vocab_size, context)
     return "".join(text for _, text, _ in decoding.as_text(steps, tokenizer, ids, rows=1))
 
 

@@ -80,7 +80,6 @@ class ModelConfig:
     def __post_init__(self) -> None:
         self.at_least(1, "dim", "n_heads", "seq_len", "n_loops")
         self.at_least(0, "n_kv_heads", "head_dim", "intermediate_dim", "sliding_window")
-        self.at_least(0, "depth_slack", "backprop_loops")
         if self.rope_theta or self.rope_scaling:
             self.at_least(1, "rope_theta")
         require(0 <= self.dropout < 1, f"dropout={self.dropout} must be at least 0 and below 1")
@@ -128,6 +127,11 @@ class LanguageModel(nn.Module):
         self.softmax = kernels.Softmax()
         # Blocks start as the identity, so a tied head gives the input token a logit of dim * std: keep that small.
         nn.init.normal_(self.embed_tokens.weight, std=min(0.02, 4 / config.dim))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module) and hasattr(type(self), name):  # a part may have a method's name, as `trace`
+            vars(self)[name] = value
 
     # What a model defines
 
@@ -266,7 +270,7 @@ class LanguageModel(nn.Module):
 
     def trace(self, tokens: Tensor, n_loops: int | None = None) -> Trace:
         """Run the model, and keep its state after every loop."""
-        tokens, n_loops = self._as_rows(tokens), self._checked_depth(n_loops)
+        tokens, n_loops = self._as_rows(tokens).clone(), self._checked_depth(n_loops)
         depths = [n_loops] * len(tokens)
         with kernels.autocast_for(self.head):
             if self._on_shared_loop():
@@ -308,6 +312,7 @@ class LanguageModel(nn.Module):
 
     def _as_rows(self, tokens: Any) -> Tensor:
         """(B, T) on the model's device, also from one row as `tokenizer.encode` gives it."""
+        require(not isinstance(tokens, str), "tokens must be ids, not text: tokenizer.prompt(text) gives them")
         rows = torch.atleast_2d(tokens if isinstance(tokens, Tensor) else torch.tensor(tokens))
         are_ids = rows.ndim == 2 and rows.numel() > 0 and not rows.is_floating_point()
         require(are_ids, f"tokens must be ids of shape (B, T) or (T,), not {rows.dtype} of shape {tuple(rows.shape)}")
@@ -324,6 +329,10 @@ class Transformer(LanguageModel):
 
     def hidden(self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None) -> Hidden:
         return Hidden(run_blocks(self.layers, x, pos, cache))
+
+    def __init_subclass__(cls) -> None:
+        if "recurrence" in vars(cls) and cls.hidden is Transformer.hidden:  # it loops, in place of this one pass
+            cls.hidden = LanguageModel.hidden  # type: ignore[method-assign]
 
 
 # ---------------------------------------------------------------------------------------------------------------------

@@ -7,6 +7,9 @@ runs: loss against test-time depth, a trace of the loops, and a task's grid as a
 in a final -seedN share a colour and a label.
 """
 
+if __name__ == "__main__":
+    import support.starting  # noqa: F401
+
 import math
 import re
 import statistics
@@ -17,9 +20,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import configurator
-from support.errors import UserError, note, optional, run_script
+from support import replacing
+from support.errors import UserError, note, optional, printable, run_script
 from support.files import atomic_write, read_json
-from support.runs.run_folder import read_metrics
+from support.runs.run_folder import is_ours, read_metrics
 from support.runs.runlog import own_metrics
 
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's
@@ -66,7 +70,7 @@ def main(argv: list[str]) -> None:
     s = configurator.parse([word for i, word in enumerate(argv) if i not in runs], Settings, __doc__)
     if not runs:
         raise UserError("name one or more run folders, as in: plot.py runs/quickstart")
-    tables = {run: _tables(run) for run in runs.values()}
+    tables = {run: _tables(replacing.current(run)) for run in runs.values()}
     drawings = _choose(_drawings(tables, s), s.panels)
     with optional("matplotlib", "plot.py").rc_context({"text.parse_math": False}):  # a $ in a name is a dollar
         _save(_figure(drawings, s.title), Path(s.out))
@@ -77,9 +81,9 @@ def _tables(run: Path) -> dict[str, Any]:
     """The run's log, and the tables in the files that eval.py has left."""
     if not (log := read_metrics(run)):
         raise UserError(f"{run} is not a run folder, or has logged nothing yet")
-    tables: dict[str, Any] = {"log": [row | own_metrics(row) for row in log]}
+    tables: dict[str, Any] = {"log": log, "own": [own_metrics(row) | {"tokens": row["tokens"]} for row in log]}
     for name in ("depths.json", "trace.json", "grid.json"):
-        tables |= read_json(run / name) if (run / name).exists() else {}
+        tables |= read_json(run / name) if is_ours(run / name) else {}
     return tables
 
 
@@ -90,8 +94,8 @@ def _drawings(tables: dict[Path, dict[str, Any]], s: Settings) -> list[tuple[str
     for run in tables:
         if "grid" in tables[run]:
             drawings.append(("exact_match", partial(_draw_grid, tables[run], run.resolve().name)))
-    own = dict.fromkeys(key for run in tables for row in tables[run]["log"] for key in own_metrics(row))
-    for panel in [*_PANELS, *(_Panel("log", "tokens", key, "training tokens", key) for key in own)]:
+    own = dict.fromkeys(key for run in tables for row in tables[run]["own"] for key in row if key != "tokens")
+    for panel in [*_PANELS, *(_Panel("own", "tokens", key, "training tokens", key) for key in own)]:
         curves = {run: points for run in tables if (points := _points(tables[run], panel))}
         if curves:
             drawings.append((panel.y, partial(_draw_curves, panel, curves, styles, s.max_loss)))
@@ -113,7 +117,7 @@ def _styles(runs: list[Path]) -> dict[Path, dict[str, str]]:
     order, styles = list(dict.fromkeys(labels.values())), {}
     for run, label in labels.items():
         dash, colour = divmod(order.index(label), len(_COLOURS))
-        styles[run] = {"label": label, "color": _COLOURS[colour], "linestyle": _DASHES[dash % len(_DASHES)]}
+        styles[run] = {"label": printable(label), "color": _COLOURS[colour], "linestyle": _DASHES[dash % len(_DASHES)]}
     return styles
 
 
@@ -130,7 +134,7 @@ def _points(tables: dict[str, Any], panel: _Panel) -> list[tuple[float, float]]:
 
 def _draw_curves(panel: _Panel, curves: _Curves, styles: dict[Path, Any], max_loss: float | None, axes: Any) -> None:
     ticker, is_loss = optional("matplotlib.ticker", "plot.py"), panel.y.endswith("loss")
-    marker = "o" if panel.table != "log" or panel.y.startswith("val_") else ""
+    marker = "o" if panel.table not in ("log", "own") or panel.y.startswith("val_") else ""
     for run, points in curves.items():
         axes.plot(*zip(*points, strict=True), marker=marker, markersize=2.5, lw=1.2, **styles[run])
     axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
@@ -140,7 +144,7 @@ def _draw_curves(panel: _Panel, curves: _Curves, styles: dict[Path, Any], max_lo
         axes.set_xscale("log")
         axes.set_xticks(depths, map(str, depths))
         axes.minorticks_off()
-    elif panel.table != "log":
+    elif panel.table in ("trace", "by_position"):
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     ys = [y for points in curves.values() for _, y in points]
     if is_loss and max_loss and min(ys) < max_loss < max(ys):
@@ -162,7 +166,7 @@ def _draw_grid(tables: dict[str, Any], name: str, axes: Any) -> None:
     axes.set_xticks(range(len(difficulties)), map(str, difficulties))
     axes.set_yticks(range(len(depths)), map(str, depths))
     axes.set(xlabel="difficulty", ylabel="loops at test time")
-    axes.set_title(f"{name}: share of problems solved", size=10)
+    axes.set_title(f"{printable(name)}: share of problems solved", size=10)
 
     (left, right), (bottom, top) = (
         _edges(values, *tables["trained"][key]) for key, values in (("difficulty", difficulties), ("n_loops", depths))

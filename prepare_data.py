@@ -6,14 +6,17 @@
 train.py does this by itself when it is given text. An interrupted preparation carries on from its last whole shard.
 """
 
+if __name__ == "__main__":
+    import support.starting  # noqa: F401
+
 from dataclasses import dataclass
 
 import configurator
 import train
 from support import archs
-from support.data import shards
+from support.data import problems, shards
 from support.data.preparation import MAX_VAL_TOKENS, CorpusSettings, SourceSettings, load_corpus, prepare
-from support.errors import UserError, run_script
+from support.errors import UserError, note, printable, run_script
 from support.runs.loading import open_model
 
 __all__ = ["MAX_VAL_TOKENS", "CorpusSettings", "Settings", "SourceSettings", "load_corpus", "main", "prepare"]
@@ -35,9 +38,13 @@ def main(argv: list[str]) -> None:
             del arguments.given[key]
     arguments.check(__doc__, [Settings])
     s = arguments.build(Settings)
+    if s.data.startswith(problems.PREFIX):
+        raise UserError(f"data={s.data} is generated as it is needed, and has no shards")
     if shards.find_shards(s.data):
         raise UserError(f"data={s.data} holds shards already; train.py takes them as they are")
-    print(prepare(s, open_model(base).read_tokenizer() if base else None, s.out_dir, s.overwrite))
+    if base and s.tokenizer:
+        note(f"tokenizer={s.tokenizer}: no effect with init_from, which brings its own")
+    print(printable(str(prepare(s, open_model(base).read_tokenizer() if base else None, s.out_dir, s.overwrite))))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,9 @@
 - The model's own keys (train.py --help) can be given too, if they leave the shapes of its weights alone.
 """
 
+if __name__ == "__main__":
+    import support.starting  # noqa: F401
+
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -23,7 +26,7 @@ from support.batches import Rows
 from support.data.dataset import open_data
 from support.data.examples import load_examples as load_examples
 from support.data.preparation import SourceSettings
-from support.errors import UserError, note, optional, run_script
+from support.errors import UserError, note, optional, run_script, show
 from support.hardware import World
 from support.lora import LoRA, add_lora, find_targets
 from support.parallel import placed_like
@@ -114,8 +117,8 @@ def main(argv: list[str]) -> None:
     data = open_data(s, arguments, config.seq_len, base.read_tokenizer())
     if world is None:
         for i in range(min(len(data.train), 3)):
-            print(data.show(data.train[i]), end="\n" + "-" * 80 + "\n")
-        print(data.report, json.dumps(data.counts), sep="\n")
+            show(data.show(data.train[i]) + "\n" + "-" * 80)
+        show(f"{data.report}\n{json.dumps(data.counts)}")
         return
     note(data.report)
     for name, rows in (("train", data.train), ("val", data.val)):

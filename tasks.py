@@ -22,6 +22,7 @@ class Task(NamedTuple):
     pose: Callable[[int, Random], Problem]  # from a difficulty, and the source of all its randomness
     alphabet: str  # every character of the inputs and the targets
     feeds_back: bool = False  # instead, the targets are text that follows the inputs, written and read as by any LM
+    unasked: str = ""  # inputs that never have a target, under which sample.py therefore prints nothing
 
 
 # A permutation is named by its place in lexicographic order: in S3, 0 is (0, 1, 2), 1 is (0, 2, 1), ... 5 is (2, 1, 0).
@@ -80,6 +81,6 @@ TASKS = {
     "s3": Task(functools.partial(running_product, 3), _NAMES[:6]),
     "s4": Task(functools.partial(running_product, 4), _NAMES[:24]),
     "s5": Task(functools.partial(running_product, 5), _NAMES[:120]),
-    "pointers": Task(pointers, _NODES + _NODES.upper() + "=."),
-    "addition": Task(addition, string.digits + ",="),
+    "pointers": Task(pointers, _NODES + _NODES.upper() + "=.", unasked=_NODES + _NODES.upper() + "="),
+    "addition": Task(addition, string.digits + ",=", unasked=string.digits),
 }

@@ -10,12 +10,15 @@ and memory only (up to rounding, and dropout's draws), and running the same comm
 
 from __future__ import annotations
 
+if __name__ == "__main__":
+    import support.starting  # noqa: F401
+
 import functools
 import json
 import math
-import signal
-import sys
-from dataclasses import dataclass
+import operator
+import os
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -27,9 +30,9 @@ from support import archs, parallel
 from support.batches import Layout, as_row, hash_ints, shuffled
 from support.data.dataset import open_data
 from support.data.preparation import CorpusSettings
-from support.errors import UserError, run_script
+from support.errors import UserError, explain_out_of_memory, run_script
 from support.evaluate import evaluate, evenly_spaced
-from support.hardware import Precision, World, explain_out_of_memory
+from support.hardware import Precision, World
 from support.optim import Optimizer
 from support.runs import checkpoint, plan
 from support.runs.job import Job, build_model, check_fit, check_trainable, open_init_from
@@ -76,6 +79,7 @@ class LoopSettings:
     trackio_project: str | None = None  # log to this project of trackio
     trackio_space: str | None = None  # and show it in this Space (owner/name)
     hub_model_id: str | None = None  # mirror the run in this private Hub repository (owner/name)
+    earlier_budgets: tuple[int, ...] = field(default=(), kw_only=True)  # of an extended run: until step, budget, ...
 
     def __post_init__(self) -> None:
         positive = [*BUDGETS, "batch_size", "micro_batch", "lr", "muon_lr", "eps", "eval_tokens", "keep_last"]
@@ -86,6 +90,9 @@ class LoopSettings:
         for key in ("beta1", "beta2"):
             require(0 <= getattr(self, key) < 1, f"{key}={getattr(self, key)} must be at least 0 and below 1")
         require(0 <= (self.min_lr or 0) <= self.lr, f"min_lr={self.min_lr} must be between 0 and lr={self.lr}")
+        until, budgets = self.earlier_budgets[::2], self.earlier_budgets[1::2]
+        are_pairs = len(until) == len(budgets) and all(map(operator.le, until, budgets))
+        require(are_pairs, "earlier_budgets takes pairs of a step and a budget that reaches it")
 
 
 @dataclass
@@ -114,7 +121,7 @@ def main(argv: list[str]) -> None:
     data = open_data(s, arguments, config.seq_len, base.read_tokenizer() if base else None)
     check_fit(s.data, data, config)
     config.vocab_size = config.vocab_size if base else data.tokenizer.vocab_size
-    model = build_model(arch, config, base, s.seed)
+    model = build_model(arch, config, base, s)
     job = Job(arch, model, data.tokenizer, data.train, data.val, data.fingerprint, model_keys, base)
 
     if s.dry_run:
@@ -140,12 +147,16 @@ def loop(run: Run, steps: Steps) -> None:
     layout = Layout(run.world, s.micro_batch, job.model.config.seq_len, job.packing)
     score = functools.partial(evaluate, job.model, job.tokenizer, layout=layout)
     val_is_sampled = len(evenly_spaced(job.val, s.eval_tokens)) < len(job.val)
-    if job.base and not run.resumed:  # at the base's depth and before any update, the model is its base
+    if job.base and not run.resumed:  # at the base's depth and before any update
         limits = [s.eval_tokens, None] if val_is_sampled else [None]
         progress.base_val_loss = [score(job.val, max_tokens=n, n_loops=job.base.config.n_loops)["loss"] for n in limits]
-        run.say(f"the base model has val_loss {progress.base_val_loss[-1]:.4f}")
+        run.say(f"the base model has val_loss {progress.base_val_loss[-1]:.4f}, when run with this run's keys")
 
     scores = None
+    if progress.owes_evaluation:
+        scores = run.validate(score, layout)
+        run.amend()
+
     with run.catching_signals():
         run.start_clock()
         while progress.step < steps.count:
@@ -156,12 +167,12 @@ def loop(run: Run, steps: Steps) -> None:
             logs = run.is_due(s.log_interval) or progress.step == 1
             evaluates = run.is_due(s.eval_interval)
             saves = run.is_due(s.save_interval)
-            stopping = run.world.any(run.signal > 0)  # a vote among the hosts
-            if not (logs or evaluates or saves or stopping):
+            if not (logs or evaluates or saves or run.must_stop()):
                 continue
             run.stop_clock()
 
             # Log
+            progress.skipped += optimizer.newly_skipped()
             if optimizer.skipped_in_a_row() >= min(_MAX_SKIPPED, steps.count):
                 raise UserError(
                     f"the loss or its gradient was not finite in the last {optimizer.skipped_in_a_row()} updates, none "
@@ -170,19 +181,16 @@ def loop(run: Run, steps: Steps) -> None:
             if logs:
                 run.log_step(values)
 
-            # Evaluate
-            is_best = False
+            # Evaluate, unless a signal is waiting
             if evaluates:
-                scores = score(job.val, max_tokens=s.eval_tokens)
-                run.log_validation(scores)
-                is_best = progress.note_loss(scores["loss"])
+                scores = run.validate(score, layout)
 
             # Save, and stop if a signal asked for that
-            if saves or is_best or stopping:
+            stopping = run.must_stop()
+            if saves or stopping or progress.best_step == progress.step:
                 run.save(optimizer)
             if stopping:
-                run.say(f"stopped and saved at step {progress.step}; the same command resumes")
-                sys.exit(128 + (run.signal or signal.SIGTERM))
+                run.stop()
             run.start_clock()
 
     # After the last update: the whole validation split, unless it has just been scored with these very weights
@@ -237,6 +245,10 @@ def update(run: Run, steps: Steps, layout: Layout, module: nn.Module, optimizer:
 
 def learning_rate(s: LoopSettings, step: int, steps: int) -> float:
     """For the update that follows `step` finished ones."""
+    for until, budget in zip(s.earlier_budgets[::2], s.earlier_budgets[1::2], strict=True):
+        if step < until:  # an extended run's config.json repeats the schedules that the run really had
+            steps = budget
+            break
     warmup = int(s.warmup_steps if s.warmup_steps >= 1 else s.warmup_steps * steps)
     if step < warmup:
         return s.lr * (step + 1) / warmup
@@ -290,10 +302,13 @@ class Steps:
 
 def read_settings(arguments: configurator.Arguments, schema: Any, default_name: str) -> Any:
     arguments.keep_last(*BUDGETS)
+    if "earlier_budgets" in arguments.given and any(arguments.yields_to("earlier_budgets", key) for key in BUDGETS):
+        del arguments.given["earlier_budgets"]  # they went with the config file's own budget
     s = arguments.build(schema)
     s.out_dir = s.out_dir or f"runs/{arguments.name or default_name}"
     arguments.refuse_inert({"muon_lr": "optimizer=adamw"} if s.optimizer == "adamw" else {})
     arguments.refuse_inert({"val_fraction": "val_data"} if s.val_data else {})
+    arguments.note_inert({} if "RANK" in os.environ else {"parallel": "one process; start several with torchrun"})
     check_trackers(s)
     return s
 
@@ -318,6 +333,7 @@ def set_up(run: Run, steps: Steps) -> tuple[nn.Module, Optimizer]:
     compiled = _compiles(s, steps, world)
     run.say_plan(steps.mean_tokens, steps.mean_flops, compiled, sharded)
     parallel.place(model, run.weights(), world, sharded)
+    world.wait()  # for a rank that had to download them
     for block in model.blocks():
         block.checkpointed = s.gradient_checkpointing
     if compiled:

@@ -82,6 +82,7 @@ class UltronConfig(ModelConfig):
         self.at_least(1, "recurrent_layers", "n_experts_per_tok")
         self.at_least(0, "prelude_layers", "coda_layers", "lora_rank", "ponder_cost", "balance_rate")
         self.at_least(0, "kv_latent_dim", "q_latent_dim", "n_experts", "n_shared_experts", "expert_dim")
+        self.at_least(0, "backprop_loops", "depth_slack")
         require(0 <= self.act_threshold <= 1, f"act_threshold={self.act_threshold} must be between 0 and 1")
         require(
             not (self.act_threshold and self.backprop_loops),
@@ -226,6 +227,8 @@ class Ultron(LanguageModel):
         """One differentiable loop: from h (B, T, C), taken as the state after `done` loops, to the next state."""
         require(done >= 0, f"done={done} must not be negative")
         tokens = self._as_rows(tokens)
+        shape = (*tokens.shape, self.config.dim)
+        require(h.shape == shape, f"h has the shape {tuple(h.shape)}, but a state of these tokens has {shape}")
         zeros = torch.zeros_like(tokens[:, 0])  # (B,)
         with autocast_for(self.head):
             state, step, _ = self.recurrence(*self._embed_rows(tokens), None)

@@ -1,6 +1,7 @@
 """Where `arch` is looked up. A new model is one more line in ARCHS."""
 
 import importlib
+from dataclasses import fields
 from typing import Any, get_type_hints
 
 from model import LanguageModel
@@ -29,3 +30,9 @@ def classes(arch: str) -> tuple[Any, type[LanguageModel]]:
 
 def schemas() -> list[Any]:
     return [schema for schema, _ in ARCHS.values()]
+
+
+def stored_config(arch: str, values: dict[str, Any]) -> Any:
+    """From all its fields, as a checkpoint has them, of which it may compute some itself."""
+    schema = classes(arch)[0]
+    return schema(**{field.name: values[field.name] for field in fields(schema) if field.init and field.name in values})

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +14,7 @@ from support.hardware import World
 
 Example = tuple[np.ndarray, np.ndarray]  # ids, and for each whether it is trained
 NO_TARGET = -1
+_PACKED_TOGETHER = 4096  # rows at most
 ENDLESS = 2**40  # the length of rows that are generated without end
 
 
@@ -101,6 +102,8 @@ class _Job(NamedTuple):
 
 def _pack(jobs: list[_Job], capacity: int) -> list[list[_Job]]:
     """Longest first, each into the first group that has room."""
+    if (lots := math.ceil(len(jobs) / _PACKED_TOGETHER)) > 1:  # each has a like mix of lengths, and time stays linear
+        return [group for lot in range(lots) for group in _pack(jobs[lot::lots], capacity)]
     groups: list[list[_Job]] = []
     room = np.full(len(jobs), capacity)
     for job in jobs:
@@ -133,6 +136,7 @@ class Layout:
     micro_batch: int
     seq_len: int
     packing: bool = False  # put a micro-batch's rows end to end in one; only rows of equal depth can share it
+    before_each: Callable[[], None] | None = None  # micro-batch, on every rank
 
     def deal(self, rows: Rows, indices: Sequence[int], depths: Sequence[int]) -> Iterator[_MicroBatch]:
         """This rank's part of the rows. Every rank gets the same number of micro-batches, and about the same work."""
@@ -140,6 +144,8 @@ class Layout:
         shares = [self._group(jobs[rank :: self.world.size]) for rank in range(self.world.size)]
         mine, count = shares[self.world.rank], max(map(len, shares))
         for n in range(count):
+            if self.before_each:
+                self.before_each()
             if n < len(mine):
                 batch = self._collate([as_row(rows[job.row]) for job in mine[n]], [job.depth for job in mine[n]])
             else:

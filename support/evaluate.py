@@ -129,12 +129,14 @@ def _batches(rows: Rows, layout: Layout, max_tokens: int | None, n_loops: int) -
 def _evaluating(model: Any, world: World) -> Iterator[None]:
     was_training = model.training
     model.eval()
-    # A few passes would not win back the compilation of a second set of graphs.
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"), world.autocast():
-        yield
-    model.train(was_training)
-    if hasattr(model, "reshard"):  # FSDP leaves the root gathered for a backward pass that is not coming
-        model.reshard()
+    try:
+        # A few passes would not win back the compilation of a second set of graphs.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), world.autocast():
+            yield
+    finally:
+        model.train(was_training)
+        if hasattr(model, "reshard"):  # FSDP leaves the root gathered for a backward pass that is not coming
+            model.reshard()
 
 
 spread = evenly_spaced  # its name in release 0.1

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from support.errors import UserError
@@ -77,6 +78,21 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def has_keys(path: Path, keys: set[str]) -> bool:
+    """Whether the file is a JSON object with all of these."""
+    try:
+        return keys <= read_json(path).keys()
+    except (UserError, OSError):
+        return False
+
+
+def lock_for(folder: Path) -> FileLock:
+    folder.mkdir(parents=True, exist_ok=True)
+    if (path := folder / ".lock").exists() and (path.is_dir() or path.stat().st_size):  # locking would empty it
+        raise UserError(f"{path} is not a lock of ours; move it away, or choose another folder")
+    return FileLock(path)
+
+
 def read_pickled(path: Path) -> dict[str, Tensor]:
     """Tensors that torch.save wrote, through the CPU, mapped where the file allows it. Runs no code."""
     with path.open("rb") as file:
@@ -101,6 +117,16 @@ def file_digest(path: Path) -> str:
             file.seek(start)
             state.update(file.read(1 << 20))
     return state.hexdigest()[:16]
+
+
+def with_more_files(fingerprint: str, files: list[Path]) -> str:
+    """A fingerprint that also covers files which release 0.1 left out of it."""
+    return f"{fingerprint}+{digest([file_digest(path) for path in files])}" if files else fingerprint
+
+
+def same_content(recorded: str | None, now: str | None) -> bool:
+    """Compares two such fingerprints as far as the recorded one goes."""
+    return recorded in (now, now and now.partition("+")[0])
 
 
 whole = atomic_write  # its name in release 0.1

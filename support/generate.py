@@ -17,6 +17,11 @@ def context_of(model: LanguageModel) -> int:
     return max(model.config.seq_len, model.config.max_positions)
 
 
+def context_for(model: LanguageModel, tokenizer: "Tokenizer", length: int) -> int:
+    """A task's problem is never cut, however much longer it is than those of training."""
+    return max(context_of(model), length) if tokenizer.name.startswith("task:") else context_of(model)
+
+
 def choose(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
     """One id for each row of logits (B, V). A temperature of 0 is greedy."""
     if temperature == 0:
@@ -38,13 +43,14 @@ def generate(
     top_p: float = 1.0,
     n_loops: int | None = None,
     vocab_size: int | None = None,
+    context: int | None = None,
 ) -> Iterator[tuple[list[int], list[int]]]:
     """Continue the rows of `tokens` (B, T). Yields each step's ids, and the loops that it took to choose them.
 
     A prompt longer than the context loses its beginning. When the context is full, its older half is dropped and the
     rest is read again. Ids from `vocab_size` on, which some models have and their tokenizers lack, are never chosen.
     """
-    context, cache = context_of(model), KVCache()
+    context, cache = context or context_of(model), KVCache()
     tokens = new = tokens[:, -context:]
     for _ in range(max_new_tokens):
         if tokens.size(1) > context:

@@ -12,7 +12,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -22,9 +22,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from support.errors import UserError
+from support.errors import explain_out_of_memory as explain_out_of_memory
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
-_PATIENCE = timedelta(hours=6)  # a rank may be preparing data, or fetching a run; torchrun notices one that died
+_PATIENCE = timedelta(hours=6)  # for a rank that prepares data, or moves a checkpoint; torchrun notices one that died
+_HUNG = timedelta(minutes=30)  # for any other collective; enough for a rank that is still compiling
 
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312}
@@ -81,6 +83,13 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
 
 
+def check_host_memory(needed: int, what: str) -> None:
+    """The system would grant more than it has, and then kill the process with no word."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else needed
+    if needed > total:
+        raise UserError(f"out of memory: {what} take {needed / 1e9:,.0f} GB, and this machine has {total / 1e9:,.0f}")
+
+
 @dataclass
 class World:
     device: torch.device
@@ -88,6 +97,7 @@ class World:
     rank: int = 0
     size: int = 1
     restarted: bool = False  # by torchrun, after a failure
+    _patient: Any = field(default=None, init=False, repr=False)  # the group for waits that may be long
 
     @staticmethod
     def detect(device: str = "auto", dtype: str = "auto", training: bool = False) -> "World":
@@ -106,11 +116,12 @@ class World:
         store, _, _ = next(dist.rendezvous("env://", timeout=_PATIENCE))
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
         fresh = dist.PrefixStore(self._name_attempt(store), store)
-        dist.init_process_group(backend, store=fresh, rank=self.rank, world_size=self.size, timeout=_PATIENCE)
+        dist.init_process_group(backend, store=fresh, rank=self.rank, world_size=self.size, timeout=_HUNG)
+        self._patient = dist.new_group(backend="gloo", timeout=_PATIENCE)
         counted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"  # only on the node that failed
         self.restarted = self.any(store.add(f"starts/{self.rank}", 1) > 1 or counted)
         yield
-        self.any(False)
+        self.wait()
         dist.destroy_process_group()
 
     def _name_attempt(self, store: Any) -> str:
@@ -120,6 +131,7 @@ class World:
             store.set(f"asks/{self.rank}", mine)
             name = store.get(f"answer/{mine}").decode()
             store.set(f"{name}/{self.rank}", "")
+            store.wait([f"{name}/{rank}" for rank in range(1, self.size)])  # however long the others' data takes
             return name
         for rank in range(1, self.size):
             while not store.check([f"{mine}/{rank}"]):  # until then, the question may be a dead rank's
@@ -128,7 +140,7 @@ class World:
         return mine
 
     def autocast(self) -> torch.autocast:
-        on = self.dtype != torch.float32
+        on = self.dtype in (torch.bfloat16, torch.float16)
         return torch.autocast(self.device.type, self.dtype if on else None, enabled=on)
 
     def sum(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -151,8 +163,13 @@ class World:
         """The first rank's value, on every rank."""
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, device=torch.device("cpu"))
+            dist.broadcast_object_list(box, group=self._patient, device=torch.device("cpu"))
         return box[0]
+
+    def wait(self) -> None:
+        """Until every rank has come here, which may take hours."""
+        if self.size > 1:
+            dist.all_reduce(torch.zeros(()), group=self._patient)
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":
@@ -189,13 +206,3 @@ class World:
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
-
-
-@contextmanager
-def explain_out_of_memory(advice: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, MemoryError) or any(w in str(error) for w in ("out of memory", "can't allocate memory")):
-            raise UserError(f"out of memory: {advice}. ({str(error)[:200]})") from None
-        raise

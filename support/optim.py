@@ -56,6 +56,7 @@ class Optimizer:
         self.scaled = world.dtype == torch.float16
         self.scale = torch.tensor(2.0**16 if self.scaled else 1.0, device=world.device)
         self.streak = torch.zeros((), device=world.device)  # good updates in a row, or minus the bad ones
+        self._skipped = torch.zeros((), device=world.device)
 
     @torch.no_grad()
     def step(self, loss: Tensor, lr: float) -> tuple[Tensor, Tensor]:
@@ -80,6 +81,7 @@ class Optimizer:
         for p in self.params.values():
             p.grad = None
         self.streak = torch.where(good, self.streak.clamp(min=0) + 1, self.streak.clamp(max=0) - 1)
+        self._skipped += ~good
         if self.scaled:
             self.scale *= torch.where(good, 1 + (self.streak % _SCALE_GROWS_AFTER == 0), 0.5)
         return norm, good
@@ -87,6 +89,12 @@ class Optimizer:
     def skipped_in_a_row(self) -> int:
         """The latest updates that were not applied. Waits for the device."""
         return max(-int(self.streak), 0)
+
+    def newly_skipped(self) -> int:
+        """All those since the last call. Waits for the device."""
+        count = int(self._skipped)
+        self._skipped.zero_()
+        return count
 
     def _muon(self, params: list[Any], good: Tensor, lr: float) -> None:
         for p in params:

@@ -22,17 +22,20 @@ Weights = dict[str, Callable[[], Tensor]]  # each tensor is read when it is aske
 
 
 def _dtype_for(name: str, tensor: Tensor, world: World) -> torch.dtype:
-    """Frozen matrices take the dtype of the products, and other real numbers float32. Integers and the like stay."""
+    """Frozen matrices take the dtype of the products, other real numbers float32 or wider. Integers stay."""
     if not tensor.is_floating_point():
         return tensor.dtype
-    return world.dtype if name.endswith("weight") and tensor.ndim > 1 and not tensor.requires_grad else torch.float32
+    if name.endswith("weight") and tensor.ndim > 1 and not tensor.requires_grad:
+        return world.dtype
+    return torch.promote_types(world.dtype, torch.float32)
 
 
 def _fill(module: nn.Module, prefix: str, weights: Weights, world: World, placed: WeakIdKeyDictionary) -> None:
     """Give a module its own tensors. One that it shares with a module that was `placed` before stays shared."""
     for name, tensor in list(vars(module).items()):
         if isinstance(tensor, Tensor):
-            setattr(module, name, tensor.to(world.device))
+            widened = world.dtype == torch.float64 and tensor.is_floating_point()
+            setattr(module, name, tensor.to(world.device, torch.float64 if widened else None))
     for name, old in [*module._parameters.items(), *module._buffers.items()]:
         if old is None or old in placed:
             setattr(module, name, None if old is None else placed[old])

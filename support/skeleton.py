@@ -33,21 +33,37 @@ def skeleton(arch: str, config: Any, seed: int = 0) -> LanguageModel:
     A checkpoint has no plain tensor attributes, nor buffers that are not persistent. A model that has some is built
     in full, as it was for training, and then lets its weights go.
     """
-    build = archs.classes(arch)[1]
+    model, is_enough = _on_meta(arch, config)
+    if model is not None and is_enough:
+        return model
+    real = {name for name, tensor in model.state_dict().items() if not tensor.is_meta} if model else set()
+    model, _ = _in_full(arch, config, seed)
+    _empty(model, but=real)
+    return model
+
+
+def draws_alike(arch: str, config: Any, other: Any) -> bool:
+    """Whether the tensors that are built again get the same random numbers under both configs."""
+    if _on_meta(arch, config)[1]:
+        return True
+    return torch.equal(_in_full(arch, config, 0)[1], _in_full(arch, other, 0)[1])
+
+
+def _on_meta(arch: str, config: Any) -> tuple[LanguageModel | None, bool]:
+    """The model, and whether a checkpoint would hold all its tensors."""
     try:
         with torch.device("meta"), _Watch() as watch:
-            model = build(config)
+            model = archs.classes(arch)[1](config)
     except (RuntimeError, NotImplementedError):  # its __init__ reads a tensor's values; any other error comes again
-        model = None
-    stored = {} if model is None else model.state_dict(keep_vars=True)
-    kept = set(map(id, stored.values()))
-    if model is not None and all(key in kept or not tensor.is_meta for key, tensor in watch.alive.items()):
-        return model
+        return None, False
+    return model, set(watch.alive) <= set(map(id, model.state_dict(keep_vars=True).values()))
+
+
+def _in_full(arch: str, config: Any, seed: int) -> tuple[LanguageModel, Tensor]:
+    """The model, and the state that it leaves the random numbers in."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)
-        model = build(config)
-    _empty(model, but={name for name, tensor in stored.items() if not tensor.is_meta})
-    return model
+        return archs.classes(arch)[1](config), torch.get_rng_state()
 
 
 def _empty(model: nn.Module, but: set[str]) -> None:

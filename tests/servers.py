@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -46,8 +47,13 @@ class Hub:
     def __init__(self):
         self.repos, self.private, self.gated = {}, set(), set()
         self.refuses_commits = False
+        self.busy = []  # the statuses that the next requests get
+        self.commits = Counter()  # in each repository's history
+        self.revisions = {}  # each commit's files, once it has been named
 
     def __call__(self, method, path, query, body, headers):
+        if self.busy:
+            return self.busy.pop(0), {}, {}
         if path == "/api/repos/create":
             asked = json.loads(body)
             repo = f"{asked['organization']}/{asked['name']}"
@@ -61,7 +67,7 @@ class Hub:
         repo, verb, name = found.groups()
         if repo in self.gated:
             return 403, {}, {"X-Error-Code": "GatedRepo"}
-        files = self.repos[repo]
+        files = next((files for commit, files in self.revisions.items() if commit in path), self.repos[repo])
         commit = _hash(repr(sorted((name, _hash(content)) for name, content in files.items())).encode())
         entries = {n: {"type": "file", "path": n, "size": len(c), "oid": _hash(c)} for n, c in files.items()}
         entries |= {
@@ -70,7 +76,12 @@ class Hub:
             if "/" in n
         }
         if verb in (None, "revision"):
-            return 200, {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}, {}
+            self.revisions[commit] = dict(files)
+            siblings = [{"rfilename": name} for name in files]
+            return 200, {"id": repo, "sha": commit, "private": repo in self.private, "siblings": siblings}, {}
+        if verb == "super-squash":
+            self.commits[repo] = 1
+            return 200, {}, {}
         if verb == "tree":
             deep = query.get("recursive", [""])[0].lower() == "true"
             inside = [
@@ -93,6 +104,7 @@ class Hub:
         if verb == "commit":
             if self.refuses_commits:
                 return 403, {"error": "over quota"}, {}
+            self.commits[repo] += 1
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
                     files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])

@@ -201,3 +201,12 @@ def test_no_example_is_in_two_splits(own_splits):
     splits = sft_lora.load_examples(s, sft_lora.configurator.Arguments([]), load_tokenizer("bytes"), 99).splits
     distinct = [{ids.tobytes() for ids, _ in split} for split in splits.values()]
     assert list(map(len, distinct)) == ([35, 5, 0] if own_splits else [32, 4, 4]) and len(set().union(*distinct)) == 40
+
+
+def test_a_long_chat_is_labelled_like_a_short_one_and_only_its_start_need_be_encoded():
+    chat = Chat(load_tokenizer("bytes"))
+    turns = [{"role": role, "content": f"{role[0]}{i}"} for i in range(200) for role in ("user", "assistant")]
+    ids, trained = chat.encode(Conversation(turns))
+    assert chat.tokenizer.decode(ids[trained]) == "".join(f" a{i}<|endoftext|>" for i in range(200))
+    start, start_trained = chat.encode(Conversation(turns), enough=50)
+    assert 50 < len(start) < len(ids) and (start[:51] == ids[:51]).all() and (start_trained[:51] == trained[:51]).all()

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import signal
 import sqlite3
 import sys
 from pathlib import Path
@@ -16,6 +17,9 @@ from helpers import TRANSFORMER, execute, fine_tune, ids, logits_of, losses, pre
 from published import publish
 from servers import Hub, serving
 
+import prepare_data
+import train
+from support.data.records import numbered
 from support.data.shards import open_shards
 from support.errors import UserError
 from support.runs.loading import open_model
@@ -39,6 +43,7 @@ def hub(monkeypatch, tmp_path):
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
         monkeypatch.setenv("HF_TOKEN", "hf_secret")
+        monkeypatch.setattr("support.published.hub._PAUSES", (0, 0, 0, 0))
         stand_in.address = address
         yield stand_in
 
@@ -98,6 +103,116 @@ def test_a_failed_push_loses_nothing_and_is_tried_again(hub, corpus, capsys):
     hub.refuses_commits = False
     pretrain(corpus, MIRRORED)
     assert "summary.json" in hub.repos["me/run"]
+
+
+@pytest.mark.parametrize(
+    ("files", "private", "message"),
+    [
+        ({}, False, "is public"),
+        ({"config.json": b"{}", "checkpoints/best.pt": b"theirs"}, True, "not a run"),
+        ({"checkpoints/step_000001/state.json": b"{}"}, True, "not a run"),
+    ],
+)
+def test_a_repository_that_is_not_ours_is_refused_before_training(hub, corpus, files, private, message):
+    hub.repos["me/run"], hub.private = dict(files), {"me/run"} if private else set()
+    with pytest.raises(UserError, match=message):
+        pretrain(corpus, MIRRORED)
+    assert hub.repos["me/run"] == files and not losses("run")
+
+
+def test_the_mirror_holds_one_experiment_and_no_history(hub, corpus):
+    pretrain(corpus, MIRRORED)
+    hub.repos["me/run"]["checkpoints/notes.txt"] = b"mine"
+    pretrain(corpus, MIRRORED, "--max_steps=7")
+    mirrored = dict(hub.repos["me/run"])
+    assert hub.commits["me/run"] == 1 and "checkpoints/notes.txt" in mirrored
+    pretrain(corpus, TRANSFORMER, "--seed=1", out="local")
+    for out, flags in [("fresh", []), ("local", []), ("local", ["--overwrite"])]:
+        with pytest.raises(UserError, match="holds another experiment.*: seed was 42"):
+            pretrain(corpus, MIRRORED, "--seed=1", *flags, out=out)
+    assert hub.repos["me/run"] == mirrored and weights("local") and not Path("fresh/checkpoints").exists()
+
+
+def test_a_pull_keeps_local_files_and_takes_only_a_sound_run(hub, corpus):
+    pretrain(corpus, MIRRORED)
+    Path("fresh/checkpoints").mkdir(parents=True)
+    Path("fresh/checkpoints/notes.txt").write_text("mine")
+    name = "checkpoints/step_000006/model.pt"
+    sound, hub.repos["me/run"][name] = hub.repos["me/run"][name], b"damaged"
+    with pytest.raises(UserError, match="damaged"):
+        pretrain(corpus, MIRRORED, out="fresh")
+    hub.repos["me/run"][name] = sound
+    assert losses(pretrain(corpus, MIRRORED, out="fresh")) == losses("run")
+    assert Path("fresh/checkpoints/notes.txt").read_text() == "mine"
+
+
+def test_a_busy_hub_is_asked_again_and_never_counts_as_empty(hub, corpus, capsys):
+    pretrain(corpus, MIRRORED)
+    hub.busy = [503] * 5
+    with pytest.raises(UserError, match="status 503.*does not start over"):
+        pretrain(corpus, MIRRORED, "--max_steps=8", out="fresh")
+    hub.busy = [503, 429]
+    pretrain(corpus, MIRRORED, "--max_steps=8", out="fresh")
+    assert "resuming from step 6" in capsys.readouterr().out
+    hub.busy = [503] * 5
+    pretrain(corpus, MIRRORED, "--max_steps=9", out="fresh")
+    assert "goes on from the local checkpoint" in capsys.readouterr().err
+    publish("llama")
+    upload(hub, "me/model", "base")
+    hub.busy = [429, 503]
+    assert open_model("me/model").arch == "transformer"
+
+
+def test_a_run_that_a_signal_stops_is_pushed(hub, corpus, monkeypatch):
+    def signalled(run, *rest, update=train.update):
+        if run.progress.step == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return update(run, *rest)
+
+    monkeypatch.setattr(train, "update", signalled)
+    with pytest.raises(SystemExit, match="143"):
+        pretrain(corpus, MIRRORED)
+    assert "checkpoints/step_000003/optimizer.pt" in hub.repos["me/run"]
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub, monkeypatch):
+    publish("llama")
+    upload(hub, "me/model", "base")
+    Path("file").touch()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", "file/cache")
+    with pytest.raises(UserError, match="could not be stored.*HF_HOME"):
+        open_model("me/model")
+
+
+def test_a_model_that_transformers_cached_opens_offline(hub, monkeypatch):
+    publish("llama")
+    upload(hub, "me/model", "base")
+    needed = list(hub.repos["me/model"])
+    hub.repos["me/model"]["trainer_state.json"] = b"{}"
+    huggingface_hub.snapshot_download("me/model", allow_patterns=needed)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert torch.equal(logits_of("me/model", TOKENS), logits_of("base", TOKENS))
+
+
+def test_an_interrupted_preparation_stays_with_its_datasets_revision(hub, monkeypatch):
+    versions = []
+
+    def load_dataset(name, subset, streaming, revision):
+        texts = json.loads(hub.revisions[revision]["rows.json"])
+        versions.append(texts[0][0])
+        return {"train": [{"text": text} for text in texts], "validation": [{"text": "held out"}]}
+
+    monkeypatch.setattr("datasets.load_dataset", load_dataset)
+    monkeypatch.setattr("support.data.sources._dataset_rows", lambda name, rows: numbered(name, rows))
+    hub.repos["me/corpus"] = {"rows.json": b'["a one", "a two"]'}
+    flags = ["--data=me/corpus", "--tokenizer=bytes", "--out_dir=shards"]
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr("support.data.shards.write_shard", None)
+        prepare_data.main(flags)
+    hub.repos["me/corpus"] = {"rows.json": b'["b one", "b two"]'}
+    prepare_data.main(flags)
+    prepare_data.main([*flags, "--overwrite"])
+    assert versions == ["a", "a", "b"]
 
 
 def parquet(texts):

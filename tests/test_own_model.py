@@ -4,12 +4,13 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import (
+    MODELS,
     ROOT,
     TINY,
     TRANSFORMER,
@@ -25,6 +26,7 @@ from helpers import (
     randomize,
     scores,
     summary,
+    tiny,
 )
 from published import publish, reload
 
@@ -32,12 +34,13 @@ import export
 import looplab
 import plot
 import sample
-from model import Transformer, TransformerConfig
+from model import Hidden, Recurrence, Transformer, TransformerConfig, run_blocks
 from support import archs
-from support.errors import UserError
+from support.errors import UserError, printable
 from support.files import digest
 from support.runs import checkpoint
 from support.runs.run import Progress
+from support.skeleton import skeleton
 
 CONTINUE = ["--init_from=base", *(flag for flag in TINY if not flag.startswith(("--dim", "--n_heads", "--tokenizer")))]
 
@@ -84,7 +87,7 @@ def test_its_keys_can_be_changed_wherever_it_is_opened(shared_block, corpus, cap
 
     capsys.readouterr()
     sample.main([f"--model={base}", "--reinject=False", "--prompt=a", "--temperature=0", "--max_new_tokens=9"])
-    assert capsys.readouterr().out == f"a{looplab.generate(model, tokenizer, 'a', 9)}\n"
+    assert capsys.readouterr().out == printable(f"a{looplab.generate(model, tokenizer, 'a', 9)}\n")
     assert summary(pretrain(corpus, CONTINUE, "--seq_len=64", "--reinject=False"))["base_val_loss"] == pytest.approx(
         loss
     )
@@ -144,6 +147,8 @@ def test_changed_keys_reach_an_export(corpus, family):
 @dataclass
 class OddConfig(TransformerConfig):
     gain: float = 1.0  # of the stream
+    backprop_loops: int | None = None  # with a meaning of its own
+    twice: int = field(init=False, default=2, metadata={"key": False})
 
 
 class Odd(Transformer):
@@ -152,14 +157,16 @@ class Odd(Transformer):
     def __init__(self, config: OddConfig):
         super().__init__(config)
         self.proj = config.gain * torch.eye(config.dim)
-        self.drawn = [torch.randn(config.dim)]
+        self.drawn = [torch.randn(config.seq_len, config.dim)]
+        self.turn = torch.nn.init.orthogonal_(torch.Tensor(config.dim, config.dim))
+        self.trace = torch.nn.Identity()  # a name that release 0.1 left free
         self.register_buffer("offset", torch.linspace(-1, 1, config.dim), persistent=False)
         self.register_buffer("order", torch.randperm(config.dim))
         self.register_buffer("updates", torch.tensor(2**40))
         self.layers[1].mlp.up_proj.weight = self.layers[0].mlp.up_proj.weight
 
     def hidden(self, x, pos, depths, cache):
-        x = x @ self.proj + 0.01 * (self.drawn[0] + self.offset)
+        x = self.trace(x) @ self.proj @ self.turn + 0.01 * (self.drawn[0][-1] + self.offset)
         return super().hidden(x[..., self.order], pos, depths, cache)
 
     def after_update(self, tally):
@@ -181,6 +188,38 @@ def test_tensors_of_every_kind_reload(odd, corpus):
     for run in (pretrain(corpus, CONTINUE, "--seq_len=64"), fine_tune()):
         assert scores(run)[0]["loss"] == pytest.approx(summary(run)["val_loss"], abs=1e-5)
     assert summary("run")["base_val_loss"] == pytest.approx(loss, abs=1e-6)
+    with pytest.raises(UserError, match="seq_len=99 contradicts.*drawn differently"):
+        scores(base, "--seq_len=99")
+
+
+def test_a_tensor_that_is_real_on_the_meta_device_is_drawn_under_the_runs_seed(corpus, monkeypatch):
+    class Turned(Transformer):
+        def __init__(self, config):
+            super().__init__(config)
+            self.turn = torch.nn.init.orthogonal_(torch.Tensor(config.dim, config.dim))
+
+        def hidden(self, x, pos, depths, cache):
+            return super().hidden(x @ self.turn, pos, depths, cache)
+
+    monkeypatch.setitem(archs.ARCHS, "turned", (TransformerConfig, Turned))
+    run, tokens = pretrain(corpus, TRANSFORMER, "--arch=turned"), ids(1, 5)
+    assert scores(run)[0]["loss"] == pytest.approx(summary(run)["val_loss"], abs=1e-6)
+    assert_close(looplab.load(run, dtype="float64")[0](tokens).float(), logits_of(run, tokens))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_our_own_models_are_never_built_in_full_to_be_loaded(name, monkeypatch):
+    monkeypatch.setattr("support.skeleton._in_full", None)
+    assert skeleton(MODELS[name][0], tiny(name).config).head.is_meta
+
+
+def test_a_transformers_subclass_can_use_the_shared_loop():
+    class Twice(Transformer):
+        def recurrence(self, x, pos, cache):
+            return Recurrence(x, lambda h, loop: run_blocks(self.layers, h, pos, cache, loop.t), Hidden)
+
+    model = randomize(Twice(TransformerConfig(dim=16, n_heads=2, n_layers=1, n_loops=2)))
+    assert not torch.equal(model(ids(1, 5)), model(ids(1, 5), n_loops=1))
 
 
 def test_a_tensor_that_the_source_gained_or_lost_is_named(odd, corpus, monkeypatch, capsys):
@@ -201,7 +240,9 @@ def test_a_tensor_that_the_source_gained_or_lost_is_named(odd, corpus, monkeypat
 
 def test_metrics_of_any_kind_reach_the_terminal_and_the_plot(odd, corpus, capsys):
     pretrain(corpus, odd)
-    assert "gain$ 1 | updates 6 | one 1 |" in capsys.readouterr().out and losses("run", "pair")[0] == [1, 2]
+    assert "gain$ 1 | updates 6 | one 1 | pair[0] 1 | pair[1] 2 |" in capsys.readouterr().out and losses("run", "pair")[
+        0
+    ] == [1, 2]
     plot.main(["run", "--out=run.svg", "--panels=gain$,updates,one", "--title=$a_$"])
     assert all(text in Path("run.svg").read_text() for text in ("gain$", "updates", "$a_$"))
 

@@ -85,6 +85,10 @@ print(tuple(model.trace(tokenizer.prompt("the")).logits.shape), len(looplab.gene
 from looplab.ultron import Ultron
 import ultron, train
 assert Ultron is ultron.Ultron
+try:
+    looplab.load("runs/shakespeare_cpu", lr=1)
+except Exception as error:
+    assert "a key of train.py" in str(error)
 """
     done = python("-c", program)
     assert (done.returncode, done.stdout) == (0, "(1, 1, 3, 256) 5\nmy own train.py\n"), done.stderr

@@ -196,11 +196,18 @@ def test_a_task_can_feed_its_targets_back(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("inputs", "targets", "message"), [("ax", "aa", "'x'"), ("aa", "a", "2 inputs"), ("a", " ", "no")]
+    ("pose", "message"),
+    [
+        (lambda n, rng: tasks.Problem("ax", "aa"), "has 'x'"),
+        (lambda n, rng: tasks.Problem("aa", "a"), "has 2 inputs"),
+        (lambda n, rng: tasks.Problem("a", " "), "has no target"),
+        (lambda n, rng: ("a", "a"), "a Problem of two strings"),
+        (lambda n, rng: tasks.Problem(Random().choice("ab"), "a"), "randomness from rng"),
+    ],
 )
-def test_a_faulty_task_is_named(monkeypatch, inputs, targets, message):
-    monkeypatch.setitem(tasks.TASKS, "mine", tasks.Task(lambda n, rng: tasks.Problem(inputs, targets), "a"))
-    with pytest.raises(UserError, match=f"task:mine.*has {message}"):
+def test_a_faulty_task_is_named(monkeypatch, pose, message):
+    monkeypatch.setitem(tasks.TASKS, "mine", tasks.Task(pose, "ab"))
+    with pytest.raises(UserError, match=f"task:mine.*{message}"):
         pretrain("task:mine", TASK)
 
 

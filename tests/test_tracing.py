@@ -15,6 +15,7 @@ import looplab
 import plot
 import sample
 from model import Batch, RMSNorm, run_loops
+from support.errors import printable
 
 every_model = pytest.mark.parametrize("name", MODELS)
 ULTRONS = [name for name, (arch, _) in MODELS.items() if arch == "ultron"]
@@ -145,6 +146,8 @@ def test_a_published_model_loads_ready_to_call(family, dtype):
     [
         (lambda model: model(torch.zeros(2, 3)), "must be ids"),
         (lambda model: model([]), "must be ids"),
+        (lambda model: model("text"), "tokenizer.prompt"),
+        (lambda _: tiny("ultron").step(torch.zeros(1, 3, 32), [1], 0), "a state of these tokens"),
         (lambda model: model([1], n_loops=0), "at least 1"),
         (lambda model: model.trace([1], n_loops=2), "does not loop"),
     ],
@@ -152,6 +155,13 @@ def test_a_published_model_loads_ready_to_call(family, dtype):
 def test_a_wrong_call_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call(tiny("transformer"))
+
+
+def test_a_trace_keeps_the_tokens_that_it_was_given():
+    model, tokens = tiny("ultron"), ids(1, 4)
+    expected, trace = model(tokens), model.trace(tokens)
+    tokens += 1
+    assert torch.equal(trace.logits[-1], expected)
 
 
 def test_a_step_that_reads_finished_rows_is_refused():
@@ -185,7 +195,7 @@ def test_a_tally_leaves_out_padding(name, keys):
 def test_generate_says_what_sample_py_says(trained, capsys):
     model, tokenizer = looplab.load(trained, n_loops=5)
     sample.main([f"--model={trained}", "--prompt=the", "--max_new_tokens=20", "--temperature=0", "--n_loops=5"])
-    assert capsys.readouterr().out == "the" + looplab.generate(model, tokenizer, "the", max_new_tokens=20) + "\n"
+    assert capsys.readouterr().out == printable(f"the{looplab.generate(model, tokenizer, 'the', 20)}\n")
 
 
 def test_eval_traces_each_loop_and_plot_draws_it(trained):

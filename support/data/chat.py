@@ -1,5 +1,6 @@
 """Conversations to token ids through a chat template, with the assistant's spans found in the whole rendering."""
 
+import itertools
 import json
 import os
 import re
@@ -27,6 +28,8 @@ _PLAIN = (
 # Two of Unicode's noncharacters, which are reserved for a program's own use.
 _BREAK = "\ufdd0"  # inside the spelling of a special token, makes it ordinary text
 _MARK = "\ufdd1"  # shows where a turn's content ends
+_CONTEXT_TURNS = 32
+_SPARE_TOKENS = 256
 _USER, _ASSISTANT = ({"role": role, "content": _MARK} for role in ("user", "assistant"))  # to probe a template with
 
 
@@ -160,29 +163,34 @@ class Chat:
         """
         messages, tools = conversation
         text, spans, end = self.render(conversation), [], 0
-        for i, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            at, header = end, self._header
-            if i and messages[i - 1]["role"] != "assistant":
-                content = messages[i - 1]["content"]
-                content = content.rstrip() + _MARK + content[len(content.rstrip()) :]
-                marked = [*messages[: i - 1], messages[i - 1] | {"content": content}]
-                whole = self.render(Conversation(marked + messages[i:], tools))
-                if whole.count(_MARK) != 1 or whole.replace(_MARK, "") != text:
-                    raise Rejected(f"it leaves out or rewrites a turn of the {messages[i - 1]['role']}")
-                at = whole.index(_MARK)
-                header = self.render(Conversation(marked, tools), prompt=True).rpartition(_MARK)[2]
+        answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        answered = {i - 1 for i in answers if i and messages[i - 1]["role"] != "assistant"}
+        marks = self._find_ends(conversation, text, answered)
+        for i in answers:
+            header = self._header
+            if i - 1 in marks:
+                at, before = marks[i - 1], [*_lead_up(messages, i - 1), _marked(messages[i - 1])]
+                header = self.render(Conversation(before, tools), prompt=True).rpartition(_MARK)[2]
             elif (at := text.find(header.partition("<think>")[0], end)) < 0:
                 raise Rejected("it joins two turns of the assistant")
-            start = at + len(os.path.commonprefix([header, text[at:]]))
+            start = at + len(os.path.commonprefix([header, text[at : at + len(header)]]))
             if (end := text.find(self.end_of_turn, start) + len(self.end_of_turn)) < start + len(self.end_of_turn):
                 raise Rejected(f"it does not end a turn with {self.end_of_turn}")
-            self._remark(message, text[start:end])
-            spans += [] if message.get("weight") == 0 else [(start, end)]
+            self._remark(messages[i], text[start:end])
+            spans += [] if messages[i].get("weight") == 0 else [(start, end)]
         if tools and not any(str(tool["function"].get("name")) in text for tool in tools):
             self.remarks["conversations whose tool definitions the template leaves out"] += 1
         return text, spans
+
+    def _find_ends(self, conversation: Conversation, text: str, turns: set[int]) -> dict[int, int]:
+        """Where in the rendering the content of each of these turns ends."""
+        messages, tools = conversation
+        marked = [_marked(message) if i in turns else message for i, message in enumerate(messages)]
+        parts = self.render(Conversation(marked, tools)).split(_MARK)
+        if len(parts) != len(turns) + 1 or "".join(parts) != text:
+            roles = " or the ".join(sorted({messages[i]["role"] for i in turns}))
+            raise Rejected(f"it leaves out or rewrites a turn of the {roles}")
+        return dict(zip(sorted(turns), itertools.accumulate(map(len, parts)), strict=False))
 
     def _remark(self, message: Message, rendered: str) -> None:
         if any(call["function"]["name"] not in rendered for call in message.get("tool_calls", [])):
@@ -191,19 +199,48 @@ class Chat:
         if (message.get("reasoning_content") or inline).strip() not in rendered:
             self.remarks["turns whose thinking the template drops"] += 1
 
-    def encode(self, example: Conversation | str) -> Example:
-        """Ids, and which of them the assistant wrote. A plain text is all trained, between one BOS and one EOS."""
+    def encode(self, example: Conversation | str, enough: int | None = None) -> Example:
+        """Ids, and which of them the assistant wrote. A plain text is all trained, between one BOS and one EOS.
+
+        Of a text with more than `enough` tokens, only a beginning that has more is encoded.
+        """
         if isinstance(example, str):
             ending = "" if example.rstrip().endswith((self._eos, self.end_of_turn)) else self._eos
-            ids = self._tokenize(self._bos + example.removeprefix(self._bos) + ending).ids
+            ids = self._tokenize_start(self._bos + example.removeprefix(self._bos) + ending, enough).ids
             return np.array(ids, np.int32), np.ones(len(ids), bool)
         text, spans = self._spans(self._escaped(example))
-        encoding = self._tokenize(text)
+        encoding = self._tokenize_start(text, enough)
         starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
-        trained = np.zeros(len(starts), bool)
-        for start, end in spans:
-            trained |= (ends > start) & (starts < end)
-        return np.array(encoding.ids, np.int32), trained
+        span_starts, span_ends = np.array([*spans, (len(text), len(text) + 1)]).T
+        following = np.searchsorted(span_ends, starts, side="right")  # the first span that ends after a token starts
+        return np.array(encoding.ids, np.int32), span_starts[following] < ends
+
+    def _tokenize_start(self, text: str, enough: int | None) -> Any:
+        """The tokenizer needs some hundred bytes a character. A cut can only change the last few tokens before it."""
+        length = 8 * (enough + _SPARE_TOKENS) if enough else len(text)
+        while True:
+            encoding = self._tokenize(text[:length])
+            if length >= len(text) or len(encoding) >= (enough or 0) + _SPARE_TOKENS:
+                return encoding
+            length *= 2
+
+
+def _marked(message: Message) -> Message:
+    content = message["content"].rstrip()
+    return message | {"content": content + _MARK + message["content"][len(content) :]}
+
+
+def _lead_up(messages: list[Message], i: int) -> list[Message]:
+    """The turns before turn i. In a long chat, only its first ones and the latest, so that time stays linear.
+
+    The cut goes from one turn of the assistant to another, so the roles still alternate.
+    """
+    if i > 2 * _CONTEXT_TURNS:
+        first = [j for j in range(_CONTEXT_TURNS) if messages[j]["role"] == "assistant"]
+        latest = [j for j in range(i - _CONTEXT_TURNS, i) if messages[j]["role"] == "assistant"]
+        if first and latest:
+            return messages[: first[0]] + messages[latest[-1] : i]
+    return messages[:i]
 
 
 def _spelled_out(message: Message) -> Message:

@@ -14,7 +14,7 @@ from configurator import Arguments
 from support.batches import Example, Examples
 from support.data.chat import Chat, Rejected
 from support.data.conversations import Columns, Conversation, read_row
-from support.data.records import TextFile
+from support.data.records import MAX_RECORD, TextFile
 from support.data.sources import Reader
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError
@@ -26,6 +26,15 @@ class _Unusable(Exception):
 
 def _is_empty(message: dict[str, Any]) -> bool:
     return not message["content"].strip() and "tool_calls" not in message
+
+
+def _read_whole(file: TextFile) -> str:
+    chunks, length = [], 0
+    for chunk in file.chunks():
+        chunks.append(chunk)
+        if (length := length + len(chunk)) > MAX_RECORD:
+            raise UserError(f"{file.path}: a text file is one example, and this one has over {MAX_RECORD:,} characters")
+    return "".join(chunks)
 
 
 class FineTuningData:
@@ -72,7 +81,7 @@ class FineTuningData:
         for record in tqdm(read(), "encoding", unit="row", delay=2, mininterval=1):
             self.rows += 1
             where = str(record.path) if isinstance(record, TextFile) else record.where
-            content = "".join(record.chunks()) if isinstance(record, TextFile) else read_row(record, self._columns)
+            content = _read_whole(record) if isinstance(record, TextFile) else read_row(record, self._columns)
             try:
                 example = self._encode(content)
             except _Unusable as error:
@@ -93,7 +102,7 @@ class FineTuningData:
             raise _Unusable("that are empty")
         try:
             json.dumps(content, ensure_ascii=False, default=str).encode()
-            ids, trained = self._chat.encode(content)
+            ids, trained = self._chat.encode(content, enough=self._seq_len + 1)
         except UnicodeEncodeError:
             raise _Unusable("with half of a surrogate pair") from None
         except Rejected as error:

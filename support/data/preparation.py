@@ -12,19 +12,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from tqdm import tqdm
 
 import configurator
 from model import require
+from support import replacing
 from support.data import corpus, shards
 from support.data.encoding import encode_documents
-from support.data.sources import Reader, Source, open_source
-from support.data.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
-from support.errors import UserError
-from support.files import digest, read_json, remove, write_json
+from support.data.sources import Reader, Source, open_source, revision_of
+from support.data.tokenizer import TOKENIZER_FILES, Tokenizer, char_tokenizer, load_tokenizer
+from support.errors import UserError, printable
+from support.files import digest, has_keys, lock_for, read_json, remove, write_json
 
 MAX_VAL_TOKENS = 4_000_000
+_BEAR_ON_TOKENS = ("val_fraction", "text_column", "encoding", "max_tokens", "min_chars")
+_RECORD_KEYS = {"format", "key", "shards", "shard_tokens"}
 
 
 @dataclass
@@ -40,9 +42,14 @@ class SourceSettings:
         require(bool(self.data), "data is not set: give --data=PATH, or a config file")
         require(0 < self.val_fraction < 1, f"val_fraction={self.val_fraction} must be between 0 and 1")
 
-    def open(self, columns: Any) -> list[Source]:
-        """`data`, and `val_data` if it is given."""
-        return [open_source(name, columns, self.encoding, self.data_dir) for name in (self.data, self.val_data) if name]
+    def open(self, columns: Any, revisions: dict[str, str | None] | None = None) -> list[Source]:
+        """`data`, and `val_data` if it is given. `revisions` are those of Hub datasets, by name."""
+        named = [key for key in ("text_column", "prompt_column", "response_column") if getattr(self, key, None)]
+        return [
+            open_source(name, columns, self.encoding, self.data_dir, (revisions or {}).get(name), named)
+            for name in (self.data, self.val_data)
+            if name
+        ]
 
     def readers(self, sources: list[Source]) -> dict[str, Reader]:
         """The splits that the data brings, with `val_data` in place of its validation split."""
@@ -103,17 +110,41 @@ def _write_split(folder: Path, split: str, arrays: Iterator[np.ndarray], meta: d
     meta[f"{split}_tokens"] = total
 
 
-def _claim(folder: Path, key: str, overwrite: bool) -> dict[str, Any] | None:
-    """What the folder holds of this very preparation. Other shards are removed only when that is asked for."""
-    found = next((read_json(p) for p in (folder / "meta.json", folder / "progress.json") if p.exists()), None)
-    if found and found.get("key") == key and not overwrite:
-        return found
-    theirs = [path for path in folder.iterdir() if re.fullmatch(r"(train|val)(_\d{6})?\.bin", path.name)]
-    if (found or theirs or (folder / "tokenizer").exists()) and not overwrite:
+def _record(folder: Path) -> dict[str, Any] | None:
+    """The meta.json, or the progress.json, of shards that we made here."""
+    paths = (folder / "meta.json", folder / "progress.json")
+    return next((read_json(path) for path in paths if has_keys(path, _RECORD_KEYS)), None)
+
+
+def _written(folder: Path) -> list[Path]:
+    if not (record := _record(folder)):
+        return []
+    in_flight = not (folder / "meta.json").exists()  # then a shard may stand that is not listed yet
+    names = [
+        f"{split}_{i:06d}.bin" for split, listed in record["shards"].items() for i in range(len(listed) + in_flight)
+    ]
+    names += [f"tokenizer/{name}" for name in TOKENIZER_FILES]
+    names += [name for name in ("progress.json", "meta.json") if has_keys(folder / name, _RECORD_KEYS)]
+    return [folder / name for name in names if (folder / name).is_file()]
+
+
+def _claim(folder: Path, key: str, overwrite: bool) -> Path:
+    """Where to find or to make the shards: the folder, or a draft in it if others must stand until these do."""
+    replacing.settle(folder, _written)
+    record, ours = _record(folder), _written(folder)
+    if record and record["key"] == key and not overwrite and folder / "meta.json" in ours:
+        return folder
+    paths = [folder / "meta.json", folder / "progress.json", *(folder / "tokenizer" / name for name in TOKENIZER_FILES)]
+    paths += [path for path in sorted(folder.iterdir()) if re.fullmatch(r"(train|val)(_\d{6})?\.bin", path.name)]
+    if in_the_way := [path for path in paths if path.exists() and path not in ours]:
+        raise UserError(f"{in_the_way[0]} was not written by prepare_data.py; move it away, or choose another out_dir")
+    if not record or (record["key"] == key and not overwrite):
+        return folder
+    if not overwrite:
         raise UserError(f"{folder} holds other shards; choose another out_dir, or pass --overwrite=True")
-    for path in [folder / "meta.json", *theirs, folder / "tokenizer", folder / "progress.json"]:
-        remove(path)
-    return None
+    if (_record(replacing.draft(folder)) or {}).get("key") != key:
+        remove(replacing.draft(folder))
+    return replacing.draft(folder)
 
 
 def prepare(
@@ -123,51 +154,59 @@ def prepare(
     if tokenizer is None and s.tokenizer != "char":
         tokenizer = load_tokenizer(s.tokenizer or "gpt2")
     sources = s.open(corpus.text_columns(s.text_column))
-    settings = {key: getattr(s, key) for key in ("val_fraction", "text_column", "encoding", "max_tokens", "min_chars")}
+    settings = {key: getattr(s, key) for key in _BEAR_ON_TOKENS}
     used = [tokenizer.fingerprint, tokenizer.bos, tokenizer.eos] if tokenizer else "char"
     key = digest([shards.FORMAT, [source.identity for source in sources], settings, s.shard_tokens, used])
     name = re.sub(r"\W+", "_", Path(s.data).stem)[:40].strip("_") or "corpus"
     folder = Path(out_dir or Path(s.data_dir) / f"{name}-{key}").expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):  # other ranks and other runs wait here, and then find the work done
-        meta = _claim(folder, key, overwrite)
-        if meta and (folder / "meta.json").exists():
-            return folder
-        splits = _split(s, sources, tokenizer.chars_per_token if tokenizer else 1)
-        if tokenizer is None:
-            texts = (text for read in splits.values() for doc in read(Counter()) for text in doc.chunks())
-            chars: set[str] = set()
-            for text in texts:
-                chars.update(text)
-            tokenizer = char_tokenizer("".join(sorted(chars)))
-        meta = meta or {
-            "format": shards.FORMAT,
-            "dtype": "uint16" if tokenizer.vocab_size <= 2**16 else "uint32",
-            "vocab_size": tokenizer.vocab_size,
-            "tokenizer": tokenizer.name,
-            "source": {"data": s.data, "val_data": s.val_data} | settings,
-            "key": key,
-            "shard_tokens": s.shard_tokens,
-            "shards": {"train": [], "val": []},
-            "arrays": {"train": 0, "val": 0},
-        }
-        write_json(folder / "progress.json", meta)
-        tokenizer.save(folder / "tokenizer")
-        skipped: Counter[str] = Counter()
-        for split, limit in (("train", s.max_tokens or math.inf), ("val", MAX_VAL_TOKENS)):
-            arrays = encode_documents(splits[split](skipped), tokenizer, skip=meta["arrays"][split])
-            _write_split(folder, split, arrays, meta, limit)
-            arrays.close()
-            if not meta[f"{split}_tokens"]:
-                raise UserError(f"data={s.data} leaves no text for the {split} split (skipped: {dict(skipped)})")
-        del meta["arrays"]
-        write_json(folder / "meta.json", meta | {"skipped": skipped})
-        remove(folder / "progress.json")
-        reasons = "".join(f"\n  not trained on: {count:,} documents {reason}" for reason, count in skipped.items())
-        tqdm.write(
-            f"{meta['train_tokens']:,} training and {meta['val_tokens']:,} validation tokens{reasons}", sys.stderr
-        )
+    with lock_for(folder):  # other ranks and other runs wait here, and then find the work done
+        place = _claim(folder, key, overwrite)
+        if not (place / "meta.json").exists():
+            _make_shards(s, sources, tokenizer, place, key)
+        if place != folder:
+            replacing.commit(folder, _written)
     return folder
+
+
+def _make_shards(s: CorpusSettings, sources: list[Source], tokenizer: Tokenizer | None, folder: Path, key: str) -> None:
+    """From the last whole shard on, and from the revisions of Hub datasets that the first ones were made from."""
+    meta = _record(folder)
+    revisions = (meta or {}).get("revisions") or {name: revision_of(name) for name in (s.data, s.val_data) if name}
+    if any(revisions.values()):
+        sources = s.open(corpus.text_columns(s.text_column), revisions)
+    splits = _split(s, sources, tokenizer.chars_per_token if tokenizer else 1)
+    if tokenizer is None:
+        chars: set[str] = set()
+        for text in (text for read in splits.values() for doc in read(Counter()) for text in doc.chunks()):
+            chars.update(text)
+        tokenizer = char_tokenizer("".join(sorted(chars)))
+    meta = meta or {
+        "format": shards.FORMAT,
+        "dtype": "uint16" if tokenizer.vocab_size <= 2**16 else "uint32",
+        "vocab_size": tokenizer.vocab_size,
+        "tokenizer": tokenizer.name,
+        "source": {key: getattr(s, key) for key in ("data", "val_data", *_BEAR_ON_TOKENS)},
+        "key": key,
+        "shard_tokens": s.shard_tokens,
+        "shards": {"train": [], "val": []},
+        "arrays": {"train": 0, "val": 0},
+    }
+    meta["revisions"] = revisions
+    write_json(folder / "progress.json", meta)
+    tokenizer.save(folder / "tokenizer")
+    skipped: Counter[str] = Counter()
+    for split, limit in (("train", s.max_tokens or math.inf), ("val", MAX_VAL_TOKENS)):
+        arrays = encode_documents(splits[split](skipped), tokenizer, skip=meta["arrays"][split])
+        _write_split(folder, split, arrays, meta, limit)
+        arrays.close()
+        if not meta[f"{split}_tokens"]:
+            raise UserError(f"data={s.data} leaves no text for the {split} split (skipped: {dict(skipped)})")
+    del meta["arrays"]
+    write_json(folder / "meta.json", meta | {"skipped": skipped})
+    remove(folder / "progress.json")
+    reasons = "".join(f"\n  not trained on: {count:,} documents {reason}" for reason, count in skipped.items())
+    counts = f"{meta['train_tokens']:,} training and {meta['val_tokens']:,} validation tokens"
+    tqdm.write(printable(counts + reasons), sys.stderr)
 
 
 def load_corpus(

@@ -1,9 +1,12 @@
 """A task of tasks.py as rows of tokens: an endless stream to train on, and another to score."""
 
+from __future__ import annotations
+
 import functools
 import re
 from collections.abc import Callable, Iterator
 from random import Random
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,15 +17,21 @@ from support.batches import ENDLESS, NO_TARGET, Row, hash_ints
 from support.data.tokenizer import TaskTokenizer, Tokenizer, task_tokenizer
 from support.errors import UserError
 from support.files import digest
-from tasks import TASKS, Problem, Task
+
+if TYPE_CHECKING:
+    from tasks import Problem, Task
 
 PREFIX = "task:"
 _TRAINING, _SCORED = 0, 1
 
 
 def find_task(data: str) -> Task:
+    from tasks import TASKS, Task  # not sooner: a program that uses none may have a tasks.py of its own
+
     if (name := data.removeprefix(PREFIX)) not in TASKS:
         raise UserError(f"data={data}: there is no task {name!r} in tasks.py; there are {', '.join(TASKS)}")
+    if not isinstance(TASKS[name], Task):
+        raise UserError(f"data={data}: its line in TASKS should be Task(function, alphabet)")
     return TASKS[name]
 
 
@@ -73,11 +82,17 @@ class Problems:
         """Problem i as text, after its difficulty."""
         rng = Random(hash_ints(*self._stream, i))
         difficulty = rng.choice(self.difficulties)
-        return difficulty, self.task.pose(difficulty, rng)
+        problem = self.task.pose(difficulty, rng)
+        if not all(isinstance(getattr(problem, line, None), str) for line in ("inputs", "targets")):
+            raise UserError(f"data={self.data} should give a Problem of two strings, but gave {problem!r:.80}")
+        return difficulty, problem
 
     def fingerprint(self) -> str:
         """Changes when the task's code poses other problems."""
-        return digest([self.data, self.task.feeds_back, [self.pose(i) for i in range(64)]])
+        first, again = ([self.pose(i) for i in range(64)] for _ in range(2))
+        if first != again:
+            raise UserError(f"data={self.data} poses other problems each time: take all its randomness from rng")
+        return digest([self.data, self.task.feeds_back, first])
 
     def _make_row(self, i: int) -> Row:
         difficulty, (inputs, targets, answer_length) = self.pose(i)
@@ -119,14 +134,6 @@ def answer(
     tokens = torch.tensor([tokenizer.prompt(inputs)], device=model.head.device)
     logits, depth = model.logits(tokens, n_loops)
     said = tokenizer.decode(choose(logits[0, 1:, : tokenizer.eos]).tolist())
-    unasked = _unasked(tokenizer.name)
+    unasked = find_task(tokenizer.name).unasked
     chars = [" " if char in unasked else target for char, target in zip(inputs, said, strict=True)]
     return list(zip(chars, depth[0, 1:].long().tolist(), strict=True))
-
-
-def _unasked(data: str) -> set[str]:
-    """The inputs under which a sample of the task's problems never has a target."""
-    problems = Problems(data, range(2, 13))
-    posed = [problems.pose(i)[1] for i in range(64)]
-    pairs = {pair for problem in posed for pair in zip(problem.inputs, problem.targets, strict=True)}
-    return {char for char, _ in pairs} - {char for char, target in pairs if target != " "}

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from support import replacing
 from support.data.tokenizer import Tokenizer, char_tokenizer, read_tokenizer
 from support.errors import UserError
-from support.files import atomic_write, digest, file_digest, read_json
+from support.files import atomic_write, digest, file_digest, read_json, with_more_files
 
 FORMAT = 1
 _DTYPES = {"uint16": "<u2", "uint32": "<u4"}
@@ -115,7 +116,7 @@ def _foreign(folder: Path, split: str) -> list[Path]:
 
 def find_shards(data: str) -> Path | None:
     """The folder of shards that `data` names, if it does."""
-    folder = Path(data).expanduser()
+    folder = replacing.current(Path(data).expanduser())
     if folder.suffix == ".bin" and folder.is_file():
         raise UserError(f"data: name the folder that holds the shards, {folder.parent}")
     if (folder / "progress.json").exists() and (folder / "tokenizer").is_dir() and not (folder / "meta.json").exists():
@@ -127,7 +128,23 @@ def find_shards(data: str) -> Path | None:
     return None
 
 
+def _listed(folder: Path, entry: dict[str, Any], dtype: str) -> _File:
+    """One of our own shards, if it is as it was written."""
+    try:
+        shard = _describe(folder / entry["file"], dtype, entry["tokens"])
+        with shard.path.open("rb") as file:
+            if entry["sha256"] not in ("", hashlib.file_digest(file, "sha256").hexdigest()):
+                raise UserError(f"the shard {shard.path} has changed since it was written")
+    except UserError as error:
+        raise UserError(
+            f"{error}. To make the shards again, give prepare_data.py their settings and --overwrite=True; or if "
+            f"train.py made them, delete {folder}"
+        ) from None
+    return shard
+
+
 def open_shards(folder: Path) -> Shards:
+    folder = replacing.current(folder)
     meta = read_json(folder / "meta.json") if (folder / "meta.json").exists() else {}
     if meta.get("format", FORMAT) != FORMAT:
         raise UserError(f"the shards in {folder} have format {meta['format']}; this version reads format {FORMAT}")
@@ -135,7 +152,7 @@ def open_shards(folder: Path) -> Shards:
         dtype = _DTYPES[meta.get("dtype", "uint16")]
         if "shards" in meta:
             listed = [meta["shards"][split] for split in ("train", "val")]
-            files = [[_describe(folder / s["file"], dtype, s["tokens"]) for s in split] for split in listed]
+            files = [[_listed(folder, entry, dtype) for entry in split] for split in listed]
             fingerprint = digest([[s["sha256"] for s in split] for split in listed])
             return Shards(Tokens(files[0]), Tokens(files[1]), read_tokenizer(folder / "tokenizer"), fingerprint)
     except (KeyError, TypeError) as error:
@@ -147,4 +164,5 @@ def open_shards(folder: Path) -> Shards:
         raise UserError(f"data: {folder} has no validation shard (val.bin, or *_val_*.bin)")
     tokenizer = _nanogpt_tokenizer(folder / "meta.pkl") if (folder / "meta.pkl").exists() else None
     ends = [[[f.length for f in split], file_digest(split[0].path), file_digest(split[-1].path)] for split in files]
-    return Shards(Tokens(files[0]), Tokens(files[1]), tokenizer, digest(ends))
+    between = [file.path for split in files for file in split[1:-1]]
+    return Shards(Tokens(files[0]), Tokens(files[1]), tokenizer, with_more_files(digest(ends), between))

@@ -21,6 +21,7 @@ _END_OF_TEXT = "<|endoftext|>"
 _OURS = "looplab_tokenizer.json"
 _PUBLISHED = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 _GPT2_FILES = ["vocab.json", "merges.txt"]
+TOKENIZER_FILES = [_OURS, *_PUBLISHED, *_GPT2_FILES, "generation_config.json"]  # all that `save` can write
 _GPT2_WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.

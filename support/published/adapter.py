@@ -1,14 +1,16 @@
 """Adapters in PEFT's format."""
 
 import math
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from model import LanguageModel
-from support.errors import UserError, optional
-from support.files import atomic_write, read_json, write_json
+from support.errors import UserError
+from support.files import atomic_write, has_keys, read_json, write_json
+from support.hf_names import their_name
 from support.lora import LoRA, block_linears
 from support.published import hf
 
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 CONFIG = "adapter_config.json"
 _OURS = "looplab.json"  # what PEFT's config has no place for
+_WEIGHTS = "adapter_model.safetensors"
+FILES = [_WEIGHTS, CONFIG, _OURS]  # that we write, besides the tokenizer's
 _READ = {"r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision"}
 _NO_BEARING = {  # on the merged weights, given that the tensors themselves say which layers are adapted
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "lora_dropout"),
@@ -31,7 +35,7 @@ _ALLOWED: dict[str, list[Any]] = {
 
 
 def _key(arch: str, name: str) -> str:
-    return f"base_model.model.{hf.their_name(arch, name)}"
+    return f"base_model.model.{their_name(arch, name)}"
 
 
 def write_adapter(
@@ -45,9 +49,9 @@ def write_adapter(
     model_keys: dict[str, Any] | None = None,
 ) -> None:
     """`model` is the base, without adapters. `model_keys` are those that differed from the base's in training."""
-    adapted = {hf.their_name(arch, name) for name in lora.modules}
+    adapted = {their_name(arch, name) for name in lora.modules}
     endings = {name.rpartition(".")[2] for name in adapted}
-    layers = [hf.their_name(arch, name) for name in block_linears(model)]
+    layers = [their_name(arch, name) for name in block_linears(model)]
     implied = {name for name in layers if name.rpartition(".")[2] in endings}
     exact = implied == adapted and arch != "deepseek"  # there, PEFT would take gate_proj to mean the experts' too
     config = {
@@ -63,13 +67,18 @@ def write_adapter(
         "bias": "none",
         "inference_mode": True,
     }
-    with atomic_write(folder) as scratch:
-        tokenizer.save(scratch)
-        write_json(scratch / CONFIG, config)
-        write_json(scratch / _OURS, {"base": base, "use_4bit": lora.use_4bit, "model_keys": model_keys or {}})
-        renamed = {_key(arch, name): tensor.clone() for name, tensor in tensors.items()}
-        save_file = optional("safetensors.torch", "an adapter").save_file
-        save_file(renamed, scratch / "adapter_model.safetensors", {"format": "pt"})
+    # File by file, since the folder may also hold a user's. What shows the others to be ours comes first.
+    write_json(folder / _OURS, {"base": base, "use_4bit": lora.use_4bit, "model_keys": model_keys or {}})
+    write_json(folder / CONFIG, config)
+    for name, content in tokenizer.files.items():
+        with atomic_write(folder / name) as scratch:
+            scratch.write_bytes(content)
+    with atomic_write(folder / _WEIGHTS) as scratch:
+        hf.write_file(scratch, {_key(arch, name): tensor.clone() for name, tensor in tensors.items()})
+
+
+def is_ours(folder: Path) -> bool:
+    return has_keys(folder / _OURS, {"base", "use_4bit"})
 
 
 def base_of(folder: Path) -> dict[str, Any]:
@@ -85,12 +94,26 @@ def model_keys_of(folder: Path) -> dict[str, Any]:
     return read_json(folder / _OURS).get("model_keys", {}) if (folder / _OURS).exists() else {}
 
 
+def _targets(config: dict[str, Any], layer: str) -> bool:
+    """Whether PEFT would adapt a linear layer of the blocks under this config."""
+
+    def among(names: str | list[str] | None) -> bool:
+        if isinstance(names, str):
+            return names == "all-linear" or bool(re.fullmatch(names, layer))
+        return any(layer == name or layer.endswith(f".{name}") for name in names or [])
+
+    blocks = config.get("layers_to_transform")
+    blocks = [blocks] if isinstance(blocks, int) else blocks
+    in_blocks = not blocks or any(f".{index}." in layer for index in blocks)
+    return among(config.get("target_modules")) and in_blocks and not among(config.get("exclude_modules"))
+
+
 def read_adapter(folder: Path, model: LanguageModel, arch: str) -> tuple[dict[str, Tensor], LoRA]:
     config = read_json(folder / CONFIG)
     for key, value in config.items():
         if value and key not in _READ | _NO_BEARING and value not in _ALLOWED.get(key, []):
             raise UserError(f"{folder / CONFIG}: {key}={value!r} is not implemented")
-    files = [folder / "adapter_model.safetensors", folder / "adapter_model.bin"]
+    files = [folder / _WEIGHTS, folder / "adapter_model.bin"]
     found = hf.read_file(next((path for path in files if path.exists()), files[0]))
     modules = [
         name for name in block_linears(model) if all(_key(arch, f"{name}.lora_{m}.weight") in found for m in "AB")
@@ -99,6 +122,12 @@ def read_adapter(folder: Path, model: LanguageModel, arch: str) -> tuple[dict[st
     tensors = {name: found.pop(_key(arch, name))() for name in names}
     if found:
         raise UserError(f"the adapter in {folder} has tensors that are not implemented: {', '.join(sorted(found)[:4])}")
+    missing = [
+        name for name in block_linears(model) if name not in modules and _targets(config, their_name(arch, name))
+    ]
+    if missing or not modules:
+        which = f" for {their_name(arch, missing[0])}, which its config names" if missing else ""
+        raise UserError(f"the adapter in {folder} is incomplete: it has no tensors{which}")
     r, alpha = config.get("r", 8), config.get("lora_alpha", 8)
     use_4bit = (folder / _OURS).exists() and read_json(folder / _OURS)["use_4bit"]
     return tensors, LoRA(r, alpha * math.sqrt(r) if config.get("use_rslora") else alpha, 0.0, modules, use_4bit)

@@ -44,6 +44,14 @@ def read_file(path: Path) -> Weights:
         raise UserError(f"{path} is damaged: {error}") from None
 
 
+def write_file(path: Path, tensors: dict[str, Tensor]) -> None:
+    safetensors = optional("safetensors", "writing weights")
+    try:
+        optional("safetensors.torch", "writing weights").save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:  # which is how it reports a full disk
+        raise UserError(f"could not write the weights in {path.parent}: {error}") from None
+
+
 def weight_files(name: str, revision: str | None) -> list[Path]:
     for single in ("model.safetensors", "pytorch_model.bin"):
         folder = hub.fetch(name, [single, f"{single}.index.json"], revision)
@@ -53,7 +61,7 @@ def weight_files(name: str, revision: str | None) -> list[Path]:
             parts = sorted({Path(part).name for part in read_json(index).get("weight_map", {}).values()})
             folder = hub.fetch(name, parts, revision)
             return [folder / part for part in parts]
-    raise UserError(f"{name} has neither model.safetensors nor pytorch_model.bin")
+    raise UserError(f"{name} has neither model.safetensors nor pytorch_model.bin, or offline, neither is cached")
 
 
 def read_weights(files: list[Path], arch: str, model: LanguageModel, name: str) -> Weights:
@@ -95,12 +103,15 @@ def read_weights(files: list[Path], arch: str, model: LanguageModel, name: str) 
 
 def write_weights(folder: Path, arch: str, weights: Weights, dtype: torch.dtype) -> None:
     """As safetensors, in files of a few GB, so that the model is never whole in memory."""
-    save_file = optional("safetensors.torch", "export").save_file
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for ours, read in weights.items():
             theirs, tensor = their_name(arch, ours), _turned(arch, ours, read())
+            if not tensor.isfinite().all():
+                raise UserError(f"the tensor {ours} is not finite: the model has diverged, or is damaged")
             tensor = tensor if ours.endswith("selection_bias") else tensor.to(dtype)
+            if not tensor.isfinite().all():
+                raise UserError(f"the tensor {ours} has values too large for {dtype}; choose another --dtype")
             for i, part in enumerate(tensor if "{}" in theirs else [tensor]):
                 yield theirs.format(i), part.clone(memory_format=torch.contiguous_format)
 
@@ -109,7 +120,7 @@ def write_weights(folder: Path, arch: str, weights: Weights, dtype: torch.dtype)
     total = 0
 
     def flush() -> None:
-        save_file(held, folder / str(len(files)), metadata={"format": "pt"})
+        write_file(folder / str(len(files)), held)
         files.append(list(held))
         held.clear()
 

@@ -1,6 +1,8 @@
 """Getting a published model's files from the Hugging Face Hub, or from a folder."""
 
 import re
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,23 +10,56 @@ from support.errors import UserError
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 SMALL_FILES = ["*.json", "merges.txt", "*.jinja"]  # all but the weights
+_PAUSES = (1, 2, 4, 8)  # seconds between tries, unless the Hub asks for more, up to a minute
 
 
-def explain(name: str, error: BaseException) -> UserError:
-    """Tell a gated repository from a missing one, and both from a Hub that can't be reached."""
+def _causes(error: BaseException) -> list[Any]:
     causes = [error]
     while cause := causes[-1].__cause__ or causes[-1].__context__:
         causes.append(cause)
-    kinds = {type(cause).__name__ for cause in causes}
-    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+    return causes
+
+
+def _response(error: BaseException) -> Any:
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return next((response for response in responses if response is not None), None)
+
+
+def retried(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Try again while the Hub answers that it is busy. Its client does that for a file's content, and for no more."""
+    for pause in _PAUSES:
+        try:
+            return call(*arguments, **options)
+        except Exception as error:
+            if getattr(response := _response(error), "status_code", None) not in (429, 500, 502, 503, 504):
+                raise
+            asked = response.headers.get("Retry-After", "")
+        time.sleep(min(max(pause, int(asked) if asked.isdecimal() else 0), 60))
+    return call(*arguments, **options)
+
+
+def _is_unreachable(error: BaseException) -> bool:
+    kinds = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
+    return bool(kinds & {"ConnectionError", "TransportError", "TimeoutError", "OfflineModeIsEnabled"})
+
+
+def explain(name: str, error: BaseException) -> UserError:
+    """Tell apart a gated repository, a missing one, a Hub that is busy or out of reach, and a fault of this machine."""
+    causes, status = _causes(error), getattr(_response(error), "status_code", None)
+    kinds, reason = {type(cause).__name__ for cause in causes}, str(causes[-1]).strip().partition("\n")[0]
     if "GatedRepoError" in kinds or "is a gated" in str(error):
         return UserError(f"{name} is gated: accept its terms on huggingface.co, then log in or set HF_TOKEN")
-    if kinds & {"RepositoryNotFoundError", "RevisionNotFoundError", "DatasetNotFoundError"} or 404 in statuses:
+    if kinds & {"RepositoryNotFoundError", "RevisionNotFoundError", "DatasetNotFoundError"} or status == 404:
         return UserError(f"{name} is no local path and was not found on the Hub; if it is private, set HF_TOKEN")
-    if statuses & {401, 403}:
+    if status in (401, 403):
         return UserError(f"{name} is no local path, and the Hub refused access to it; check the name and HF_TOKEN")
-    reason = str(causes[-1]).strip().partition("\n")[0]
-    return UserError(f"{name} is no local path and is not cached, and the Hub can't be reached: {reason}")
+    if status:
+        return UserError(f"{name}: the Hub answers with the status {status}; try again later")
+    if _is_unreachable(error):
+        return UserError(f"{name} is no local path and is not cached, and the Hub can't be reached: {reason}")
+    if isinstance(causes[-1], OSError) and causes[-1].errno:
+        return UserError(f"{name} could not be stored: {reason}. HF_HOME names the folder of the Hub's cache")
+    return UserError(f"{name} could not be read from the Hub: {type(causes[-1]).__name__}: {reason}")
 
 
 def fetch(name: str, patterns: list[str], revision: str | None = None, cache_first: bool = False) -> Path:
@@ -45,9 +80,12 @@ def fetch(name: str, patterns: list[str], revision: str | None = None, cache_fir
         if all(isinstance(path, str) for path in cached):
             return Path(str(cached[0])).parent
     ignored = ["*/optimizer.pt"] if any("/" in pattern for pattern in patterns) else ["*/*"]
+    options = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": ignored, "tqdm_class": Bar}
     try:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored, tqdm_class=Bar)
-        )
+        return Path(retried(snapshot_download, name, **options))
     except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
+        # It wants every file of the patterns cached, but transformers caches only those that it reads.
+        config = try_to_load_from_cache(name, "config.json", revision=revision) if _is_unreachable(error) else None
+        if isinstance(config, str) and not cache_first:
+            return Path(config).parent
         raise explain(name, error) from None

@@ -7,14 +7,16 @@ tokenizer/
 """
 
 import re
+import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from support.data.tokenizer import Tokenizer
+from support.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from support.errors import UserError, note
 from support.files import atomic_write, digest, read_json, read_pickled, write_json
 
@@ -43,8 +45,32 @@ def save(folder: Path, state: dict[str, Any], tensors: dict[str, dict[str, Tenso
                 except RuntimeError as error:  # torch hides the system's error behind one of its own
                     raise error.__context__ if isinstance(error.__context__, OSError) else error from None
         files = {p.relative_to(scratch).as_posix(): _checksum(p) for p in sorted(scratch.rglob("*")) if p.is_file()}
-        state = {"format": FORMAT} | state | {"files": files}
-        write_json(scratch / "state.json", state | {"checksum": digest(state)})
+        _write_state(scratch, {"format": FORMAT} | state | {"files": files})
+
+
+def _write_state(folder: Path, state: dict[str, Any]) -> None:
+    write_json(folder / "state.json", state | {"checksum": digest(state)})
+
+
+def amend(folder: Path, progress: dict[str, Any]) -> None:
+    """Record an evaluation that came after the save."""
+    _write_state(folder, read_state(folder) | {"progress": progress})
+
+
+def files_of(folder: Path) -> list[Path]:
+    """The files that a checkpoint's state lists, and then that itself; none, if there is no sound state."""
+    with suppress(UserError, OSError):
+        state = read_json(folder / "state.json")
+        if state.pop("checksum", None) == digest(state) and "experiment" in state:
+            there = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+            return [folder / name for name in [*state["files"], "state.json"] if name in there]
+    return []
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether this is a checkpoint, if perhaps a damaged one."""
+    saved = all(zipfile.is_zipfile(folder / name) for name in ("model.pt", "optimizer.pt"))
+    return bool(files_of(folder)) or (saved and any((folder / "tokenizer" / name).exists() for name in TOKENIZER_FILES))
 
 
 def read_state(folder: Path, skip: str | None = None) -> dict[str, Any]:
@@ -73,7 +99,7 @@ def folder_of(run: Path, step: int) -> Path:
 
 def steps_in(run: Path) -> list[int]:
     names = (re.fullmatch(r"step_(\d+)", path.name) for path in (run / "checkpoints").glob("step_*"))
-    return sorted(int(name[1]) for name in names if name)
+    return sorted(int(name[1]) for name in names if name and name[0] == folder_of(run, int(name[1])).name)
 
 
 def latest(run: Path, skip: str | None = None) -> tuple[Path, dict[str, Any]] | None:
@@ -99,3 +125,10 @@ def best(run: Path) -> tuple[Path, dict[str, Any]]:
     except _Damaged as error:
         note(f"{error}; using {newest[0].name}, which is not the best")
         return newest
+
+
+def final(run: Path) -> tuple[Path, dict[str, Any]]:
+    """The checkpoint that stands for the run: its newest, or a fine-tune's best."""
+    if not (newest := latest(run, skip="optimizer.pt")):
+        raise UserError(f"the run in {run} has no checkpoint yet")
+    return best(run) if newest[1]["lora"] else newest

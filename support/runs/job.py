@@ -16,6 +16,7 @@ from support.data.problems import Problems
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError, note
 from support.files import read_json
+from support.hardware import check_host_memory
 from support.lora import LoRA
 from support.runs import checkpoint
 from support.runs.loading import Stored, open_model
@@ -96,7 +97,12 @@ def check_fit(name: str, data: Dataset, config: Any) -> None:
         note(f"validation runs n_loops={config.n_loops} loops, fewer than the hardest problems get in training")
 
 
-def build_model(arch: str, config: Any, base: Stored | None, seed: int) -> LanguageModel:
-    """New, or ready for the base's weights."""
-    torch.manual_seed(seed)
-    return skeleton(arch, config, base.seed) if base else archs.classes(arch)[1](config)
+def build_model(arch: str, config: Any, base: Stored | None, s: Any) -> LanguageModel:
+    """New, or ready for the base's weights. A dry run needs no weights."""
+    torch.manual_seed(s.seed)
+    empty = skeleton(arch, config, base.seed if base else s.seed)
+    if base or s.dry_run:
+        return empty
+    check_host_memory(sum(p.nbytes for p in empty.parameters()), "the model's weights")
+    torch.manual_seed(s.seed)
+    return archs.classes(arch)[1](config)

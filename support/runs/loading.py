@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from model import LanguageModel
-from support import archs
+from support import archs, replacing
 from support.data.tokenizer import Tokenizer, read_tokenizer
 from support.errors import UserError, note
-from support.files import digest, file_digest, read_json
+from support.files import digest, file_digest, read_json, same_content, with_more_files
 from support.hardware import World
 from support.lora import LoRA, merge
 from support.parallel import Weights, place
@@ -77,7 +77,7 @@ def _open_base(origin: dict[str, Any], beside: Path) -> Stored:
     for folder in [path, *(parent / tail for parent in beside.resolve().parents[:3] for tail in tails)]:
         with suppress(UserError):
             other = folder.is_dir() and not beside.resolve().is_relative_to(folder)
-            if other and (base := open_model(str(folder))).origin["revision"] == origin["revision"]:
+            if other and same_content(origin["revision"], (base := open_model(str(folder))).origin["revision"]):
                 return base
     raise UserError(f"{beside} holds only what was trained on top of {path}, which is gone or has changed")
 
@@ -96,16 +96,13 @@ def _checkpoint(folder: Path, state: dict[str, Any]) -> Stored:
 
     origin = _local(folder, digest(state["files"]["model.pt"]))
     run = folder.parents[1] if folder.resolve().parent.name == "checkpoints" else None
-    config, tokenizer = schema(**state["model"]), partial(read_tokenizer, folder / "tokenizer")
+    config, tokenizer = (
+        archs.stored_config(state["arch"], state["model"]),
+        partial(read_tokenizer, folder / "tokenizer"),
+    )
     stored = Stored(state["arch"], config, tokenizer, weights, origin, run, state["experiment"]["data"])
     stored.seed, stored.source = state.get("seed", state["experiment"]["seed"]), state["source"]
     return stored
-
-
-def _run(folder: Path) -> Stored:
-    if not (found := checkpoint.latest(folder, skip="optimizer.pt")):
-        raise UserError(f"the run in {folder} has no checkpoint yet")
-    return _checkpoint(*(checkpoint.best(folder) if found[1]["lora"] else found))
 
 
 def _adapter(folder: Path, name: str, revision: str | None) -> Stored:
@@ -129,11 +126,14 @@ def _adapter(folder: Path, name: str, revision: str | None) -> Stored:
 def _origin(folder: Path, name: str, files: str) -> dict[str, Any]:
     if not Path(name).expanduser().is_dir():
         return {"name": name, "revision": folder.name, "hub": True}  # the cache names a snapshot by its commit
-    return _local(folder, digest([file_digest(path) for path in sorted(folder.glob(files))[:2] if path.is_file()]))
+    paths = sorted(folder.glob(files))
+    first = digest([file_digest(path) for path in paths[:2] if path.is_file()])
+    more_weights = [path for path in paths[2:] if path.suffix in (".safetensors", ".bin") and path.is_file()]
+    return _local(folder, with_more_files(first, more_weights))
 
 
 def open_model(name: str, revision: str | None = None) -> Stored:
-    folder = hub.fetch(name, hub.SMALL_FILES, revision)
+    folder = replacing.current(hub.fetch(name, hub.SMALL_FILES, revision))
     on_hub = not Path(name).expanduser().is_dir()
     revision = folder.name if on_hub else None
     if (folder / "state.json").exists():
@@ -143,8 +143,8 @@ def open_model(name: str, revision: str | None = None) -> Stored:
     if not (folder / "config.json").exists():
         raise UserError(f"{name} is no run, checkpoint, adapter or Hugging Face model: it has no config.json")
     raw = read_json(folder / "config.json")
-    if "out_dir" in raw:
-        stored = _run(hub.fetch(name, ["checkpoints/*"], revision))
+    if "out_dir" in raw and "model_type" not in raw:
+        stored = _checkpoint(*checkpoint.final(replacing.current(hub.fetch(name, ["checkpoints/*"], revision))))
         return dataclasses.replace(stored, origin=_origin(folder, name, "")) if on_hub else stored
     arch, config = from_hf(raw, name)
 

@@ -1,56 +1,85 @@
-"""A copy of a run's folder in a private Hub repository. A failure here never stops training or deletes a file."""
+"""A copy of one run in a private Hub repository. Once training has begun, a failure here never stops it."""
 
-import os
 import re
 import shutil
+import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from support import replacing
+from support.data.tokenizer import TOKENIZER_FILES
 from support.errors import UserError, note
-from support.files import remove
-from support.runs import checkpoint
-from support.runs.run_folder import COMPLETE
+from support.files import atomic_write, read_json, remove
+from support.published.hub import explain, retried
+from support.runs import checkpoint, run_folder
 
-_FILES = ["config.json", "metrics.jsonl", "summary.json", "adapter", "checkpoints", COMPLETE]
-
-
-def _link(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy(source, target)
+_IN_A_CHECKPOINT = ["state.json", "model.pt", "optimizer.pt", *(f"tokenizer/{name}" for name in TOKENIZER_FILES)]
+_STALE = [run_folder.COMPLETE, "summary.json", *(f"checkpoints/step_*/{name}" for name in _IN_A_CHECKPOINT)]
+_OF_A_NEW_REPOSITORY = {".gitattributes", "README.md"}
 
 
 class Mirror:
-    def __init__(self, repo: str, run: Path) -> None:
+    def __init__(self, repo: str, run: Path, differences: Callable[[Any], list[str]] = lambda state: []) -> None:
+        """`differences` compares a checkpoint's state with the run's experiment."""
         from huggingface_hub import HfApi
 
-        self._api, self._repo, self._run = HfApi(), repo, run
+        self._api, self._repo, self._run, self._differences = HfApi(), repo, run, differences
         self._thread = threading.Thread(daemon=True)
         self._error: Exception | None = None
 
     def _remote_step(self) -> int:
-        self._repo = self._api.create_repo(self._repo, private=True, exist_ok=True).repo_id
-        names = (
-            re.fullmatch(r"checkpoints/step_(\d+)/state.json", name) for name in self._api.list_repo_files(self._repo)
-        )
-        return max((int(name[1]) for name in names if name), default=0)
+        """Of the mirrored run, or 0. Refuses a repository that is public, or holds anything but this experiment."""
+        self._repo = retried(self._api.create_repo, self._repo, private=True, exist_ok=True).repo_id
+        info = retried(self._api.repo_info, self._repo)
+        if info.private is False:
+            raise self._refusal("is public")
+        names = {file.rfilename for file in info.siblings or []}
+        found = (re.fullmatch(r"checkpoints/step_(\d+)/state\.json", name) for name in names)
+        newest = max(filter(None, found), key=lambda match: int(match[1]), default=None)
+        if newest is None:
+            if others := names - _OF_A_NEW_REPOSITORY:
+                raise self._refusal(f"holds something that is not a run, such as {min(others)}")
+            return 0
+        with tempfile.TemporaryDirectory() as scratch:
+            path = retried(self._api.hf_hub_download, self._repo, newest[0], revision=info.sha, local_dir=scratch)
+            if not checkpoint.files_of(Path(path).parent):
+                raise self._refusal(f"holds something that is not a run, or is damaged: {newest[0]}")
+            if changes := self._differences(read_json(Path(path))):
+                raise self._refusal(f"holds another experiment, or one further along: {'; '.join(changes)}")
+        return int(newest[1])
 
-    def pull(self) -> None:
-        """On a machine that has none of the run, fetch it."""
-        scratch = self._run / ".pull.partial"
+    def _refusal(self, reason: str) -> UserError:
+        return UserError(f"hub_model_id={self._repo} {reason}. Name another, or change or delete that one on the Hub")
+
+    def pull(self, overwrite: bool = False) -> None:
+        """Check the repository before training. On a machine that has none of the run, fetch it."""
+        resumes_locally = bool(checkpoint.steps_in(self._run)) and not overwrite
         try:
-            if checkpoint.steps_in(self._run) or not (step := self._remote_step()):
-                return
-            note(f"fetching the run from {self._repo}, where it is at step {step}")
-            self._api.snapshot_download(self._repo, local_dir=scratch)
-            for name in _FILES:
-                if (scratch / name).exists():
-                    remove(self._run / name)
-                    (scratch / name).rename(self._run / name)
-            remove(scratch)
-        except Exception as error:
-            note(f"could not read {self._repo}, and training goes on without what it holds: {error}")
+            step = self._remote_step()
+            if step and overwrite:
+                raise self._refusal(f"holds this run at step {step}, which is further along than a new start")
+            if step and not resumes_locally:
+                note(f"fetching the run from {self._repo}, where it is at step {step}")
+                self._fetch()
+        except UserError:
+            raise
+        except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
+            problem = explain(f"hub_model_id={self._repo}", error)
+            if not resumes_locally:
+                raise UserError(f"{problem}. It may hold this run, so training does not start over") from None
+            note(f"{problem}. Training goes on from the local checkpoint")
+
+    def _fetch(self) -> None:
+        draft = replacing.draft(self._run)
+        try:
+            remove(draft)
+            retried(self._api.snapshot_download, self._repo, local_dir=draft)
+            checkpoint.latest(draft)  # raises unless one is sound
+            replacing.commit(self._run, run_folder.written)
+        finally:
+            remove(draft)
 
     def push(self, wait: bool = False) -> None:
         """Upload in the background, unless the last upload is still under way. With `wait`, a failure is an error."""
@@ -61,14 +90,9 @@ class Mirror:
         scratch = self._run / ".push.partial"  # hard links, so that the run can prune while the upload goes on
         try:
             remove(scratch)
-            scratch.mkdir()
-            for path in (self._run / name for name in _FILES):
-                if path.is_dir():
-                    shutil.copytree(
-                        path, scratch / path.name, copy_function=_link, ignore=shutil.ignore_patterns("*.damaged")
-                    )
-                elif path.exists():
-                    shutil.copy(path, scratch)
+            replacing.link_files(run_folder.written(self._run), self._run, scratch)
+            with atomic_write(scratch / "metrics.jsonl") as log:  # the one file that grows in place
+                shutil.copy(self._run / "metrics.jsonl", log)
             self._thread = threading.Thread(target=self._upload, args=(scratch, wait), daemon=True)
             self._thread.start()
         except OSError as error:
@@ -87,15 +111,21 @@ class Mirror:
             step = checkpoint.steps_in(scratch)[-1]
             if (remote := self._remote_step()) > step:
                 raise UserError(f"it holds step {remote}, which is further along than step {step}")
-            stale = ["checkpoints/*", "summary.json", COMPLETE]
-            self._api.upload_folder(
-                repo_id=self._repo, folder_path=scratch, commit_message=f"Step {step}", delete_patterns=stale
-            )
+            commit = {"folder_path": scratch, "commit_message": f"Step {step}", "delete_patterns": _STALE}
+            retried(self._api.upload_folder, repo_id=self._repo, **commit)
             self._error = None
+            self._forget_history(step)
         except Exception as error:
             self._fail(error, quiet)
         finally:
             remove(scratch)
+
+    def _forget_history(self, step: int) -> None:
+        """Pruned checkpoints would stay in it, and count against the quota."""
+        try:
+            retried(self._api.super_squash_history, self._repo, commit_message=f"Step {step}")
+        except Exception as error:
+            note(f"step {step} is pushed, but older checkpoints stay in the history of {self._repo}: {error}")
 
     def _fail(self, error: Exception, quiet: bool) -> None:
         self._error = error

@@ -8,7 +8,7 @@ from configurator import Arguments, construct, keys
 from support import archs
 from support.errors import UserError
 from support.runs.loading import Stored
-from support.skeleton import skeleton
+from support.skeleton import draws_alike, skeleton
 
 
 def choose_model(arguments: Arguments, arch: str | None, base: Stored | None) -> tuple[str, Any, dict[str, Any]]:
@@ -34,9 +34,9 @@ def with_model_keys(stored: Stored, arguments: Arguments, taken: Collection[str]
     return dataclasses.replace(stored, config=config)
 
 
-def for_inference(stored: Stored, arguments: Arguments, script: Any) -> Stored:
-    """The same, for a script with the settings `script` that trains nothing."""
-    stored = with_model_keys(stored, arguments, keys(script))
+def for_inference(stored: Stored, arguments: Arguments, taken: Collection[str]) -> Stored:
+    """The same, for a script that trains nothing."""
+    stored = with_model_keys(stored, arguments, taken)
     arguments.refuse_inert(dict.fromkeys(stored.config.training_keys, "a model that is not being trained"))
     return stored
 
@@ -60,6 +60,7 @@ def _drop_keys_of_other_archs(arguments: Arguments, arch: str) -> None:
 def _inherit(arguments: Arguments, schema: Any, base: Stored) -> dict[str, Any]:
     """The base's values. A config file that came before init_from was written for another model, so it gives way."""
     new = set(keys(schema)) - set(keys(type(base.config)))  # such as n_loops, when a dense model is looped
+    new |= {field.name for field in dataclasses.fields(schema) if not field.init}
     inherited = {key: value for key, value in dataclasses.asdict(base.config).items() if key not in new}
     for key, value in arguments.values(schema).items():
         differs = key in inherited and key not in schema.adjustable and inherited[key] != value
@@ -90,7 +91,8 @@ def _fails_alone(arch: str, trained: Any, key: str, value: Any) -> bool:
 
 def _misfit(arch: str, trained: Any, values: dict[str, Any]) -> str | None:
     """Why the trained tensors would not do, if they would not."""
-    have, need = (skeleton(arch, config).state_dict() for config in (trained, trained.with_keys(**values)))
+    changed = trained.with_keys(**values)
+    have, need = skeleton(arch, trained).state_dict(), skeleton(arch, changed).state_dict()
     for name, tensor in need.items():
         if name not in have:
             return f"it would need a tensor {name}, which was not trained"
@@ -99,4 +101,6 @@ def _misfit(arch: str, trained: Any, values: dict[str, Any]) -> str | None:
     for name in have:
         if name not in need and not any(part in name for part in trained.optional_tensors):
             return f"the tensor {name} would be left unused"
+    if not draws_alike(arch, trained, changed):
+        return "its random tensors that are no parameters or buffers would be drawn differently"
     return None

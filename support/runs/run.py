@@ -6,20 +6,22 @@ Every rank makes every call, and the first one does the writing.
 import dataclasses
 import math
 import signal
+import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
-from support.batches import ENDLESS
-from support.errors import UserError, note
+from support import archs, replacing
+from support.batches import ENDLESS, Layout
+from support.errors import UserError, note, show
 from support.evaluate import perplexity
-from support.files import digest
+from support.files import digest, remove
 from support.hardware import World
 from support.optim import Optimizer
 from support.parallel import Weights, gathered
@@ -32,11 +34,16 @@ from support.runs.runlog import RunLog
 BUDGETS = ("max_steps", "epochs", "max_flops")
 _MAY_CHANGE = {  # on resuming. The data, the tokenizer and the model are compared by what they are, not by name
     *BUDGETS,
+    "earlier_budgets",
     *("device", "dtype", "compile", "parallel", "gradient_checkpointing", "micro_batch", "packing"),
     *("out_dir", "overwrite", "dry_run", "log_interval", "eval_interval", "save_interval", "keep_last"),
     *("wandb_project", "trackio_project", "trackio_space", "hub_model_id"),
     *("val_data", "data_dir", "shard_tokens", "encoding", "lora_targets"),
 }
+
+
+class _Signalled(Exception):
+    pass
 
 
 @dataclass
@@ -51,6 +58,9 @@ class Progress:
     best_loss: float | None = None
     base_val_loss: list[float] | None = None  # of `init_from`: on the windows of the evaluations, and on all
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
+    skipped: int = 0  # updates that were not finite, and so were not applied
+    first_loss: float | None = None  # of the first step's batch, before any update
+    owes_evaluation: bool = False  # a signal cut this step's short
 
     def note_loss(self, val_loss: float) -> bool:
         """Whether this step is the best so far, as which it is then remembered."""
@@ -76,7 +86,10 @@ class Run:
         self.finished = False
         self.signal = 0
         self._log: RunLog | None = None
-        self._mirror = Mirror(settings.hub_model_id, self.folder) if settings.hub_model_id and world.rank == 0 else None
+        self._writes_to = self.folder  # or a draft in it, until this run has a checkpoint to replace another's with
+        self._mirror = None
+        if settings.hub_model_id and world.rank == 0:
+            self._mirror = Mirror(settings.hub_model_id, self.folder, self._differences)
         self._since, self._logged = 0.0, Progress(steps)
         self._origin = job.base.origin if job.base else None
         self._whole = job.params["params_trainable"] == job.params["params"]  # else the rest is the base's
@@ -93,11 +106,9 @@ class Run:
     def _with_defaults(self, state: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint from before a key existed was made with that key's default."""
         settings = {field.name: field.default for field in dataclasses.fields(self.settings)}
-        schema = type(self.job.model.config)
-        known = {field.name for field in dataclasses.fields(schema)}
         model = {}
         if state["arch"] == self.job.arch:  # built, since a default may stand for a value that other keys decide
-            model = dataclasses.asdict(schema(**{key: value for key, value in state["model"].items() if key in known}))
+            model = dataclasses.asdict(archs.stored_config(self.job.arch, state["model"]))
         return state | {"experiment": settings | model | state["experiment"]}
 
     def _config(self) -> dict[str, Any]:
@@ -105,37 +116,59 @@ class Run:
         unused = {"overwrite", *(key for key in BUDGETS if given[key] is None)}
         return {key: value for key, value in given.items() if key not in unused} | self.job.model_keys
 
+    def _differences(self, state: dict[str, Any]) -> list[str]:
+        return run_folder.differences(self._with_defaults(state), self._experiment(), self.progress.steps)
+
     @contextmanager
     def open(self) -> Iterator["Run"]:
         with ExitStack() as stack:
-            steps, found = self.progress.steps, None
+            found = None
             if self.world.rank == 0:
                 stack.enter_context(run_folder.locked(self.folder))
-                run_folder.claim(self.folder, self.settings.overwrite and not self.world.restarted)
-                if self._mirror and not self.settings.overwrite:
-                    self._mirror.pull()
-                if found := checkpoint.latest(self.folder):
-                    run_folder.check_same(self.folder, self._with_defaults(found[1]), self._experiment(), steps)
+                found = self._find_checkpoint()
             found, complete = self.world.share((found, (self.folder / run_folder.COMPLETE).exists()))
             if found:
-                self.resumed, state = found
-                self.progress = Progress(**state["progress"] | {"steps": steps})
-                self._logged = dataclasses.replace(self.progress)
-                self.finished = complete and self.progress.step == steps
-                if self.finished:
-                    note(f"{self.folder} has finished its {steps} steps; a larger budget would extend it")
-                elif not self.resumed.is_dir():
-                    raise UserError(
-                        f"rank {self.world.rank} can't see {self.resumed}: out_dir must be on a shared disk"
-                    )
-                provenance.note_changed_source(state["source"], self._source, "this run's last checkpoint")
+                self._resume(complete, *found)
             if self.world.rank == 0 and not self.finished:
-                run_folder.begin(self.folder, self._config(), self.progress.step)
-                if self._origin and not self._origin["hub"] and not self._whole:
-                    run_folder.pin(Path(self._origin["name"]))
-                self._log = RunLog(self.folder, self.settings, self._config(), self.progress.run_id, steps)
+                self._log = self._begin()
                 stack.callback(self._log.close)
             yield self
+
+    def _find_checkpoint(self) -> tuple[Path, dict[str, Any]] | None:
+        """The one to resume from. After a restart by torchrun, `overwrite` counts only if it has not yet happened."""
+        overwrite = self.settings.overwrite and (not self.world.restarted or replacing.draft(self.folder).exists())
+        run_folder.claim(self.folder, overwrite)
+        if self._mirror:
+            self._mirror.pull(overwrite)
+        if found := None if overwrite else checkpoint.latest(self.folder):
+            run_folder.check_same(self.folder, self._with_defaults(found[1]), self._experiment(), self.progress.steps)
+        return found
+
+    def _resume(self, complete: bool, folder: Path, state: dict[str, Any]) -> None:
+        steps, was = self.progress.steps, state["progress"]
+        self.resumed, self.progress = folder, Progress(**was | {"steps": steps})
+        self._logged = dataclasses.replace(self.progress)
+        extension = (was["step"], was["steps"]) if was["steps"] < steps else ()
+        self.settings.earlier_budgets = (*state.get("earlier_budgets", ()), *extension)
+        self.finished = complete and self.progress.step == steps
+        if self.finished:
+            note(f"{self.folder} has finished its {steps} steps; a larger budget would extend it")
+        elif not folder.is_dir():
+            raise UserError(f"rank {self.world.rank} can't see {folder}: out_dir must be on a shared disk")
+        provenance.note_changed_source(state["source"], self._source, "this run's last checkpoint")
+
+    def _begin(self) -> RunLog:
+        remove(replacing.draft(self.folder))
+        results = {path.name for path in run_folder.written(self.folder)} - {"config.json", "metrics.jsonl"}
+        if results and not self.resumed:
+            self._writes_to = replacing.draft(self.folder)
+            note(f"the run in {self.folder} stays until this one has saved its first checkpoint")
+        run_folder.begin(self._writes_to, self._config(), self.progress.step)
+        if self._origin and not self._origin["hub"] and not self._whole:
+            run_folder.pin(Path(self._origin["name"]))
+        log = RunLog(self.folder, self.settings, self._config(), self.progress.run_id, self.progress.steps)
+        log.folder = self._writes_to
+        return log
 
     def weights(self) -> Weights:
         """What the model starts from: the base, then whatever this run has trained."""
@@ -152,19 +185,36 @@ class Run:
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """SIGTERM and Ctrl-C only set `signal`, so that the step can finish. A second Ctrl-C does not wait."""
+        """Those that torchrun forwards only set `signal`, so that the step finishes. A second Ctrl-C does not wait."""
 
         def handle(number: int, _: Any) -> None:
             if self.signal == number == signal.SIGINT and self.world.size == 1:
                 raise KeyboardInterrupt
             self.signal = number
 
-        before = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
+        numbers = [getattr(signal, name) for name in ("SIGHUP", "SIGQUIT") if hasattr(signal, name)]
+        numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
+        before = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT, *numbers)}
         try:
             yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+    def must_stop(self) -> bool:
+        """Whether any rank has had a signal. The hosts vote, and no device is waited for."""
+        return self.world.any(self.signal > 0)
+
+    def stop(self) -> NoReturn:
+        """After the save. The machine may be about to go, so the mirror gets the checkpoint first."""
+        command = "the same command without overwrite" if self.settings.overwrite else "the same command"
+        self.say(f"stopped and saved at step {self.progress.step}; {command} resumes")
+        try:
+            self.publish()
+        except UserError as error:
+            note(str(error))
+        self.world.wait()
+        sys.exit(128 + (self.signal or signal.SIGTERM))
 
     def _steps(self, interval: float) -> int:
         return math.ceil(interval if interval >= 1 else interval * self.progress.steps)
@@ -181,7 +231,7 @@ class Run:
 
     def say(self, message: str) -> None:
         if self.world.rank == 0:
-            print(message, flush=True)
+            show(message)
 
     def say_plan(self, tokens: float, flops: float, compiled: bool, sharded: bool) -> None:
         """`tokens` and `flops` are those of an average step."""
@@ -209,6 +259,8 @@ class Run:
         now, before, self._logged = self.progress, self._logged, dataclasses.replace(self.progress)
         seconds = now.train_seconds - before.train_seconds
         row: dict[str, Any] = {key: _as_numbers(value) for key, value in values.items()}
+        if now.step == 1 and math.isfinite(row["loss"]):
+            now.first_loss = row["loss"]
         row |= {"perplexity": perplexity(row["loss"]), "lr": now.lr, "peak_memory_gb": self.world.peak_memory()}
         row["tokens_per_second"] = (now.tokens - before.tokens) / seconds
         row["flops_per_second"] = (now.flops - before.flops) / seconds
@@ -224,6 +276,29 @@ class Run:
 
     def log_validation(self, scores: dict[str, float]) -> None:
         self._write(self._validation(scores, whole=False))
+
+    def validate(self, score: Callable[..., dict[str, float]], layout: Layout) -> dict[str, float] | None:
+        """Evaluate and log. A signal cuts that short, since the save must come first; a resumed run makes up for it."""
+
+        def check() -> None:
+            if self.must_stop():
+                raise _Signalled
+
+        self.progress.owes_evaluation = True
+        try:
+            interruptible = dataclasses.replace(layout, before_each=check)
+            scores = score(self.job.val, max_tokens=self.settings.eval_tokens, layout=interruptible)
+        except _Signalled:
+            return None
+        self.progress.owes_evaluation = False
+        self.log_validation(scores)
+        self.progress.note_loss(scores["loss"])
+        return scores
+
+    def amend(self) -> None:
+        """Put an evaluation that was made up for into the checkpoint that lacked it."""
+        if self._log and self.resumed:
+            checkpoint.amend(self.resumed, dataclasses.asdict(self.progress))
 
     def save(self, optimizer: Optimizer) -> None:
         job, progress = self.job, self.progress
@@ -248,11 +323,15 @@ class Run:
                 "experiment": self._experiment(),
                 "source": self._source,
                 "seed": job.base.seed if job.base else self.settings.seed,
+                "earlier_budgets": list(self.settings.earlier_budgets),
                 **self._versions,
             }
             try:
                 self._log.sync()
-                checkpoint.save(checkpoint.folder_of(self.folder, progress.step), state, tensors, job.tokenizer)
+                checkpoint.save(checkpoint.folder_of(self._writes_to, progress.step), state, tensors, job.tokenizer)
+                if self._writes_to != self.folder:
+                    replacing.commit(self.folder, run_folder.written)
+                    self._writes_to = self._log.folder = self.folder
             except OSError as error:
                 raise UserError(
                     f"could not save step {progress.step} in {self.folder}: {error.strerror}. The earlier checkpoints "
@@ -263,15 +342,24 @@ class Run:
             )
             if self._mirror and progress.step < progress.steps and not self.signal:
                 self._mirror.push()
-        self.world.any(False)  # no rank goes on, or leaves, before the checkpoint stands
+        self.world.wait()  # no rank goes on, or leaves, before the checkpoint stands
 
     def finish(self, scores: dict[str, float], extra: dict[str, Any]) -> None:
-        summary = self._validation(scores, whole=True) | extra
+        progress, summary = self.progress, self._validation(scores, whole=True) | extra
+        start = summary.get("base_val_loss", progress.first_loss)
+        worse = start is not None and scores["loss"] > start
         if self._log:
-            totals = {key: getattr(self.progress, key) for key in ("steps", "tokens", "flops", "train_seconds")}
-            run_folder.finish(self.folder, summary | totals | self.job.params | self._versions)
+            totals = {key: getattr(progress, key) for key in ("steps", "tokens", "flops", "train_seconds")}
+            health = {"skipped_updates": progress.skipped, "worse_than_start": worse}
+            run_folder.finish(self.folder, summary | totals | health | self.job.params | self._versions)
         shown = ", ".join(f"{key} {value:.4f}" for key, value in summary.items() if isinstance(value, float))
-        self.say(f"finished {self.folder} in {self.progress.train_seconds:.1f} s of training: {shown}")
+        self.say(f"finished {self.folder} in {progress.train_seconds:.1f} s of training: {shown}")
+        if progress.skipped:
+            note(f"warning: {progress.skipped} of {progress.steps} updates were not finite, and were skipped")
+        if worse:
+            note(
+                f"warning: the run ended worse than it began, at {scores['loss']:.4g} from {start:.4g}. Try a lower lr"
+            )
 
     def publish(self) -> None:
         if self._mirror:

@@ -1,28 +1,85 @@
-"""A run's folder: its lock, whether it may be resumed, and which checkpoints it keeps."""
+"""A run's folder: which of its files are ours, its lock, whether it may be resumed, and which checkpoints it keeps.
 
+A name never makes a file ours. Its content does, or its place in the list that a checkpoint keeps of its own files.
+"""
+
+import itertools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
-from support.errors import UserError
-from support.files import atomic_write, read_json, remove, write_json
+from support import replacing
+from support.data.tokenizer import TOKENIZER_FILES
+from support.errors import UserError, note
+from support.files import atomic_write, has_keys, lock_for, remove, same_content, write_json
+from support.published import adapter
 from support.runs import checkpoint
 
 COMPLETE = "TRAINING_COMPLETE"
 _PINNED = "PINNED"
+_KEYS = {  # by which each of our JSON files is known
+    "config.json": {"out_dir", "data_dir", "muon_lr", "eval_tokens", "save_interval", "keep_last", "trackio_space"},
+    "summary.json": {"val_bpb", "train_seconds", "params_non_embedding"},
+    "depths.json": {"sweep"},
+    "trace.json": {"trace"},
+    "grid.json": {"grid", "trained"},
+}
 _RESULTS = [COMPLETE, "summary.json", "depths.json", "trace.json", "grid.json"]
+_WHERE = ("step", "tokens", "flops", "train_seconds")  # in every line of the log
 _WAYS_OUT = "Choose another --out_dir (with --init_from={} to start from its weights), or pass --overwrite=True"
+
+
+def is_ours(path: Path) -> bool:
+    """For one of the files at the top of a run's folder."""
+    if not path.is_file():
+        return False
+    if path.name in ("depths.json", "trace.json", "grid.json"):  # whose few keys a user's file might have too
+        return has_keys(path, _KEYS[path.name]) and b'"n_loops"' in path.read_bytes()
+    if path.name in _KEYS:
+        return has_keys(path, _KEYS[path.name])
+    with path.open("rb") as file:
+        head = file.readline(200)
+    return not head or (path.name == "metrics.jsonl" and head.startswith(b'{"step": ') and b'"train_seconds"' in head)
+
+
+def _ours_among(folder: Path, names: list[str]) -> list[Path]:
+    return [folder / name for name in names if is_ours(folder / name)]
+
+
+def _checkpoints(run: Path) -> list[Path]:
+    return [checkpoint.folder_of(run, step) for step in checkpoint.steps_in(run)]
+
+
+def _adapter_files(run: Path) -> list[Path]:
+    return [path for name in (*TOKENIZER_FILES, *adapter.FILES) if (path := run / "adapter" / name).exists()]
+
+
+def written(run: Path) -> list[Path]:
+    """Every file that a run wrote here. Those that show others to be ours come after them."""
+    log = _ours_among(run, ["metrics.jsonl"])
+    saved = [
+        path
+        for folder in _checkpoints(run)
+        if (files := checkpoint.files_of(folder))
+        for path in _ours_among(folder, list(_KEYS)) + files
+    ]
+    config = _ours_among(run, ["config.json"]) if log or saved else []  # alone, it is a user's copy of some run's
+    adapted = _adapter_files(run) if adapter.is_ours(run / "adapter") else []
+    return _ours_among(run, _RESULTS) + adapted + config + saved + log
+
+
+def _others_in(folder: Path, ours: list[Path]) -> list[Path]:
+    return sorted({path for path in folder.rglob("*") if not path.is_dir()} - set(ours))
 
 
 @contextmanager
 def locked(run: Path) -> Iterator[None]:
     """The system holds the lock, so it dies with its process."""
-    run.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(run / ".lock")
+    lock = lock_for(run)
     try:
         lock.acquire(timeout=2)
     except Timeout:
@@ -34,79 +91,120 @@ def locked(run: Path) -> Iterator[None]:
 
 
 def claim(run: Path, overwrite: bool) -> None:
-    """Refuse a folder that is something else's. With `overwrite`, remove what a run wrote there, and nothing else."""
-    if (run / "config.json").exists() and "out_dir" not in read_json(run / "config.json"):
-        raise UserError(f"out_dir={run} has a config.json that is not a run's; choose another folder")
-    if not (run / "config.json").exists() and not checkpoint.steps_in(run):
-        for name in [*_RESULTS, "metrics.jsonl", "adapter"]:
-            if (run / name).exists():
-                raise UserError(f"out_dir={run} has a {name} that is not a run's; choose another folder")
-    if overwrite:
-        for name in _RESULTS:
-            remove(run / name)
-        for step in checkpoint.steps_in(run):
-            remove(checkpoint.folder_of(run, step))
-        for name in ("adapter", "metrics.jsonl", "config.json"):
-            remove(run / name)
+    """Refuse a folder in which a user's file is in a run's way, or with `overwrite` would have to go."""
+    replacing.settle(run, written)
+    ours = written(run)
+    files = [run / name for name in ("config.json", "metrics.jsonl", "summary.json", COMPLETE)] + _adapter_files(run)
+    in_the_way = [path for path in files if path.exists() and path not in ours]
+    in_the_way += [path for path in (run / "checkpoints", run / "adapter") if path.is_file()]
+    in_the_way += [folder for folder in _checkpoints(run) if not checkpoint.is_ours(folder)]
+    if in_the_way:
+        raise UserError(f"{in_the_way[0]} is not a run's, or is damaged; move it away, or choose another out_dir")
+    for folder in _checkpoints(run) if overwrite else []:
+        if (folder / _PINNED).exists():
+            raise UserError(
+                f"overwrite would remove {folder}, which a fine-tune needs. Choose another out_dir, or if none does "
+                f"any more, delete {folder / _PINNED}"
+            )
+        if not checkpoint.files_of(folder):
+            _set_aside(folder)
+        elif others := _others_in(folder, ours):
+            raise UserError(f"overwrite would remove {folder}, but {others[0]} is not a run's; move it away")
 
 
-def check_same(run: Path, state: dict[str, Any], experiment: dict[str, Any], steps: int) -> None:
-    """Only a larger budget may differ."""
+def _set_aside(folder: Path) -> None:
+    """A damaged checkpoint is never deleted."""
+    names = (folder.with_suffix(f".damaged{n or ''}") for n in itertools.count())
+    folder.rename(next(name for name in names if not name.exists()))
+
+
+def differences(state: dict[str, Any], experiment: dict[str, Any], steps: int) -> list[str]:
+    """How a checkpoint's experiment differs from this one. A larger budget is no difference."""
     was, now = json.loads(json.dumps([state["experiment"], experiment], default=str))  # tuples become lists
-    changed = [key for key in now if was.get(key) != now[key]]
-    changes = [
-        "the data has changed" if key == "data" else f"{key} was {was.get(key)} and is now {now[key]}"
-        for key in changed
-    ]
+    changes = []
+    for key in now:
+        if key in ("data", "init_from") and not same_content(was.get(key), now[key]):
+            changes.append(f"{'the data' if key == 'data' else 'the model of init_from'} has changed")
+        elif key not in ("data", "init_from") and was.get(key) != now[key]:
+            changes.append(f"{key} was {was.get(key)} and is now {now[key]}")
     if steps < state["progress"]["steps"] and not changes:
         changes.append(
             f"the budget (max_steps, epochs or max_flops) was {state['progress']['steps']} steps and is now {steps}"
         )
-    if changes:
+    return changes
+
+
+def check_same(run: Path, state: dict[str, Any], experiment: dict[str, Any], steps: int) -> None:
+    if changes := differences(state, experiment, steps):
         raise UserError(f"{run} holds another experiment: {'; '.join(changes)}. {_WAYS_OUT.format(run)}")
 
 
 def begin(run: Path, config: dict[str, Any], step: int) -> None:
     """Make the folder say what it said at `step`."""
-    for name in _RESULTS:
-        remove(run / name)
-    write_json(run / "config.json", config)
-    for path in (run / "checkpoints").glob(".*.partial"):
+    rows = [row for row in read_metrics(run) if row["step"] <= step] if step else []
+    if step and (run / COMPLETE).exists():
+        _keep_finished(run)
+    for path in [*_ours_among(run, _RESULTS), *(run / "checkpoints").glob(".step_*.partial")]:
         remove(path)
     for later in checkpoint.steps_in(run):
-        if later > step:  # so it was found damaged; it is set aside, not deleted
-            folder = checkpoint.folder_of(run, later)
-            remove(folder.with_suffix(".damaged"))
-            folder.rename(folder.with_suffix(".damaged"))
-    kept = [row for row in read_metrics(run) if row["step"] <= step] if step else []
+        if later > step:  # so it was found damaged
+            _set_aside(checkpoint.folder_of(run, later))
     with atomic_write(run / "metrics.jsonl") as scratch:
-        scratch.write_text("".join(json.dumps(row) + "\n" for row in kept))
+        scratch.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_json(run / "config.json", config)
+
+
+def _keep_finished(run: Path) -> None:
+    """Before a finished run goes on, its model gets the settings and the results. That also keeps it from pruning."""
+    folder, _ = checkpoint.final(run)
+    files = [path for path in _ours_among(run, list(_KEYS)) if not (folder / path.name).exists()]
+    replacing.link_files(files, run, folder)
+    note(f"the finished model stays in {folder}, with its config.json and its results")
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
     """The whole lines of metrics.jsonl; a kill may have torn the last one."""
-    path = run / "metrics.jsonl"
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    try:
-        return [json.loads(line) for line in lines if line.endswith("\n") and line.strip()]
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from None
+    path, rows = run / "metrics.jsonl", []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], start=1):
+        row = None
+        with suppress(ValueError, RecursionError):
+            row = json.loads(line)
+        if isinstance(row, dict) and all(isinstance(row.get(key), int | float) for key in _WHERE):
+            rows.append(row)
+        elif line.strip():
+            raise UserError(f"{path} is damaged in line {number}; delete that line, or move the file away")
+    return rows
 
 
 def prune(run: Path, keep_last: int, save_interval: int, best_step: int | None) -> None:
-    """Keep the best and the last `keep_last`. A save between the regular ones counts only while newest."""
+    """Keep the best and the last `keep_last`. A save between the regular ones counts only while newest.
+
+    A checkpoint that has gained a file stays too, be that PINNED, a finished run's results, or a user's.
+    """
     *older, newest = checkpoint.steps_in(run)
     regular = [step for step in older if step % save_interval == 0]
     for step in set(older) - {best_step, *[*(regular or older[-1:]), newest][-keep_last:]}:
-        if not (checkpoint.folder_of(run, step) / _PINNED).exists():
-            remove(checkpoint.folder_of(run, step))
+        folder = checkpoint.folder_of(run, step)
+        if not _others_in(folder, checkpoint.files_of(folder)):
+            remove(folder)
 
 
 def pin(base: Path) -> None:
-    """Keep a checkpoint from being pruned, because a fine-tune refers to it."""
+    """Keep a checkpoint from being pruned or overwritten, because a fine-tune refers to it."""
     if (base / "state.json").exists():
         with suppress(OSError):  # a folder that can't be written to is not being pruned either
             (base / _PINNED).touch()
+
+
+def keep_result(run: Path, name: str, result: dict[str, Any]) -> None:
+    """For eval.py's tables. A run that can't be written to can still be scored."""
+    if (run / name).exists() and not is_ours(run / name):
+        note(f"not kept for plot.py, since {run / name} is not a run's")
+        return
+    try:
+        write_json(run / name, result)
+    except OSError as error:
+        note(f"not kept for plot.py: {error}")
 
 
 def finish(run: Path, summary: dict[str, Any]) -> None:

@@ -9,7 +9,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from support.errors import note, optional
+import numpy as np
+
+from support.errors import note, optional, show
 
 _SHOWN = {  # what the terminal gets of a row, and how
     "loss": "loss {:.4f}",
@@ -28,14 +30,22 @@ _SHOWN = {  # what the terminal gets of a row, and how
     "val_exact_match": "val_exact_match {:.3f}",
     "base_val_loss": "base model {:.4f}",
 }
-_NOT_SHOWN = ("step", "tokens", "flops", "train_seconds", "flops_per_second")
+_NOT_SHOWN = ("step", "tokens", "flops", "train_seconds", "flops_per_second", "expert_load", "layer_gates")
+_MOST_ELEMENTS = 8
 
 
 def own_metrics(row: dict[str, Any]) -> dict[str, float]:
-    """The single numbers in a row of the log that only its model knows the meaning of."""
-    numbers = {key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in row.items()}
-    known = {*_SHOWN, *_NOT_SHOWN, "layer_gates"}
-    return {key: value for key, value in numbers.items() if key not in known and isinstance(value, int | float)}
+    """The numbers in a row of the log that only its model knows the meaning of. A short list gives each of its own."""
+    found = {}
+    for key in [key for key in row if key not in (*_SHOWN, *_NOT_SHOWN) and not isinstance(row[key], str | dict)]:
+        numbers = np.array(row[key], dtype=float).ravel()  # None becomes NaN
+        if len(numbers) == 1:
+            found[key] = numbers.item()
+        elif len(numbers) <= _MOST_ELEMENTS:
+            found |= {f"{key}[{i}]": number for i, number in enumerate(numbers.tolist())}
+        else:
+            found[f"{key}[mean]"] = numbers.mean().item()
+    return found
 
 
 def _trackers(settings: Any) -> list[str]:
@@ -59,7 +69,7 @@ class RunLog:
     """A tracker continues the same `run_id` after a resume. One that fails is reported and left; training goes on."""
 
     def __init__(self, run: Path, settings: Any, config: dict[str, Any], run_id: str, steps: int) -> None:
-        self._file, self._steps = (run / "metrics.jsonl").open("a"), steps
+        self.folder, self._steps = run, steps
         self._runs: dict[str, Any] = {}
         options: dict[str, dict[str, Any]] = {
             "wandb": {"project": settings.wandb_project, "id": run_id, "name": run.name, "dir": str(run)},
@@ -83,14 +93,14 @@ class RunLog:
             note(f"{name} failed, and training goes on without it: {error}")
 
     def write(self, row: dict[str, Any], seconds_left: float | None = None) -> None:
-        self._file.write(json.dumps({key: _without_nan(value) for key, value in row.items()}) + "\n")
-        self._file.flush()
+        with (self.folder / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps({key: _without_nan(value) for key, value in row.items()}) + "\n")
         parts = [f"step {row['step']:>{len(str(self._steps))}}/{self._steps}"]
         parts += [form.format(row[key]) for key, form in _SHOWN.items() if key in row]
         parts += [f"{key} {value:.4g}" for key, value in own_metrics(row).items()]
         if seconds_left is not None:
             parts += [f"{row['flops_per_second'] / 1e12:.3g} TFLOP/s", f"{timedelta(seconds=round(seconds_left))} left"]
-        print(" | ".join(parts), flush=True)
+        show(" | ".join(parts))
         scalars = {key: value for key, value in row.items() if key != "step" and not isinstance(value, list)}
         for name in list(self._runs):
             with self._guard(name):
@@ -98,10 +108,10 @@ class RunLog:
 
     def sync(self) -> None:
         """Before a checkpoint: the lines that lead up to it must be on the disk too."""
-        os.fsync(self._file.fileno())
+        with (self.folder / "metrics.jsonl").open("a") as file:
+            os.fsync(file.fileno())
 
     def close(self) -> None:
         for name in list(self._runs):
             with self._guard(name):
                 self._runs[name].finish()
-        self._file.close()

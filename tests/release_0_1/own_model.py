@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from support.loading import open_model
 
 import train
 from model import (
@@ -25,7 +26,6 @@ from support.batches import Layout, Windows
 from support.evaluate import evaluate
 from support.generate import generate
 from support.hardware import World
-from support.loading import open_model
 
 
 @dataclass
