@@ -70,7 +70,7 @@ def main(argv: list[str]) -> None:
     s = configurator.parse([word for i, word in enumerate(argv) if i not in runs], Settings, __doc__)
     if not runs:
         raise UserError("name one or more run folders, as in: plot.py runs/quickstart")
-    tables = {run: _tables(replacing.current(run)) for run in runs.values()}
+    tables = {run: _tables(replacing.current(run, "run")) for run in runs.values()}
     drawings = _choose(_drawings(tables, s), s.panels)
     with optional("matplotlib", "plot.py").rc_context({"text.parse_math": False}):  # a $ in a name is a dollar
         _save(_figure(drawings, s.title), Path(s.out))
@@ -196,8 +196,6 @@ def _figure(drawings: list[Callable[[Any], None]], title: str) -> Any:
 
 
 def _save(figure: Any, out: Path) -> None:
-    if out.is_dir():
-        raise UserError(f"out={out} is a folder; name the picture's file")
     try:
         with atomic_write(out if out.suffix else out.with_suffix(".png")) as scratch:
             figure.savefig(scratch, format=out.suffix[1:].lower() or "png", dpi=150)

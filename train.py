@@ -145,7 +145,7 @@ def loop(run: Run, steps: Steps) -> None:
     # Before the first update
     module, optimizer = set_up(run, steps)
     layout = Layout(run.world, s.micro_batch, job.model.config.seq_len, job.packing)
-    score = functools.partial(evaluate, job.model, job.tokenizer, layout=layout)
+    score = functools.partial(evaluate, job.model, job.tokenizer, layout=run.interruptible(layout))
     val_is_sampled = len(evenly_spaced(job.val, s.eval_tokens)) < len(job.val)
     if job.base and not run.resumed:  # at the base's depth and before any update
         limits = [s.eval_tokens, None] if val_is_sampled else [None]
@@ -154,7 +154,7 @@ def loop(run: Run, steps: Steps) -> None:
 
     scores = None
     if progress.owes_evaluation:
-        scores = run.validate(score, layout)
+        scores = run.validate(score)
         run.amend()
 
     with run.catching_signals():
@@ -183,7 +183,7 @@ def loop(run: Run, steps: Steps) -> None:
 
             # Evaluate, unless a signal is waiting
             if evaluates:
-                scores = run.validate(score, layout)
+                scores = run.validate(score)
 
             # Save, and stop if a signal asked for that
             stopping = run.must_stop()
@@ -193,11 +193,11 @@ def loop(run: Run, steps: Steps) -> None:
                 run.stop()
             run.start_clock()
 
-    # After the last update: the whole validation split, unless it has just been scored with these very weights
-    extra = job.finish(run, score) if job.finish else {}  # a fine-tune goes back to its best adapter here
-    went_back = job.finish and progress.best_step != progress.step
-    if scores is None or val_is_sampled or went_back:
-        scores = score(job.val)
+        # After the last update: the whole validation split, unless it has just been scored with these very weights
+        extra = job.finish(run, score) if job.finish else {}  # a fine-tune goes back to its best adapter here
+        went_back = job.finish and progress.best_step != progress.step
+        if scores is None or val_is_sampled or went_back:
+            scores = score(job.val)
     if not math.isfinite(scores["loss"]):
         raise UserError("the run diverged: its validation loss is not finite. Try a lower lr")
     run.finish(scores, extra)

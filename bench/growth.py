@@ -57,8 +57,9 @@ def packing(size: int) -> Work:
 
 
 def long_chat(size: int) -> Work:
-    """500 rounds, all trained"""
-    turns = [{"role": role, "content": words(40)} for _ in range(500 * size) for role in ("user", "assistant")]
+    """500 rounds after a system prompt of 10 KB"""
+    turns = [{"role": "system", "content": words(10_000 * size)}]
+    turns += [{"role": role, "content": words(40)} for _ in range(500 * size) for role in ("user", "assistant")]
     return fine_tuning({"messages": turns}, seq_len=MB)
 
 

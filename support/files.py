@@ -1,5 +1,6 @@
 """Atomic writes, reading JSON and tensors, and telling whether a file has changed."""
 
+import functools
 import hashlib
 import json
 import os
@@ -43,8 +44,11 @@ def _partial(path: Path) -> Path:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a scratch name to write a file or a folder to. It becomes `path` once it is all on the disk."""
+def atomic_write(path: Path, *, over_a_folder: bool = False) -> Iterator[Path]:
+    """Yield a scratch name to write a file or a folder to. It becomes `path` once it is all on the disk.
+
+    A folder that has anything in it is replaced only if that is asked for.
+    """
     scratch = _partial(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     remove(scratch)
@@ -52,7 +56,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
         yield scratch
         for part in [*scratch.rglob("*"), scratch]:
             _flush(part)
-        if path.is_dir():
+        if over_a_folder and path.is_dir():
             path.rename(old := path.with_name(f".{path.name}.old.partial"))
             scratch.rename(path)
             remove(old)
@@ -129,4 +133,4 @@ def same_content(recorded: str | None, now: str | None) -> bool:
     return recorded in (now, now and now.partition("+")[0])
 
 
-whole = atomic_write  # its name in release 0.1
+whole = functools.partial(atomic_write, over_a_folder=True)  # as it was in release 0.1

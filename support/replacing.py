@@ -9,29 +9,31 @@ import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from support.files import atomic_write, remove
 
+Kind = Literal["run", "shards"]  # one folder may hold both
 Written = Callable[[Path], list[Path]]  # the files in a folder that we can show we wrote; what shows it comes last
-_NEXT = ".looplab-next"
 
 
-def draft(folder: Path) -> Path:
-    return folder / f"{_NEXT}.partial"
+def draft(folder: Path, kind: Kind) -> Path:
+    return folder / f".next-{kind}.partial"
 
 
-def current(folder: Path) -> Path:
+def current(folder: Path, kind: Kind) -> Path:
     """Where to read the folder's content."""
-    return folder / _NEXT if (folder / _NEXT).is_dir() else folder
+    committed = draft(folder, kind).with_suffix("")
+    return committed if committed.is_dir() else folder
 
 
-def commit(folder: Path, written: Written) -> None:
-    draft(folder).rename(folder / _NEXT)
-    settle(folder, written)
+def commit(folder: Path, kind: Kind, written: Written) -> None:
+    draft(folder, kind).rename(draft(folder, kind).with_suffix(""))
+    settle(folder, kind, written)
 
 
-def settle(folder: Path, written: Written) -> None:
-    if (new := current(folder)) == folder:
+def settle(folder: Path, kind: Kind, written: Written) -> None:
+    if (new := current(folder, kind)) == folder:
         return
     for path in written(folder):
         path.unlink()

@@ -130,6 +130,12 @@ def test_the_mirror_holds_one_experiment_and_no_history(hub, corpus):
     for out, flags in [("fresh", []), ("local", []), ("local", ["--overwrite"])]:
         with pytest.raises(UserError, match="holds another experiment.*: seed was 42"):
             pretrain(corpus, MIRRORED, "--seed=1", *flags, out=out)
+    pretrain(corpus, TRANSFORMER, "--max_steps=9", out="twin")
+    with pytest.raises(UserError, match="another run of this experiment"):
+        pretrain(corpus, MIRRORED, "--max_steps=9", out="twin")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="such as model.safetensors"):
+        patch.setitem(hub.repos["me/run"], "model.safetensors", b"theirs")
+        pretrain(corpus, MIRRORED, "--max_steps=8")
     assert hub.repos["me/run"] == mirrored and weights("local") and not Path("fresh/checkpoints").exists()
 
 
@@ -173,6 +179,18 @@ def test_a_run_that_a_signal_stops_is_pushed(hub, corpus, monkeypatch):
     with pytest.raises(SystemExit, match="143"):
         pretrain(corpus, MIRRORED)
     assert "checkpoints/step_000003/optimizer.pt" in hub.repos["me/run"]
+
+
+def test_a_signal_in_the_last_evaluation_pushes_too(hub, corpus, monkeypatch):
+    def signalled(*arguments, evaluate=train.evaluate, **options):
+        if "max_tokens" not in options:
+            signal.raise_signal(signal.SIGTERM)
+        return evaluate(*arguments, **options)
+
+    monkeypatch.setattr(train, "evaluate", signalled)
+    with pytest.raises(SystemExit, match="143"):
+        pretrain(corpus, MIRRORED, "--eval_tokens=16")
+    assert "checkpoints/step_000006/optimizer.pt" in hub.repos["me/run"]
 
 
 def test_a_cache_that_cannot_be_written_is_named(hub, monkeypatch):

@@ -53,7 +53,7 @@ THEIR_NAMES = ["notes.txt", "config.json", "summary.json", "metrics.jsonl", "dep
 THEIR_NAMES += ["adapter/README.md", "adapter/adapter_config.json", "checkpoints/notes.txt", "meta.json", "train.bin"]
 THEIR_NAMES += [f"checkpoints/step_00{name}" for name in ("1000/weights.pt", "0002/state.json", "0004/notes.txt")]
 THEIR_NAMES += ["checkpoints/step_000004.damaged/a", "tokenizer/corpus.txt", "tokenizer/vocab.json", "progress.json"]
-THEIR_NAMES += ["train_000007.bin"]
+THEIR_NAMES += ["train_000007.bin", "adapter/vocab.json", "adapter/special_tokens_map.json"]
 THEIR_CONTENTS = [b'{"out_dir": "out", "step": 1}\n', b'{"step": 1, "loss": 2}\n', b"\xff\x00mine", b"[1]"]
 
 
@@ -178,6 +178,45 @@ def test_overwrite_never_orphans_a_fine_tune(corpus):
     with pytest.raises(UserError, match="a fine-tune needs.*PINNED"):
         pretrain(corpus, TRANSFORMER, "--overwrite", out="base")
     assert torch.equal(logits_of("tuned", TOKENS), expected)
+
+
+def test_a_fine_tune_on_an_adapter_is_not_orphaned_either():
+    publish("llama")
+    fine_tune()
+    expected = logits_of(fine_tune("--init_from=tuned/adapter", out="second"), TOKENS)
+    for flag in ("--overwrite", "--max_steps=9"):
+        with pytest.raises(UserError, match="a fine-tune needs"):
+            fine_tune(flag)
+    assert torch.equal(logits_of("second", TOKENS), expected)
+
+
+def test_overwrite_does_not_follow_a_link_into_another_run(corpus):
+    original = checkpoint.folder_of(pretrain(corpus, TRANSFORMER), 6).resolve()
+    Path("fork/checkpoints").mkdir(parents=True)
+    Path("fork/checkpoints/step_000006").symlink_to(original)
+    with pytest.raises(UserError, match="overwrite would remove"):
+        pretrain(corpus, TRANSFORMER, "--overwrite", out="fork")
+    assert weights("run")
+
+
+def test_results_with_no_checkpoint_are_replaced_only_if_asked(corpus):
+    publish("llama")
+    shutil.rmtree(fine_tune() / "checkpoints")
+    with pytest.raises(UserError, match="holds results, but no checkpoint"):
+        pretrain(corpus, TRANSFORMER, out="tuned")
+    assert logits_of("tuned/adapter", TOKENS).isfinite().all()
+
+
+def test_a_folder_that_appears_in_the_way_is_not_replaced(corpus, monkeypatch):
+    def meddling(run, *rest, update=train.update):
+        Path("run/checkpoints/step_000006").mkdir(parents=True, exist_ok=True)
+        Path("run/checkpoints/step_000006/weights.pt").write_text("mine")
+        return update(run, *rest)
+
+    monkeypatch.setattr(train, "update", meddling)
+    with pytest.raises(UserError, match="could not save step 6"):
+        pretrain(corpus, TRANSFORMER)
+    assert Path("run/checkpoints/step_000006/weights.pt").read_text() == "mine"
 
 
 def test_an_extended_run_keeps_its_finished_model_and_both_configs_repeat(corpus):

@@ -28,7 +28,6 @@ _PLAIN = (
 # Two of Unicode's noncharacters, which are reserved for a program's own use.
 _BREAK = "\ufdd0"  # inside the spelling of a special token, makes it ordinary text
 _MARK = "\ufdd1"  # shows where a turn's content ends
-_CONTEXT_TURNS = 32
 _SPARE_TOKENS = 256
 _USER, _ASSISTANT = ({"role": role, "content": _MARK} for role in ("user", "assistant"))  # to probe a template with
 
@@ -166,14 +165,18 @@ class Chat:
         answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         answered = {i - 1 for i in answers if i and messages[i - 1]["role"] != "assistant"}
         marks = self._find_ends(conversation, text, answered)
+        seen: dict[str, tuple[str, int]] = {}  # after each role: the prompt's header, and how much of it the text had
         for i in answers:
-            header = self._header
             if i - 1 in marks:
-                at, before = marks[i - 1], [*_lead_up(messages, i - 1), _marked(messages[i - 1])]
-                header = self.render(Conversation(before, tools), prompt=True).rpartition(_MARK)[2]
-            elif (at := text.find(header.partition("<think>")[0], end)) < 0:
+                at, role = marks[i - 1], messages[i - 1]["role"]
+                header, shared = seen.get(role, ("", -1))
+                if _shared(header, text, at) != shared:  # to render the prompt for every turn would take quadratic time
+                    before = Conversation([*messages[: i - 1], _marked(messages[i - 1])], tools)
+                    header = self.render(before, prompt=True).rpartition(_MARK)[2]
+                    seen[role] = header, _shared(header, text, at)
+            elif (at := text.find((header := self._header).partition("<think>")[0], end)) < 0:
                 raise Rejected("it joins two turns of the assistant")
-            start = at + len(os.path.commonprefix([header, text[at : at + len(header)]]))
+            start = at + _shared(header, text, at)
             if (end := text.find(self.end_of_turn, start) + len(self.end_of_turn)) < start + len(self.end_of_turn):
                 raise Rejected(f"it does not end a turn with {self.end_of_turn}")
             self._remark(messages[i], text[start:end])
@@ -225,22 +228,13 @@ class Chat:
             length *= 2
 
 
+def _shared(header: str, text: str, at: int) -> int:
+    return len(os.path.commonprefix([header, text[at : at + len(header)]]))
+
+
 def _marked(message: Message) -> Message:
     content = message["content"].rstrip()
     return message | {"content": content + _MARK + message["content"][len(content) :]}
-
-
-def _lead_up(messages: list[Message], i: int) -> list[Message]:
-    """The turns before turn i. In a long chat, only its first ones and the latest, so that time stays linear.
-
-    The cut goes from one turn of the assistant to another, so the roles still alternate.
-    """
-    if i > 2 * _CONTEXT_TURNS:
-        first = [j for j in range(_CONTEXT_TURNS) if messages[j]["role"] == "assistant"]
-        latest = [j for j in range(i - _CONTEXT_TURNS, i) if messages[j]["role"] == "assistant"]
-        if first and latest:
-            return messages[: first[0]] + messages[latest[-1] : i]
-    return messages[:i]
 
 
 def _spelled_out(message: Message) -> Message:

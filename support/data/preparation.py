@@ -20,7 +20,7 @@ from support import replacing
 from support.data import corpus, shards
 from support.data.encoding import encode_documents
 from support.data.sources import Reader, Source, open_source, revision_of
-from support.data.tokenizer import TOKENIZER_FILES, Tokenizer, char_tokenizer, load_tokenizer
+from support.data.tokenizer import TOKENIZER_FILES, Tokenizer, char_tokenizer, load_tokenizer, saved_files
 from support.errors import UserError, printable
 from support.files import digest, has_keys, lock_for, read_json, remove, write_json
 
@@ -123,14 +123,14 @@ def _written(folder: Path) -> list[Path]:
     names = [
         f"{split}_{i:06d}.bin" for split, listed in record["shards"].items() for i in range(len(listed) + in_flight)
     ]
-    names += [f"tokenizer/{name}" for name in TOKENIZER_FILES]
+    names += [f"tokenizer/{name}" for name in saved_files(folder / "tokenizer", record.get("tokenizer_files"))]
     names += [name for name in ("progress.json", "meta.json") if has_keys(folder / name, _RECORD_KEYS)]
     return [folder / name for name in names if (folder / name).is_file()]
 
 
 def _claim(folder: Path, key: str, overwrite: bool) -> Path:
     """Where to find or to make the shards: the folder, or a draft in it if others must stand until these do."""
-    replacing.settle(folder, _written)
+    replacing.settle(folder, "shards", _written)
     record, ours = _record(folder), _written(folder)
     if record and record["key"] == key and not overwrite and folder / "meta.json" in ours:
         return folder
@@ -142,9 +142,9 @@ def _claim(folder: Path, key: str, overwrite: bool) -> Path:
         return folder
     if not overwrite:
         raise UserError(f"{folder} holds other shards; choose another out_dir, or pass --overwrite=True")
-    if (_record(replacing.draft(folder)) or {}).get("key") != key:
-        remove(replacing.draft(folder))
-    return replacing.draft(folder)
+    if (_record(replacing.draft(folder, "shards")) or {}).get("key") != key:
+        remove(replacing.draft(folder, "shards"))
+    return replacing.draft(folder, "shards")
 
 
 def prepare(
@@ -164,7 +164,7 @@ def prepare(
         if not (place / "meta.json").exists():
             _make_shards(s, sources, tokenizer, place, key)
         if place != folder:
-            replacing.commit(folder, _written)
+            replacing.commit(folder, "shards", _written)
     return folder
 
 
@@ -191,7 +191,7 @@ def _make_shards(s: CorpusSettings, sources: list[Source], tokenizer: Tokenizer 
         "shards": {"train": [], "val": []},
         "arrays": {"train": 0, "val": 0},
     }
-    meta["revisions"] = revisions
+    meta |= {"revisions": revisions, "tokenizer_files": list(tokenizer.files)}
     write_json(folder / "progress.json", meta)
     tokenizer.save(folder / "tokenizer")
     skipped: Counter[str] = Counter()

@@ -116,7 +116,7 @@ def _foreign(folder: Path, split: str) -> list[Path]:
 
 def find_shards(data: str) -> Path | None:
     """The folder of shards that `data` names, if it does."""
-    folder = replacing.current(Path(data).expanduser())
+    folder = replacing.current(Path(data).expanduser(), "shards")
     if folder.suffix == ".bin" and folder.is_file():
         raise UserError(f"data: name the folder that holds the shards, {folder.parent}")
     if (folder / "progress.json").exists() and (folder / "tokenizer").is_dir() and not (folder / "meta.json").exists():
@@ -132,6 +132,8 @@ def _listed(folder: Path, entry: dict[str, Any], dtype: str) -> _File:
     """One of our own shards, if it is as it was written."""
     try:
         shard = _describe(folder / entry["file"], dtype, entry["tokens"])
+        if shard.path.stat().st_ctime_ns < (folder / "meta.json").stat().st_mtime_ns:
+            return shard  # untouched since it was listed, and hashing takes a second a GB
         with shard.path.open("rb") as file:
             if entry["sha256"] not in ("", hashlib.file_digest(file, "sha256").hexdigest()):
                 raise UserError(f"the shard {shard.path} has changed since it was written")
@@ -144,7 +146,7 @@ def _listed(folder: Path, entry: dict[str, Any], dtype: str) -> _File:
 
 
 def open_shards(folder: Path) -> Shards:
-    folder = replacing.current(folder)
+    folder = replacing.current(folder, "shards")
     meta = read_json(folder / "meta.json") if (folder / "meta.json").exists() else {}
     if meta.get("format", FORMAT) != FORMAT:
         raise UserError(f"the shards in {folder} have format {meta['format']}; this version reads format {FORMAT}")

@@ -289,6 +289,16 @@ def read_tokenizer(folder: Path, name: str | None = None) -> Tokenizer:
     return tokenizer
 
 
+def saved_files(folder: Path, recorded: list[str] | None) -> list[str]:
+    """The names that a tokenizer was saved under in a folder. Release 0.1 did not record them."""
+    if recorded is not None:
+        return [name for name in TOKENIZER_FILES if name in recorded]
+    try:
+        return list(read_tokenizer(folder).files)
+    except UserError:
+        return []
+
+
 def load_tokenizer(name: str) -> Tokenizer:
     """`gpt2`, `bytes`, or a published model's id or folder. (`char` is made from a corpus.)"""
     if name == "bytes":

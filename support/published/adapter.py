@@ -68,7 +68,8 @@ def write_adapter(
         "inference_mode": True,
     }
     # File by file, since the folder may also hold a user's. What shows the others to be ours comes first.
-    write_json(folder / _OURS, {"base": base, "use_4bit": lora.use_4bit, "model_keys": model_keys or {}})
+    ours = {"base": base, "use_4bit": lora.use_4bit, "model_keys": model_keys or {}}
+    write_json(folder / _OURS, ours | {"tokenizer_files": list(tokenizer.files)})
     write_json(folder / CONFIG, config)
     for name, content in tokenizer.files.items():
         with atomic_write(folder / name) as scratch:
@@ -77,8 +78,9 @@ def write_adapter(
         hf.write_file(scratch, {_key(arch, name): tensor.clone() for name, tensor in tensors.items()})
 
 
-def is_ours(folder: Path) -> bool:
-    return has_keys(folder / _OURS, {"base", "use_4bit"})
+def our_record(folder: Path) -> dict[str, Any]:
+    """Empty, unless we wrote this adapter."""
+    return read_json(folder / _OURS) if has_keys(folder / _OURS, {"base", "use_4bit"}) else {}
 
 
 def base_of(folder: Path) -> dict[str, Any]:
@@ -88,10 +90,6 @@ def base_of(folder: Path) -> dict[str, Any]:
     if not config.get("base_model_name_or_path"):
         raise UserError(f"{folder / CONFIG} does not name its base_model_name_or_path")
     return {"name": config["base_model_name_or_path"], "revision": config.get("revision"), "hub": True}
-
-
-def model_keys_of(folder: Path) -> dict[str, Any]:
-    return read_json(folder / _OURS).get("model_keys", {}) if (folder / _OURS).exists() else {}
 
 
 def _targets(config: dict[str, Any], layer: str) -> bool:

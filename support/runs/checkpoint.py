@@ -70,6 +70,7 @@ def files_of(folder: Path) -> list[Path]:
 def is_ours(folder: Path) -> bool:
     """Whether this is a checkpoint, if perhaps a damaged one."""
     saved = all(zipfile.is_zipfile(folder / name) for name in ("model.pt", "optimizer.pt"))
+    saved = saved and (folder / "state.json").exists()
     return bool(files_of(folder)) or (saved and any((folder / "tokenizer" / name).exists() for name in TOKENIZER_FILES))
 
 

@@ -114,7 +114,7 @@ def _adapter(folder: Path, name: str, revision: str | None) -> Stored:
 
     return dataclasses.replace(
         base,
-        config=base.config.with_keys(**adapter.model_keys_of(folder)),
+        config=base.config.with_keys(**adapter.our_record(folder).get("model_keys", {})),
         read_tokenizer=partial(read_tokenizer, folder) if (folder / "tokenizer.json").exists() else base.read_tokenizer,
         weights=weights,
         origin=_origin(folder, name, "adapter_*"),
@@ -133,7 +133,7 @@ def _origin(folder: Path, name: str, files: str) -> dict[str, Any]:
 
 
 def open_model(name: str, revision: str | None = None) -> Stored:
-    folder = replacing.current(hub.fetch(name, hub.SMALL_FILES, revision))
+    folder = replacing.current(hub.fetch(name, hub.SMALL_FILES, revision), "run")
     on_hub = not Path(name).expanduser().is_dir()
     revision = folder.name if on_hub else None
     if (folder / "state.json").exists():
@@ -144,7 +144,7 @@ def open_model(name: str, revision: str | None = None) -> Stored:
         raise UserError(f"{name} is no run, checkpoint, adapter or Hugging Face model: it has no config.json")
     raw = read_json(folder / "config.json")
     if "out_dir" in raw and "model_type" not in raw:
-        stored = _checkpoint(*checkpoint.final(replacing.current(hub.fetch(name, ["checkpoints/*"], revision))))
+        stored = _checkpoint(*checkpoint.final(replacing.current(hub.fetch(name, ["checkpoints/*"], revision), "run")))
         return dataclasses.replace(stored, origin=_origin(folder, name, "")) if on_hub else stored
     arch, config = from_hf(raw, name)
 

@@ -18,6 +18,7 @@ from support.runs import checkpoint, run_folder
 _IN_A_CHECKPOINT = ["state.json", "model.pt", "optimizer.pt", *(f"tokenizer/{name}" for name in TOKENIZER_FILES)]
 _STALE = [run_folder.COMPLETE, "summary.json", *(f"checkpoints/step_*/{name}" for name in _IN_A_CHECKPOINT)]
 _OF_A_NEW_REPOSITORY = {".gitattributes", "README.md"}
+_OF_A_RUN = {"config.json", "metrics.jsonl", "adapter", "checkpoints", *run_folder.RESULTS}
 
 
 class Mirror:
@@ -29,8 +30,8 @@ class Mirror:
         self._thread = threading.Thread(daemon=True)
         self._error: Exception | None = None
 
-    def _remote_step(self) -> int:
-        """Of the mirrored run, or 0. Refuses a repository that is public, or holds anything but this experiment."""
+    def _remote_step(self, local: Path) -> int:
+        """Of the mirrored run, or 0. Refuses a repository that is public, or holds anything but the local run."""
         self._repo = retried(self._api.create_repo, self._repo, private=True, exist_ok=True).repo_id
         info = retried(self._api.repo_info, self._repo)
         if info.private is False:
@@ -38,16 +39,21 @@ class Mirror:
         names = {file.rfilename for file in info.siblings or []}
         found = (re.fullmatch(r"checkpoints/step_(\d+)/state\.json", name) for name in names)
         newest = max(filter(None, found), key=lambda match: int(match[1]), default=None)
+        expected = _OF_A_NEW_REPOSITORY | (_OF_A_RUN if newest else set())
+        if others := [name for name in names if name.partition("/")[0] not in expected]:
+            raise self._refusal(f"holds something that is not a run, such as {min(others)}")
         if newest is None:
-            if others := names - _OF_A_NEW_REPOSITORY:
-                raise self._refusal(f"holds something that is not a run, such as {min(others)}")
             return 0
         with tempfile.TemporaryDirectory() as scratch:
             path = retried(self._api.hf_hub_download, self._repo, newest[0], revision=info.sha, local_dir=scratch)
             if not checkpoint.files_of(Path(path).parent):
                 raise self._refusal(f"holds something that is not a run, or is damaged: {newest[0]}")
-            if changes := self._differences(read_json(Path(path))):
-                raise self._refusal(f"holds another experiment, or one further along: {'; '.join(changes)}")
+            state = read_json(Path(path))
+        if changes := self._differences(state):
+            raise self._refusal(f"holds another experiment, or one further along: {'; '.join(changes)}")
+        ours = checkpoint.latest(local, skip="optimizer.pt")
+        if ours and ours[1]["progress"]["run_id"] != state["progress"]["run_id"]:
+            raise self._refusal(f"holds another run of this experiment, at step {int(newest[1])}")
         return int(newest[1])
 
     def _refusal(self, reason: str) -> UserError:
@@ -57,7 +63,7 @@ class Mirror:
         """Check the repository before training. On a machine that has none of the run, fetch it."""
         resumes_locally = bool(checkpoint.steps_in(self._run)) and not overwrite
         try:
-            step = self._remote_step()
+            step = self._remote_step(self._run)
             if step and overwrite:
                 raise self._refusal(f"holds this run at step {step}, which is further along than a new start")
             if step and not resumes_locally:
@@ -72,12 +78,13 @@ class Mirror:
             note(f"{problem}. Training goes on from the local checkpoint")
 
     def _fetch(self) -> None:
-        draft = replacing.draft(self._run)
+        draft = replacing.draft(self._run, "run")
+        users = [name for name in run_folder.RESULTS if (self._run / name).exists()]  # with no run here, none is ours
         try:
             remove(draft)
-            retried(self._api.snapshot_download, self._repo, local_dir=draft)
+            retried(self._api.snapshot_download, self._repo, local_dir=draft, ignore_patterns=users)
             checkpoint.latest(draft)  # raises unless one is sound
-            replacing.commit(self._run, run_folder.written)
+            replacing.commit(self._run, "run", run_folder.written)
         finally:
             remove(draft)
 
@@ -103,18 +110,19 @@ class Mirror:
             if self._error:
                 raise UserError(
                     f"the run is safe in {self._run}, but the push to {self._repo} failed: {self._error}\n"
-                    "Run the same command again to retry"
+                    "Run the same command again, without overwrite, to retry"
                 )
 
     def _upload(self, scratch: Path, quiet: bool) -> None:
         try:
             step = checkpoint.steps_in(scratch)[-1]
-            if (remote := self._remote_step()) > step:
+            if (remote := self._remote_step(scratch)) > step:
                 raise UserError(f"it holds step {remote}, which is further along than step {step}")
             commit = {"folder_path": scratch, "commit_message": f"Step {step}", "delete_patterns": _STALE}
             retried(self._api.upload_folder, repo_id=self._repo, **commit)
             self._error = None
-            self._forget_history(step)
+            if remote < step:
+                self._forget_history(step)
         except Exception as error:
             self._fail(error, quiet)
         finally:

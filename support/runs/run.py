@@ -25,6 +25,7 @@ from support.files import digest, remove
 from support.hardware import World
 from support.optim import Optimizer
 from support.parallel import Weights, gathered
+from support.published import adapter
 from support.runs import checkpoint, provenance, run_folder
 from support.runs.job import Job
 from support.runs.loading import lazy
@@ -136,8 +137,10 @@ class Run:
 
     def _find_checkpoint(self) -> tuple[Path, dict[str, Any]] | None:
         """The one to resume from. After a restart by torchrun, `overwrite` counts only if it has not yet happened."""
-        overwrite = self.settings.overwrite and (not self.world.restarted or replacing.draft(self.folder).exists())
-        run_folder.claim(self.folder, overwrite)
+        overwrite = self.settings.overwrite and (
+            not self.world.restarted or replacing.draft(self.folder, "run").exists()
+        )
+        run_folder.claim(self.folder, overwrite, [*adapter.FILES, *self.job.tokenizer.files] if self.job.lora else [])
         if self._mirror:
             self._mirror.pull(overwrite)
         if found := None if overwrite else checkpoint.latest(self.folder):
@@ -158,10 +161,10 @@ class Run:
         provenance.note_changed_source(state["source"], self._source, "this run's last checkpoint")
 
     def _begin(self) -> RunLog:
-        remove(replacing.draft(self.folder))
-        results = {path.name for path in run_folder.written(self.folder)} - {"config.json", "metrics.jsonl"}
-        if results and not self.resumed:
-            self._writes_to = replacing.draft(self.folder)
+        remove(replacing.draft(self.folder, "run"))
+        run_folder.check_unpinned(self.folder / "adapter")
+        if not self.resumed and run_folder.has_results(self.folder):
+            self._writes_to = replacing.draft(self.folder, "run")
             note(f"the run in {self.folder} stays until this one has saved its first checkpoint")
         run_folder.begin(self._writes_to, self._config(), self.progress.step)
         if self._origin and not self._origin["hub"] and not self._whole:
@@ -197,6 +200,8 @@ class Run:
         before = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT, *numbers)}
         try:
             yield
+        except _Signalled:  # in an evaluation after the last save
+            self.stop()
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
@@ -277,17 +282,20 @@ class Run:
     def log_validation(self, scores: dict[str, float]) -> None:
         self._write(self._validation(scores, whole=False))
 
-    def validate(self, score: Callable[..., dict[str, float]], layout: Layout) -> dict[str, float] | None:
-        """Evaluate and log. A signal cuts that short, since the save must come first; a resumed run makes up for it."""
+    def interruptible(self, layout: Layout) -> Layout:
+        """For evaluations, which a signal cuts short: there may be little time to save and to push."""
 
         def check() -> None:
             if self.must_stop():
                 raise _Signalled
 
+        return dataclasses.replace(layout, before_each=check)
+
+    def validate(self, score: Callable[..., dict[str, float]]) -> dict[str, float] | None:
+        """Evaluate and log. If a signal cuts that short, the resumed run makes up for it."""
         self.progress.owes_evaluation = True
         try:
-            interruptible = dataclasses.replace(layout, before_each=check)
-            scores = score(self.job.val, max_tokens=self.settings.eval_tokens, layout=interruptible)
+            scores = score(self.job.val, max_tokens=self.settings.eval_tokens)
         except _Signalled:
             return None
         self.progress.owes_evaluation = False
@@ -330,12 +338,12 @@ class Run:
                 self._log.sync()
                 checkpoint.save(checkpoint.folder_of(self._writes_to, progress.step), state, tensors, job.tokenizer)
                 if self._writes_to != self.folder:
-                    replacing.commit(self.folder, run_folder.written)
+                    replacing.commit(self.folder, "run", run_folder.written)
                     self._writes_to = self._log.folder = self.folder
             except OSError as error:
                 raise UserError(
                     f"could not save step {progress.step} in {self.folder}: {error.strerror}. The earlier checkpoints "
-                    "are intact; make room, and run the same command again"
+                    "are intact; make room, and run the same command again, without overwrite"
                 ) from None
             run_folder.prune(
                 self.folder, self.settings.keep_last, self._steps(self.settings.save_interval), progress.best_step

@@ -5,7 +5,8 @@ A name never makes a file ours. Its content does, or its place in the list that 
 
 import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,9 @@ from typing import Any
 from filelock import Timeout
 
 from support import replacing
-from support.data.tokenizer import TOKENIZER_FILES
+from support.data.tokenizer import saved_files
 from support.errors import UserError, note
-from support.files import atomic_write, has_keys, lock_for, remove, same_content, write_json
+from support.files import atomic_write, has_keys, lock_for, read_json, remove, same_content, write_json
 from support.published import adapter
 from support.runs import checkpoint
 
@@ -24,11 +25,10 @@ _PINNED = "PINNED"
 _KEYS = {  # by which each of our JSON files is known
     "config.json": {"out_dir", "data_dir", "muon_lr", "eval_tokens", "save_interval", "keep_last", "trackio_space"},
     "summary.json": {"val_bpb", "train_seconds", "params_non_embedding"},
-    "depths.json": {"sweep"},
-    "trace.json": {"trace"},
-    "grid.json": {"grid", "trained"},
 }
-_RESULTS = [COMPLETE, "summary.json", "depths.json", "trace.json", "grid.json"]
+_TABLES = {"depths.json": "sweep", "trace.json": "trace", "grid.json": "grid"}  # eval.py's
+RESULTS = [COMPLETE, "summary.json", *_TABLES]
+_LOG_LINE = re.compile(rb'{"step": \d+, "tokens": \d+, "flops": [^,]+, "train_seconds": ')
 _WHERE = ("step", "tokens", "flops", "train_seconds")  # in every line of the log
 _WAYS_OUT = "Choose another --out_dir (with --init_from={} to start from its weights), or pass --overwrite=True"
 
@@ -37,13 +37,14 @@ def is_ours(path: Path) -> bool:
     """For one of the files at the top of a run's folder."""
     if not path.is_file():
         return False
-    if path.name in ("depths.json", "trace.json", "grid.json"):  # whose few keys a user's file might have too
-        return has_keys(path, _KEYS[path.name]) and b'"n_loops"' in path.read_bytes()
     if path.name in _KEYS:
         return has_keys(path, _KEYS[path.name])
+    if table := _TABLES.get(path.name):
+        rows = read_json(path)[table] if has_keys(path, {table}) else None
+        return isinstance(rows, list) and any(isinstance(row, dict) and {"n_loops", "loss"} < set(row) for row in rows)
     with path.open("rb") as file:
         head = file.readline(200)
-    return not head or (path.name == "metrics.jsonl" and head.startswith(b'{"step": ') and b'"train_seconds"' in head)
+    return not head or (path.name == "metrics.jsonl" and bool(_LOG_LINE.match(head)))
 
 
 def _ours_among(folder: Path, names: list[str]) -> list[Path]:
@@ -54,8 +55,11 @@ def _checkpoints(run: Path) -> list[Path]:
     return [checkpoint.folder_of(run, step) for step in checkpoint.steps_in(run)]
 
 
-def _adapter_files(run: Path) -> list[Path]:
-    return [path for name in (*TOKENIZER_FILES, *adapter.FILES) if (path := run / "adapter" / name).exists()]
+def _adapter_files(folder: Path) -> list[Path]:
+    if folder.is_symlink() or not (record := adapter.our_record(folder)):
+        return []
+    names = [*saved_files(folder, record.get("tokenizer_files")), *adapter.FILES]
+    return [folder / name for name in names if (folder / name).exists()]
 
 
 def written(run: Path) -> list[Path]:
@@ -64,15 +68,16 @@ def written(run: Path) -> list[Path]:
     saved = [
         path
         for folder in _checkpoints(run)
-        if (files := checkpoint.files_of(folder))
-        for path in _ours_among(folder, list(_KEYS)) + files
+        if not folder.is_symlink() and (files := checkpoint.files_of(folder))
+        for path in _ours_among(folder, [*_KEYS, *_TABLES]) + files
     ]
     config = _ours_among(run, ["config.json"]) if log or saved else []  # alone, it is a user's copy of some run's
-    adapted = _adapter_files(run) if adapter.is_ours(run / "adapter") else []
-    return _ours_among(run, _RESULTS) + adapted + config + saved + log
+    return _ours_among(run, RESULTS) + _adapter_files(run / "adapter") + config + saved + log
 
 
 def _others_in(folder: Path, ours: list[Path]) -> list[Path]:
+    if folder.is_symlink():  # a user made that, and what it leads to may be another run's
+        return [folder]
     return sorted({path for path in folder.rglob("*") if not path.is_dir()} - set(ours))
 
 
@@ -90,26 +95,42 @@ def locked(run: Path) -> Iterator[None]:
         lock.release()
 
 
-def claim(run: Path, overwrite: bool) -> None:
-    """Refuse a folder in which a user's file is in a run's way, or with `overwrite` would have to go."""
-    replacing.settle(run, written)
+def claim(run: Path, overwrite: bool, in_adapter: Iterable[str] = ()) -> None:
+    """Refuse a folder in which a user's file is in a run's way, or with `overwrite` would have to go.
+
+    `in_adapter` are the names that a fine-tune will write in its adapter's folder.
+    """
+    replacing.settle(run, "run", written)
+    for folder in _checkpoints(run):
+        if folder.is_dir() and not _others_in(folder, []):  # a kill left it empty
+            remove(folder)
     ours = written(run)
-    files = [run / name for name in ("config.json", "metrics.jsonl", "summary.json", COMPLETE)] + _adapter_files(run)
-    in_the_way = [path for path in files if path.exists() and path not in ours]
+    names = ["config.json", "metrics.jsonl", "summary.json", COMPLETE, *(f"adapter/{name}" for name in in_adapter)]
+    in_the_way = [run / name for name in names if (run / name).exists() and run / name not in ours]
     in_the_way += [path for path in (run / "checkpoints", run / "adapter") if path.is_file()]
     in_the_way += [folder for folder in _checkpoints(run) if not checkpoint.is_ours(folder)]
     if in_the_way:
         raise UserError(f"{in_the_way[0]} is not a run's, or is damaged; move it away, or choose another out_dir")
+    if has_results(run) and not overwrite and not _checkpoints(run):
+        raise UserError(f"{run} holds results, but no checkpoint to resume; choose another out_dir, or overwrite it")
     for folder in _checkpoints(run) if overwrite else []:
-        if (folder / _PINNED).exists():
-            raise UserError(
-                f"overwrite would remove {folder}, which a fine-tune needs. Choose another out_dir, or if none does "
-                f"any more, delete {folder / _PINNED}"
-            )
+        check_unpinned(folder)
         if not checkpoint.files_of(folder):
             _set_aside(folder)
         elif others := _others_in(folder, ours):
             raise UserError(f"overwrite would remove {folder}, but {others[0]} is not a run's; move it away")
+
+
+def has_results(run: Path) -> bool:
+    return any(path not in (run / "config.json", run / "metrics.jsonl") for path in written(run))
+
+
+def check_unpinned(folder: Path) -> None:
+    if (folder / _PINNED).exists():
+        raise UserError(
+            f"this run would replace {folder}, which a fine-tune needs. Choose another out_dir, or if none does any "
+            f"more, delete {folder / _PINNED}"
+        )
 
 
 def _set_aside(folder: Path) -> None:
@@ -144,7 +165,7 @@ def begin(run: Path, config: dict[str, Any], step: int) -> None:
     rows = [row for row in read_metrics(run) if row["step"] <= step] if step else []
     if step and (run / COMPLETE).exists():
         _keep_finished(run)
-    for path in [*_ours_among(run, _RESULTS), *(run / "checkpoints").glob(".step_*.partial")]:
+    for path in [*_ours_among(run, RESULTS), *(run / "checkpoints").glob(".step_*.partial")]:
         remove(path)
     for later in checkpoint.steps_in(run):
         if later > step:  # so it was found damaged
@@ -157,7 +178,7 @@ def begin(run: Path, config: dict[str, Any], step: int) -> None:
 def _keep_finished(run: Path) -> None:
     """Before a finished run goes on, its model gets the settings and the results. That also keeps it from pruning."""
     folder, _ = checkpoint.final(run)
-    files = [path for path in _ours_among(run, list(_KEYS)) if not (folder / path.name).exists()]
+    files = [path for path in _ours_among(run, [*_KEYS, *_TABLES]) if not (folder / path.name).exists()]
     replacing.link_files(files, run, folder)
     note(f"the finished model stays in {folder}, with its config.json and its results")
 
@@ -190,8 +211,8 @@ def prune(run: Path, keep_last: int, save_interval: int, best_step: int | None) 
 
 
 def pin(base: Path) -> None:
-    """Keep a checkpoint from being pruned or overwritten, because a fine-tune refers to it."""
-    if (base / "state.json").exists():
+    """Keep a checkpoint or an adapter from being pruned or replaced, because a fine-tune refers to it."""
+    if (base / "state.json").exists() or adapter.our_record(base):
         with suppress(OSError):  # a folder that can't be written to is not being pruned either
             (base / _PINNED).touch()
 

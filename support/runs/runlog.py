@@ -37,8 +37,11 @@ _MOST_ELEMENTS = 8
 def own_metrics(row: dict[str, Any]) -> dict[str, float]:
     """The numbers in a row of the log that only its model knows the meaning of. A short list gives each of its own."""
     found = {}
-    for key in [key for key in row if key not in (*_SHOWN, *_NOT_SHOWN) and not isinstance(row[key], str | dict)]:
-        numbers = np.array(row[key], dtype=float).ravel()  # None becomes NaN
+    for key in [key for key in row if key not in (*_SHOWN, *_NOT_SHOWN)]:
+        try:
+            numbers = np.array(row[key], dtype=float).ravel()  # None becomes NaN
+        except (ValueError, TypeError):
+            continue
         if len(numbers) == 1:
             found[key] = numbers.item()
         elif len(numbers) <= _MOST_ELEMENTS:
