@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from support import kernels
-from support.kernels import KV, LayerCache, attend, upcast
+from support.kernels import KV, LayerCache, apply_each, attend, upcast
 
 DepthSampling = Literal["poisson", "geometric", "fixed", "difficulty"]
 State = TypeVar("State")  # of a loop: h (B, T, C), or a tuple that starts with h. Every tensor in it has the rows first
@@ -264,7 +264,7 @@ class LanguageModel(nn.Module):
 
     def _unembed(self, states: Tensor) -> Tensor:
         with kernels.autocast_for(self.head):
-            return upcast(F.linear(self.norm(states), self.head))
+            return upcast(kernels.product(self.norm(states), self.head))
 
     # Looking inside the loop. Training uses none of this
 
@@ -401,9 +401,10 @@ class Attention(nn.Module, Generic[Earlier]):
 
     def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
         heads = (*x.shape[:2], -1, self.head_dim)  # (B, T, H, D)
-        q = self.q_norm(self.q_proj(x).view(heads)).transpose(1, 2)  # (B, H, T, D)
-        k = self.k_norm(self.k_proj(x).view(heads)).transpose(1, 2)
-        v = self.v_proj(x).view(heads).transpose(1, 2)
+        q, k, v = apply_each(x, self.q_proj, self.k_proj, self.v_proj)
+        q = self.q_norm(q.view(heads)).transpose(1, 2)  # (B, H, T, D)
+        k = self.k_norm(k.view(heads)).transpose(1, 2)
+        v = v.view(heads).transpose(1, 2)
         return rotate(q, pos), (rotate(k, pos), v)
 
     def mix(
@@ -434,7 +435,8 @@ class MLP(nn.Module):
         self.down_proj = linear(width, dim, zero=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = apply_each(x, self.gate_proj, self.up_proj)
+        return self.down_proj(F.silu(gate) * up)
 
 
 class RMSNorm(nn.Module):
@@ -449,7 +451,7 @@ class RMSNorm(nn.Module):
 
 def linear(n_in: int, n_out: int, bias: bool = False, zero: bool = False) -> nn.Linear:
     """Projections into the residual stream start at zero, so that every block starts as the identity."""
-    layer = nn.Linear(n_in, n_out, bias=bias)
+    layer = kernels.Linear(n_in, n_out, bias=bias)
     if zero:
         nn.init.zeros_(layer.weight)
     return layer

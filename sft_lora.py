@@ -53,7 +53,7 @@ class Settings(LoopSettings, SourceSettings):
     response_column: str | None = None  # the assistant's answer
     seq_len: int | None = None  # longer examples are cut; none: the model's context, 1,024 for a published one
     batch_size: int = 8  # examples in one update, over all ranks
-    micro_batch: int = 1  # the most rows of seq_len tokens on one device at a time
+    micro_batch: int | Literal["auto"] = 1  # the most rows of seq_len tokens on a device at a time; auto: all that fit
     lr: float = 2e-4  # AdamW's peak learning rate
     weight_decay: float = 0.0  # on the adapters
     eval_interval: float = 100  # steps, or below 1 a share of the run; a new best is saved

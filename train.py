@@ -14,7 +14,6 @@ if __name__ == "__main__":
     import support.starting  # noqa: F401
 
 import functools
-import json
 import math
 import operator
 import os
@@ -34,7 +33,7 @@ from support.errors import UserError, explain_out_of_memory, run_script
 from support.evaluate import evaluate, evenly_spaced
 from support.hardware import Precision, World
 from support.optim import Optimizer
-from support.runs import checkpoint, plan
+from support.runs import checkpoint, dry_run, memory, plan
 from support.runs.job import Job, build_model, check_fit, check_trainable, open_init_from
 from support.runs.model_keys import choose_model
 from support.runs.run import BUDGETS, Run
@@ -47,7 +46,7 @@ _MAX_SKIPPED = 25  # updates in a row that may be skipped as not finite; float16
 class LoopSettings:
     init_from: str | None = None  # start from a run, a Hub id or a Hugging Face folder
     batch_size: int = 64  # sequences (in sft_lora.py, examples) in one update, over all ranks
-    micro_batch: int = 8  # the most rows of seq_len tokens on one device at a time
+    micro_batch: int | Literal["auto"] = 8  # the most rows of seq_len tokens on a device at a time; auto: all that fit
     max_steps: int | None = None  # the budget in updates; of the three budgets, the last one given counts
     epochs: float | None = None  # the budget in passes over the data; one, if no budget is given
     max_flops: float | None = None  # the budget in FLOPs, at the expected depth
@@ -67,7 +66,7 @@ class LoopSettings:
     dtype: Precision = "auto"  # of the products: float32, bfloat16 or float16
     compile: bool | Literal["auto"] = "auto"  # auto: when the run is long enough to win the time back
     parallel: Literal["ddp", "fsdp"] = "ddp"  # fsdp shards weights and optimizer state over the ranks
-    gradient_checkpointing: bool = False  # recompute each block in the backward pass, to save memory
+    gradient_checkpointing: bool | Literal["auto"] = False  # recompute blocks to save memory; auto: if that is needed
     out_dir: str = ""  # empty: runs/<config name>
     overwrite: bool = False  # start over instead of resuming
     log_interval: float = 10  # steps, or below 1 a share of the run
@@ -80,11 +79,12 @@ class LoopSettings:
     trackio_space: str | None = None  # and show it in this Space (owner/name)
     hub_model_id: str | None = None  # mirror the run in this private Hub repository (owner/name)
     earlier_budgets: tuple[int, ...] = field(default=(), kw_only=True)  # of an extended run: until step, budget, ...
+    max_memory_gb: float | None = field(default=None, kw_only=True)  # that auto may fill; none: 85% of a device's
 
     def __post_init__(self) -> None:
         positive = [*BUDGETS, "batch_size", "micro_batch", "lr", "muon_lr", "eps", "eval_tokens", "keep_last"]
-        for key in [*positive, "log_interval", "eval_interval", "save_interval"]:
-            require((value := getattr(self, key)) is None or value > 0, f"{key}={value} must be positive")
+        for key in [*positive, "log_interval", "eval_interval", "save_interval", "max_memory_gb"]:
+            require((value := getattr(self, key)) in (None, "auto") or value > 0, f"{key}={value} must be positive")
         for key in ("warmup_steps", "weight_decay", "grad_clip", "seed"):
             require(getattr(self, key) >= 0, f"{key}={getattr(self, key)} must not be negative")
         for key in ("beta1", "beta2"):
@@ -99,11 +99,14 @@ class LoopSettings:
 class Settings(LoopSettings, CorpusSettings):
     arch: str | None = None  # a name in support/archs.py, such as ultron; none: that of init_from, or transformer
     difficulty: int | str = "2..12"  # of the problems of data=task:NAME, drawn evenly; a number, or a range
-    dry_run: bool = False  # print the plan and a row of the data, and train nothing
+    dry_run: bool = False  # print a row of the data and what the run would cost, and train nothing
+    ranks: int | None = None  # of the dry run; none: as started
 
     def __post_init__(self) -> None:
         LoopSettings.__post_init__(self)
         CorpusSettings.__post_init__(self)
+        require(self.ranks is None or self.dry_run, "ranks is for dry_run=True; torchrun starts a real run's")
+        require(self.ranks is None or self.ranks > 0, f"ranks={self.ranks} must be positive")
 
 
 def main(argv: list[str]) -> None:
@@ -111,21 +114,22 @@ def main(argv: list[str]) -> None:
     arguments = configurator.Arguments(argv)
     arguments.check(__doc__, [Settings, *archs.schemas()])
     s: Settings = read_settings(arguments, Settings, "train")
-    world = World.detect(s.device, s.dtype, training=True)
+    world = dry_run.imagine_world(s) if s.dry_run else World.detect(s.device, s.dtype, training=True)
     base = open_init_from(s.init_from, s.out_dir, s.overwrite) if s.init_from else None
     arch, config, model_keys = choose_model(arguments, s.arch, base)
     check_trainable(arch, config, base)
     s.arch = arch if arch in archs.ARCHS else None  # one that is only ever loaded, such as gpt2, is no value of the key
 
     # Data, and then the model, whose vocabulary is the data's
-    data = open_data(s, arguments, config.seq_len, base.read_tokenizer() if base else None)
+    read = dry_run.imagine_data if s.dry_run else open_data
+    data = read(s, arguments, config.seq_len, base.read_tokenizer() if base else None)
     check_fit(s.data, data, config)
     config.vocab_size = config.vocab_size if base else data.tokenizer.vocab_size
     model = build_model(arch, config, base, s)
     job = Job(arch, model, data.tokenizer, data.train, data.val, data.fingerprint, model_keys, base)
 
     if s.dry_run:
-        _describe(s, job, world, example=data.show(data.train[0]))
+        dry_run.report(s, job, data, world, Steps(s, job))
     else:
         train(s, job, world)
 
@@ -144,7 +148,7 @@ def loop(run: Run, steps: Steps) -> None:
 
     # Before the first update
     module, optimizer = set_up(run, steps)
-    layout = Layout(run.world, s.micro_batch, job.model.config.seq_len, job.packing)
+    layout = Layout(run.world, run.fit.micro_batch, job.model.config.seq_len, job.packing)
     score = functools.partial(evaluate, job.model, job.tokenizer, layout=run.interruptible(layout))
     val_is_sampled = len(evenly_spaced(job.val, s.eval_tokens)) < len(job.val)
     if job.base and not run.resumed:  # at the base's depth and before any update
@@ -268,7 +272,9 @@ class Steps:
 
         sample = evenly_spaced(job.train, 64 * job.model.config.seq_len)
         sizes = [job.train.size(i) for i in sample]
-        row_flops = self._cost.expected(sizes, [self._least_depth(i) for i in sample], self._draw(100_000, seed=0))
+        least_depths, draws = [self._least_depth(i) for i in sample], self._draw(100_000, seed=0)
+        self.greatest_depth = max(least_depths) + max(draws)
+        row_flops = self._cost.expected(sizes, least_depths, draws)
         self.mean_tokens = s.batch_size * sum(inputs for inputs, _ in sizes) / len(sizes)
         self.mean_flops = s.batch_size * row_flops
         self.count = plan.count_steps(s, len(job.train), self.mean_flops)
@@ -295,6 +301,9 @@ class Steps:
     def flops(self, size: tuple[int, int], depth: int) -> float:
         return self._cost.of_row(size, depth)
 
+    def compiles(self, world: World) -> bool:
+        return world.compiling_pays(self.count * self.mean_flops) if self.s.compile == "auto" else self.s.compile
+
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Setting up: settings, devices and compilation
@@ -309,33 +318,25 @@ def read_settings(arguments: configurator.Arguments, schema: Any, default_name: 
     arguments.refuse_inert({"muon_lr": "optimizer=adamw"} if s.optimizer == "adamw" else {})
     arguments.refuse_inert({"val_fraction": "val_data"} if s.val_data else {})
     arguments.note_inert({} if "RANK" in os.environ else {"parallel": "one process; start several with torchrun"})
+    if "auto" not in (s.micro_batch, s.gradient_checkpointing) and not getattr(s, "dry_run", False):
+        arguments.refuse_inert({"max_memory_gb": "micro_batch and gradient_checkpointing, neither of which is auto"})
     check_trackers(s)
     return s
-
-
-def _compiles(s: LoopSettings, steps: Steps, world: World) -> bool:
-    return world.compiling_pays(steps.count * steps.mean_flops) if s.compile == "auto" else s.compile
-
-
-def _describe(s: LoopSettings, job: Job, world: World, example: str) -> None:
-    """The dry run."""
-    steps = Steps(s, job)
-    run = Run(s, job, world, steps.count)
-    run.say_plan(steps.mean_tokens, steps.mean_flops, _compiles(s, steps, world), s.parallel == "fsdp")
-    run.say(example)
-    run.say(json.dumps({"params": job.params["params"], "steps": steps.count, "flops": steps.count * steps.mean_flops}))
 
 
 def set_up(run: Run, steps: Steps) -> tuple[nn.Module, Optimizer]:
     """Put the model on its devices, as it starts or as it was saved. Returns the module to call, and its optimizer."""
     s, world, model = run.settings, run.world, run.job.model
     sharded = s.parallel == "fsdp" and torch.distributed.is_initialized()
-    compiled = _compiles(s, steps, world)
+    compiled = steps.compiles(world)
     run.say_plan(steps.mean_tokens, steps.mean_flops, compiled, sharded)
+    estimate = memory.Memory(s, run.job, world, steps.greatest_depth)
+    run.fit = memory.fit(s, estimate)
+    run.say(run.fit.describe(s, estimate))
     parallel.place(model, run.weights(), world, sharded)
     world.wait()  # for a rank that had to download them
     for block in model.blocks():
-        block.checkpointed = s.gradient_checkpointing
+        block.checkpointed = run.fit.gradient_checkpointing
     if compiled:
         parallel.compile_blocks(model)
     module = parallel.replicate(model, world, sharded)

@@ -48,7 +48,7 @@ from model import (
     slot,
     token_flops,
 )
-from support.kernels import autocast_for, routed_swiglu, upcast
+from support.kernels import autocast_for, halt_lone_token, is_lone_token, routed_swiglu, upcast
 
 
 @dataclass
@@ -178,8 +178,9 @@ class Ultron(LanguageModel):
     ) -> tuple[Tensor, tuple[KV, ...], Tensor | None]:
         """Core(h), each block's keys and values, and the experts' tally with this loop's choices in it."""
         kvs, choices = [], []
+        some_stopped = state.kvs and not is_lone_token(self, state.running)  # or may have
         for i, block in enumerate(self.core):
-            previous = _PreviousLoop(state.running, state.kvs[i]) if state.kvs else None
+            previous = _PreviousLoop(state.running, state.kvs[i]) if some_stopped else None
             h, kv, experts = block(h, pos, slot(cache, block, t), previous)
             kvs.append(kv)
             choices.append(experts)
@@ -304,6 +305,9 @@ class _Halting(nn.Module):
         self.b = nn.Parameter(torch.full((1,), -math.log(2 * config.n_loops - 1)))
 
     def forward(self, h: Tensor, so_far: _Ponder, running: Tensor, last: Tensor) -> tuple[_Ponder, Tensor]:
+        if is_lone_token(self, running):  # the same equations, for faster decoding
+            *ponder, goes_on = halt_lone_token(h, self.w, self.b, self.eps, self.threshold, *so_far, running, last)
+            return _Ponder(*ponder), goes_on
         weighted_h, remainder, loops = so_far
         p = torch.sigmoid((F.rms_norm(h, h.shape[-1:], eps=self.eps) * self.w).sum(-1) + self.b)  # (B, T)
         sum_of_p = 1 - remainder + p

@@ -31,6 +31,12 @@ def measured(*command: object, cwd: Path | None = None) -> tuple[str, float]:
         return log.read(), usage.ru_maxrss * 1024 / 1e9
 
 
+def worker(name: str, *arguments: object) -> dict[str, float]:
+    """A function of workers.py, in a process of its own."""
+    said, gb = measured(ROOT / "bench/workers.py", name, *arguments)
+    return json.loads(said.splitlines()[-1]) | {"gb": gb}
+
+
 def train(out_dir: Path, *arguments: object, script: str = "train.py") -> dict[str, Any]:
     """The run's summary. A run that has finished is not repeated, so a benchmark can be interrupted."""
     run(script, *arguments, f"--out_dir={out_dir}")

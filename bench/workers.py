@@ -1,4 +1,4 @@
-"""The measurements that speed.py runs in processes of their own: each prints a JSON line last."""
+"""The measurements that speed.py and flagship.py run in processes of their own: each prints a JSON line last."""
 
 import json
 import pickle
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 PROMPT, NEW_TOKENS = "The history of looped language models begins with", 96
 
@@ -86,24 +87,58 @@ def trl(name: str, rows: str, out: str, changes: str, seed: str) -> dict[str, fl
     return {"tokens": sum(len(row["input_ids"]) for row in trainer.train_dataset), "seconds": seconds}
 
 
-def _second_call(decode) -> dict[str, float]:
+def _second_call(decode, tokens: int = NEW_TOKENS) -> dict[str, float]:
     decode(4)
     start = time.perf_counter()
-    decode(NEW_TOKENS)
-    return {"tokens": NEW_TOKENS, "seconds": time.perf_counter() - start}
+    decode(tokens)
+    return {"tokens": tokens, "seconds": time.perf_counter() - start}
 
 
-def our_decoding(name: str, dtype: str, seed: str) -> dict[str, float]:
-    import common  # noqa: F401 (puts the repository on the path)
+def our_decoding(name: str, dtype: str, checkout: str, seed: str) -> dict[str, float]:
+    sys.path.insert(0, checkout)
+    from support.loading import open_model  # the path that every release has
 
     from support.generate import generate
     from support.hardware import World
-    from support.runs.loading import open_model
 
     stored, world = open_model(name), World.detect("cpu", dtype)
     model, tokens = stored.load(world), torch.tensor([stored.read_tokenizer().encode(PROMPT).tolist()])
     with world.autocast():
         return _second_call(lambda n: list(generate(model, tokens, n, temperature=0)))
+
+
+def looped_decoding(act_threshold: str, checkout: str, seed: str) -> dict[str, float]:
+    sys.path.insert(0, checkout)
+    from support.generate import generate
+    from ultron import Ultron, UltronConfig
+
+    torch.set_num_threads(1)
+    layers = {"prelude_layers": 1, "recurrent_layers": 1, "coda_layers": 1}
+    model = Ultron(UltronConfig(dim=128, n_heads=4, n_kv_heads=2, act_threshold=float(act_threshold), **layers)).eval()
+    return _second_call(lambda n: list(generate(model, torch.tensor([[1]]), n, temperature=0)), tokens=800)
+
+
+def dispatched(shape: str, recompute: str, checkout: str) -> dict[str, float]:
+    """The operations of an uncompiled forward and backward pass in bfloat16, on rows of fixed depths."""
+    sys.path.insert(0, checkout)
+    from model import Batch
+    from ultron import Ultron, UltronConfig
+
+    class Count(TorchDispatchMode):
+        operations = 0
+
+        def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
+            self.operations += 1
+            return operation(*args, **kwargs or {})
+
+    model, tokens = Ultron(UltronConfig(**json.loads(shape))), torch.randint(256, (8, 8))
+    for block in model.blocks():
+        block.checkpointed = recompute == "True"
+    with Count() as count:
+        with torch.autocast("cpu", torch.bfloat16):
+            out = model(Batch(tokens, tokens.flatten(), depths=[15, 11, 9, 8, 7, 7, 6, 4]))
+        out["objective"].backward()
+    return {"operations": count.operations}
 
 
 def their_decoding(name: str, seed: str) -> dict[str, float]:

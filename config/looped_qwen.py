@@ -8,7 +8,8 @@ trainable = "gates,norms"
 seq_len = 1024
 
 batch_size = 10  # full rows, about the 10,000 real tokens of the recipe's 80 padded lines
-micro_batch = 2
+micro_batch = "auto"
+gradient_checkpointing = "auto"
 epochs = 3
 lr = 1e-4
 schedule = "linear"

@@ -23,8 +23,8 @@ lora_targets = "auto,gate_proj,up_proj,down_proj"  # auto: the architecture's ow
 use_4bit = _env("USE_4BIT", False)
 
 batch_size = int(_env("BATCH_SIZE", 4)) * int(_env("GRAD_ACCUM", 4))
-micro_batch = _env("BATCH_SIZE", 4)
-gradient_checkpointing = True
+micro_batch = _env("BATCH_SIZE", "auto")
+gradient_checkpointing = "auto"
 epochs = _env("NUM_EPOCHS", 3)
 lr = _env("LR", 5e-5)
 schedule = "cosine"

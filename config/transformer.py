@@ -15,7 +15,8 @@ tie_embeddings = True
 rope_theta = 10_000
 
 batch_size = 128
-micro_batch = 16
+micro_batch = "auto"
+gradient_checkpointing = "auto"
 max_steps = 20_000
 optimizer = "adamw"
 lr = 6e-4

@@ -28,8 +28,8 @@ n_experts_per_tok = 2
 expert_dim = 384
 
 batch_size = 64
-micro_batch = 8
-gradient_checkpointing = True
+micro_batch = "auto"
+gradient_checkpointing = "auto"
 max_steps = 10_000
 optimizer = "adamw"
 lr = 3e-4

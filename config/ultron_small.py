@@ -24,8 +24,8 @@ act_threshold = 0.99
 seq_len = 1024
 
 batch_size = 64
-micro_batch = 8
-gradient_checkpointing = True
+micro_batch = "auto"
+gradient_checkpointing = "auto"
 max_steps = 10_000
 optimizer = "adamw"
 lr = 3e-4

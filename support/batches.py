@@ -1,5 +1,6 @@
 """Which rows an update gets, and how they are dealt to ranks and micro-batches. Targets are shifted here, once."""
 
+import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -100,6 +101,18 @@ class _Job(NamedTuple):
     row: int
 
 
+def _balance(jobs: list[_Job], ranks: int) -> list[list[_Job]]:
+    """Dearest first, each row goes to the rank with the least work so far, until that has its share of the rows."""
+    shares: list[list[_Job]] = [[] for _ in range(ranks)]
+    with_room = [(0, rank) for rank in range(ranks)]  # a heap of (work, rank)
+    for job in sorted(jobs, key=lambda job: (job.depth * job.length, job), reverse=True):
+        work, rank = heapq.heappop(with_room)
+        shares[rank].append(job)
+        if len(shares[rank]) < len(jobs) / ranks:
+            heapq.heappush(with_room, (work + job.depth * job.length, rank))
+    return shares
+
+
 def _pack(jobs: list[_Job], capacity: int) -> list[list[_Job]]:
     """Longest first, each into the first group that has room."""
     if (lots := math.ceil(len(jobs) / _PACKED_TOGETHER)) > 1:  # each has a like mix of lengths, and time stays linear
@@ -140,8 +153,7 @@ class Layout:
 
     def deal(self, rows: Rows, indices: Sequence[int], depths: Sequence[int]) -> Iterator[_MicroBatch]:
         """This rank's part of the rows. Every rank gets the same number of micro-batches, and about the same work."""
-        jobs = sorted((_Job(depth, rows.size(i)[0], i) for i, depth in zip(indices, depths, strict=True)), reverse=True)
-        shares = [self._group(jobs[rank :: self.world.size]) for rank in range(self.world.size)]
+        shares = self.shares(rows, indices, depths)
         mine, count = shares[self.world.rank], max(map(len, shares))
         for n in range(count):
             if self.before_each:
@@ -151,6 +163,11 @@ class Layout:
             else:
                 batch = self._collate([_FILLER], [min(depths)])
             yield _MicroBatch(batch, n < len(mine), n == count - 1)
+
+    def shares(self, rows: Rows, indices: Sequence[int], depths: Sequence[int]) -> list[list[list[_Job]]]:
+        """The rows of each micro-batch of each rank."""
+        jobs = [_Job(depth, rows.size(i)[0], i) for i, depth in zip(indices, depths, strict=True)]
+        return [self._group(sorted(share, reverse=True)) for share in _balance(jobs, self.world.size)]
 
     def _group(self, jobs: list[_Job]) -> list[list[_Job]]:
         if not self.packing:  # neighbours in depth and length, so that little shrinks and little is padded

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import math
 import os
 import platform
 import shutil
@@ -83,10 +84,18 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
 
 
+def _host_memory() -> float:
+    """In bytes: the machine's, or its container's limit. Where the system does not say, there is no limit."""
+    if os.name != "posix":
+        return math.inf
+    cgroup = Path("/sys/fs/cgroup/memory.max")
+    limit = cgroup.read_text().strip() if cgroup.exists() else "max"
+    return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), math.inf if limit == "max" else int(limit))
+
+
 def check_host_memory(needed: int, what: str) -> None:
     """The system would grant more than it has, and then kill the process with no word."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else needed
-    if needed > total:
+    if needed > (total := _host_memory()):
         raise UserError(f"out of memory: {what} take {needed / 1e9:,.0f} GB, and this machine has {total / 1e9:,.0f}")
 
 
@@ -194,6 +203,19 @@ class World:
         """Of all ranks together, where it is known."""
         peak = next((peak for name, peak in _PEAKS.items() if name in self.name), None)
         return peak * 1e12 * self.size if peak and self.dtype != torch.float32 else None
+
+    def memory(self) -> float:
+        """The bytes of the smallest rank's device: all of them and not the free ones, so that a resumed run agrees."""
+        if self.device.type == "cuda":
+            mine = float(torch.cuda.get_device_properties(self.device).total_memory)
+        elif self.device.type == "mps":
+            mine = torch.mps.recommended_max_memory()
+        else:
+            mine = _host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        least = torch.tensor(mine, dtype=torch.float64)
+        if dist.is_initialized():
+            dist.all_reduce(least, dist.ReduceOp.MIN)
+        return float(least)
 
     def peak_memory(self) -> float:
         """Of this rank, in GB."""

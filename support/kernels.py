@@ -7,9 +7,10 @@ and under torch.func, the plain form is used.
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ KV = tuple[Tensor, ...]  # what attention keeps of the past: tensors of (B, head
 _State = TypeVar("_State")
 _16_BITS = (torch.bfloat16, torch.float16)
 _LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**24}
+_FEW_ROWS = 32
+_SHARED_FROM = 2**16  # weights; one thread has read fewer before another has started
 _BANDED_FROM = 128  # positions; in a shorter row, the full square under a mask is cheaper than the band's copies
 
 
@@ -29,7 +32,7 @@ _BANDED_FROM = 128  # positions; in a shorter row, the full square under a mask 
 
 def upcast(x: Tensor) -> Tensor:
     """To float32, unless it is float64."""
-    return x if x.dtype == torch.float64 else x.float()
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
 def autocast_for(weight: Tensor) -> AbstractContextManager[Any]:
@@ -56,6 +59,49 @@ def _plain_gradients(formula: Callable[..., Tensor], inputs: list[Tensor], upstr
     return [next(grads) if t.requires_grad else None for t in inputs]
 
 
+# Linear layers
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return product(x, self.weight, self.bias)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias.
+
+    With few rows, as in decoding, the time goes to reading the weight, and on some CPUs MKL leaves that to one thread.
+    As a batch of products, each thread reads its own part.
+    """
+    if torch.is_grad_enabled() or not x.is_cpu or torch.compiler.is_compiling():
+        return F.linear(x, weight, bias)
+    (n_out, n_in), threads = weight.shape, torch.get_num_threads()
+    is_thin = n_out * n_in >= _SHARED_FROM and x.numel() <= _FEW_ROWS * n_in
+    if not is_thin or threads == 1 or weight.dtype != torch.float32:
+        return F.linear(x, weight, bias)
+    rows, rest = x.reshape(1, -1, n_in), n_out % threads
+    parts = (weight[:-rest] if rest else weight).reshape(threads, -1, n_in)
+    out = torch.bmm(rows.expand(threads, -1, -1), parts.mT).transpose(0, 1).reshape(*x.shape[:-1], -1)
+    if rest:
+        out = torch.cat([out, F.linear(x, weight[-rest:])], dim=-1)
+    return out if bias is None else out.add_(bias)
+
+
+def apply_each(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
+    """[layer(x) for layer in layers]. In compiled training they are one product, so there are fewer, larger ones."""
+    if not (torch.compiler.is_compiling() and all(map(_is_fusable, layers))):
+        return [layer(x) for layer in layers]
+    weights: list[Any] = [layer.weight for layer in layers]
+    parts = F.linear(x, torch.cat(weights)).split([len(weight) for weight in weights], dim=-1)
+    return [part.contiguous() for part in parts]  # a view that left the block would make the next loop compile anew
+
+
+def _is_fusable(layer: nn.Module) -> bool:
+    """A trained weight is copied anyway, to 16 bits. A layer that does anything more must be called."""
+    hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
+    return type(layer) is Linear and layer.bias is None and layer.weight.requires_grad and not hooks
+
+
 # RMSNorm
 
 
@@ -66,8 +112,15 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(wide, weight.shape, upcast(weight), eps).to(x.dtype)
     if torch.is_grad_enabled():
         return _RMSNormOnCPU.apply(wide.contiguous(), upcast(weight), eps).to(x.dtype)
-    # Fewer passes over x than torch's own, and none of the Function's overhead when decoding.
-    return (x * _inverse_rms(wide, eps)).mul_(weight).to(x.dtype)
+    # When decoding, the time is that of starting operations, and each Python number in them is one more.
+    norm = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+    out = (x * torch.addcmul(_constant(eps), norm, norm, value=1 / x.size(-1)).rsqrt_()).mul_(weight)
+    return out if out.dtype == x.dtype else out.to(x.dtype)
+
+
+@cache
+def _constant(value: float) -> Tensor:
+    return torch.from_numpy(np.array(value))  # a real tensor, whatever mode torch is in
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -208,7 +261,7 @@ def cross_entropy(x: Tensor, head: Tensor, targets: Tensor, softmax: Softmax) ->
 
 def cross_entropy_and_hits(x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The same sum without a gradient, and whether each target has the largest logit."""
-    rows = _rows_a_chunk(head)
+    rows = rows_a_chunk(len(head), head.device.type)
     loss, hits = upcast(x.new_zeros(())), []
     for chunk, wanted in zip(x.split(rows), targets.split(rows), strict=True):
         logits = upcast(F.linear(chunk, head))
@@ -221,8 +274,8 @@ def _plain_cross_entropy(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(upcast(F.linear(x.to(head.dtype), head)), targets, reduction="sum")
 
 
-def _rows_a_chunk(head: Tensor) -> int:
-    return max(_LOGITS_A_CHUNK.get(head.device.type, 2**25) // len(head), 1)
+def rows_a_chunk(vocab_size: int, device_type: str) -> int:
+    return max(_LOGITS_A_CHUNK.get(device_type, 2**25) // vocab_size, 1)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -230,7 +283,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, head: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
-        V, rows, dtype = len(head), _rows_a_chunk(head), _product_dtype(head)
+        V, rows, dtype = len(head), rows_a_chunk(len(head), head.device.type), _product_dtype(head)
         padded = F.pad(head.to(dtype), (0, 0, 0, -V % 64)) if x.is_cuda else head.to(dtype)  # for tensor cores
         loss, dx = upcast(x.new_zeros(())), torch.empty_like(x)
         dw = torch.zeros_like(padded, dtype=head.dtype) if ctx.needs_input_grad[1] else None
@@ -259,35 +312,103 @@ class _ChunkedLoss(torch.autograd.Function):
 
 def routed_swiglu(x: Tensor, chosen: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     """out[n, j] = down[e] (silu(gate[e] x[n]) * up[e] x[n]) with e = chosen[n, j]. From (N, C) to (N, k, C)."""
-    aligned = all(n % 8 == 0 for n in up.shape[1:])  # grouped_mm needs bfloat16 and 16-byte strides
-    if _product_dtype(x) == torch.bfloat16 and aligned and x.device.type != "mps":
-        return _by_expert(_grouped_swiglu, x, chosen, gate, up, down)
-    return _by_expert_uncompiled(_sliced_swiglu, x, chosen, gate, up, down)
-
-
-def _by_expert(swiglu: Callable[..., Tensor], x: Tensor, chosen: Tensor, *weights: Tensor) -> Tensor:
-    k, ids = chosen.size(1), chosen.flatten()
+    k, ids, dtype = chosen.size(1), chosen.flatten(), _product_dtype(x)
     order = ids.argsort(stable=True)
-    counts = ids.new_zeros(len(weights[0])).scatter_add_(0, ids, torch.ones_like(ids))  # bincount waits for a GPU
-    rows = x.to(_product_dtype(x)).index_select(0, order // k)  # (N * k, C), sorted by expert
-    rows = swiglu(rows, counts, *weights)
+    counts = ids.new_zeros(len(gate)).scatter_add_(0, ids, torch.ones_like(ids))  # bincount waits for a GPU
+    rows = x.to(dtype).index_select(0, order // k)  # (N * k, C), sorted by expert
+    aligned = all(n % 8 == 0 for n in up.shape[1:])  # grouped_mm needs bfloat16 and 16-byte strides
+    by_expert = _products_by_expert(counts, dtype == torch.bfloat16 and aligned and _has_grouped_mm(x.device))
+    if torch.compiler.is_compiling() and gate.requires_grad:  # as in apply_each
+        gated, raised = by_expert(rows, torch.cat([gate, up], dim=1).to(dtype).mT).chunk(2, dim=-1)
+    else:
+        gated, raised = by_expert(rows, gate.to(dtype).mT), by_expert(rows, up.to(dtype).mT)
+    rows = by_expert(F.silu(gated) * raised, down.to(dtype).mT)
     unsort = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
     return rows.index_select(0, unsort).unflatten(0, (-1, k))
 
 
-_by_expert_uncompiled = torch.compiler.disable(_by_expert)  # the sizes of the slices differ in every batch
+@torch.compiler.assume_constant_result
+def _has_grouped_mm(device: torch.device) -> bool:
+    """On other GPUs than sm90 and sm100 it waits for the device in every product, forward and backward."""
+    return device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10))
 
 
-def _grouped_swiglu(rows: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    ends = counts.cumsum(0, dtype=torch.int32)
-    gate, up, down = (w.to(rows.dtype).mT for w in (gate, up, down))
-    inner = F.silu(F.grouped_mm(rows, gate, offs=ends)) * F.grouped_mm(rows, up, offs=ends)
-    return F.grouped_mm(inner, down, offs=ends)
+def _products_by_expert(counts: Tensor, grouped: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function of rows (N, I) and matrices (E, I, O), which takes the first counts[0] rows through the first..."""
+    if _under_torch_func():
+        return partial(_plain_sliced_mm, counts=counts)
+    if grouped:
+        return partial(F.grouped_mm, offs=counts.cumsum(0, dtype=torch.int32))
+    counts = counts.cpu()  # the one wait for the device in a block; the backward pass has none
+    return lambda rows, matrices: _SlicedProduct.apply(rows, matrices, counts)
 
 
-def _sliced_swiglu(rows: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    experts = zip(rows.split(counts.tolist()), gate, up, down, strict=True)
-    return torch.cat([(F.silu(x @ gate.T) * (x @ up.T)) @ down.T for x, gate, up, down in experts])
+def _plain_sliced_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
+    return torch.cat([part @ matrix for part, matrix in zip(rows.split(counts.tolist()), matrices, strict=True)])
+
+
+def _sliced_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
+    sizes, out = counts.tolist(), rows.new_empty(len(rows), matrices.size(2))
+    for part, matrix, into in zip(rows.split(sizes), matrices.unbind(), out.split(sizes), strict=True):
+        torch.mm(part, matrix, out=into)
+    return out
+
+
+def _sliced_outer(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
+    sizes, out = counts.tolist(), left.new_empty(len(counts), left.size(1), right.size(1))
+    for a, b, into in zip(left.T.split(sizes, dim=1), right.split(sizes), out.unbind(), strict=True):
+        torch.mm(a, b, out=into)
+    return out
+
+
+def _operator(function: Callable[..., Tensor], shape: Callable[..., tuple[int, ...]]) -> Any:
+    """The compiler calls an operator without looking inside, so slices of changing sizes don't break its graph."""
+    name = function.__name__.lstrip("_")
+    if not hasattr(torch.ops.looplab, name):  # an exported model brings its own copy of this file
+        torch.library.define(f"looplab::{name}", "(Tensor a, Tensor b, Tensor counts) -> Tensor")
+        torch.library.impl(f"looplab::{name}", "default", function)
+        torch.library.register_fake(f"looplab::{name}", lambda a, b, counts: a.new_empty(shape(a, b, counts)))
+    return getattr(torch.ops.looplab, name).default
+
+
+_SLICED_MM = _operator(_sliced_mm, lambda rows, matrices, counts: (rows.size(0), matrices.size(2)))
+_SLICED_OUTER = _operator(_sliced_outer, lambda left, right, counts: (counts.size(0), left.size(1), right.size(1)))
+
+
+class _SlicedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, matrices, counts)
+        return _SLICED_MM(rows, matrices, counts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        rows, matrices, counts = ctx.saved_tensors
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            return *_plain_gradients(partial(_plain_sliced_mm, counts=counts), [rows, matrices], grad), None
+        d_matrices = _SLICED_OUTER(grad, rows, counts).mT if ctx.needs_input_grad[1] else None
+        return _SLICED_MM(grad, matrices.mT, counts), d_matrices, None
+
+
+# Halting
+
+
+def is_lone_token(model: nn.Module, running: Tensor) -> bool:
+    """Whether one token is being decoded. It is then still running, or the loop would have been skipped."""
+    return not model.training and running.numel() == 1 and torch.is_inference_mode_enabled()
+
+
+def halt_lone_token(
+    h: Tensor, w: Tensor, b: Tensor, eps: float, threshold: float, *state: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """ultron.py's _Halting on Python's numbers, since torch takes far longer to start an operation than to do it."""
+    weighted_h, remainder, loops, running, last = state
+    vector, left = h.view(-1), remainder.item()
+    rms = math.sqrt(vector.dot(vector).item() / vector.numel() + eps)
+    p = (1 + math.tanh((vector.dot(upcast(w)).item() / rms + b.item()) / 2)) / 2  # the sigmoid
+    if 1 - left + p < threshold and not last.item():
+        return weighted_h.add(h, alpha=p), torch.full_like(remainder, left - p), loops + 1, running
+    return weighted_h.add(h, alpha=left), remainder, loops + 1, ~running
 
 
 # The rows of a loop's state: a tensor, or tuples of tensors and None

@@ -21,7 +21,7 @@ from support.nf4 import NF4Linear
 Weights = dict[str, Callable[[], Tensor]]  # each tensor is read when it is asked for
 
 
-def _dtype_for(name: str, tensor: Tensor, world: World) -> torch.dtype:
+def dtype_for(name: str, tensor: Tensor, world: World) -> torch.dtype:
     """Frozen matrices take the dtype of the products, other real numbers float32 or wider. Integers stay."""
     if not tensor.is_floating_point():
         return tensor.dtype
@@ -48,7 +48,7 @@ def _fill(module: nn.Module, prefix: str, weights: Weights, world: World, placed
         if isinstance(module, NF4Linear) and name == "weight":
             module.quantize(value.to(world.device))
             continue
-        dtype = _dtype_for(name, old, world)
+        dtype = dtype_for(name, old, world)
         value = value.to(world.device, dtype, copy=key in weights, memory_format=torch.contiguous_format)
         placed[old] = nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
         setattr(module, name, placed[old])

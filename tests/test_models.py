@@ -181,9 +181,10 @@ def plain_experts(layer, x):
     return layer.shared_experts(x) + sum(share[..., e, None] * out for e, out in enumerate(outs))
 
 
-@pytest.mark.parametrize("path", [kernels._sliced_swiglu, kernels._grouped_swiglu])
-def test_sorted_experts_equal_a_plain_loop(path, monkeypatch):
-    monkeypatch.setattr(kernels, "_sliced_swiglu", path)
+@pytest.mark.parametrize("grouped", [False, True])
+def test_sorted_experts_equal_a_plain_loop(grouped, monkeypatch):
+    products = kernels._products_by_expert
+    monkeypatch.setattr(kernels, "_products_by_expert", lambda counts, _: products(counts, grouped))
     layer, x = tiny("experts").core[0].mlp, torch.randn(2, 9, 32, requires_grad=True)
     layer.selection_bias[1] = -9  # an idle expert
     outs, wanted = (layer(x)[0], plain_experts(layer, x)), [x, *layer.parameters()]
@@ -253,27 +254,28 @@ def test_compiled_equals_eager():
     assert_close(gradients(model, batch), expected, 1e-3)
 
 
-@pytest.mark.parametrize(("dtype", "breaks"), [(torch.bfloat16, False), (torch.float32, True)])
-def test_depths_and_routing_stop_recompiling(dtype, breaks, monkeypatch):
-    """Only the loop over experts' slices, which is taken outside bfloat16, breaks a graph."""
+@pytest.mark.parametrize("in_bfloat16", [False, True])
+def test_depths_and_routing_neither_recompile_nor_break_a_graph(in_bfloat16):
     torch.compiler.reset()
     counters = torch._dynamo.utils.counters
     counters.clear()
     model = tiny("experts", recurrent_layers=1)
     eager, draws, graphs = copy.deepcopy(model), torch.Generator().manual_seed(0), []
-    with torch.compiler.set_stance(force_backend="aot_eager"), torch.autocast("cpu", dtype, enabled=not breaks):
+    with torch.compiler.set_stance(force_backend="aot_eager"), torch.autocast("cpu", enabled=in_bfloat16):
         compile_blocks(model)
         for step in range(12):
             batch = batch_of(ids(5, 9, seed=step), model.draw_depths(5, draws))
             result = gradients(model, batch)
             graphs.append(counters["stats"]["unique_graphs"])
-    assert 0 < graphs[2] == graphs[-1] <= (20 if breaks else 10) and bool(counters["graph_break"]) == breaks
-    if breaks:
+    assert 0 < graphs[2] == graphs[-1] <= 10 and not counters["graph_break"]
+    if not in_bfloat16:
         assert_close(result, gradients(eager, batch), 1e-3)
 
 
 @pytest.mark.parametrize("name", ["transformer", "ultron", "truncated", "halting", "experts"])
-def test_flops_agree_with_torchs_counter(name):
+def test_flops_agree_with_torchs_counter(name, monkeypatch):
+    monkeypatch.setattr(kernels, "_SLICED_MM", kernels._sliced_mm)  # the counter does not look into an operator
+    monkeypatch.setattr(kernels, "_SLICED_OUTER", kernels._sliced_outer)
     model = tiny(name)
     depths = [1, 1, 1] if name == "transformer" else [5, 1, 3]
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:

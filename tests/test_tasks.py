@@ -163,11 +163,11 @@ def test_exact_match_counts_whole_answers(name, packing):
 
 def test_the_dry_run_shows_a_problem_and_writes_nothing(capsys):
     pretrain("task:addition", TASK, "--difficulty=2", "--dry_run")
-    *_, inputs, targets, plan = capsys.readouterr().out.splitlines()
+    _, inputs, targets, *_, plan = capsys.readouterr().out.splitlines()
     assert re.fullmatch(r"inputs  \d\d,\d\d,=", inputs) and re.fullmatch(r"targets   \d  \d\d", targets)
     assert not list(Path().iterdir())
     result = summary(pretrain("task:addition", TASK, "--difficulty=2"))
-    assert json.loads(plan) == pytest.approx({key: result[key] for key in ("params", "steps", "flops")}, rel=0.1)
+    assert all(json.loads(plan)[key] == pytest.approx(result[key], rel=0.1) for key in ("params", "steps", "flops"))
 
 
 def test_the_docs_task_trains_and_a_changed_one_does_not_resume(monkeypatch):

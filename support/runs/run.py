@@ -29,6 +29,7 @@ from support.published import adapter
 from support.runs import checkpoint, provenance, run_folder
 from support.runs.job import Job
 from support.runs.loading import lazy
+from support.runs.memory import Fit
 from support.runs.mirror import Mirror
 from support.runs.runlog import RunLog
 
@@ -37,6 +38,7 @@ _MAY_CHANGE = {  # on resuming. The data, the tokenizer and the model are compar
     *BUDGETS,
     "earlier_budgets",
     *("device", "dtype", "compile", "parallel", "gradient_checkpointing", "micro_batch", "packing"),
+    *("max_memory_gb", "ranks"),
     *("out_dir", "overwrite", "dry_run", "log_interval", "eval_interval", "save_interval", "keep_last"),
     *("wandb_project", "trackio_project", "trackio_space", "hub_model_id"),
     *("val_data", "data_dir", "shard_tokens", "encoding", "lora_targets"),
@@ -86,6 +88,7 @@ class Run:
         self.resumed: Path | None = None  # the checkpoint
         self.finished = False
         self.signal = 0
+        self.fit = Fit(settings.micro_batch, settings.gradient_checkpointing)  # until set_up has settled any auto
         self._log: RunLog | None = None
         self._writes_to = self.folder  # or a draft in it, until this run has a checkpoint to replace another's with
         self._mirror = None

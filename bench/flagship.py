@@ -1,0 +1,73 @@
+"""What can be measured of a GPU run without a GPU: the host's share of a step, and the dry run's estimate of memory.
+
+    python bench/flagship.py [host] [memory] [--release=CHECKOUT]
+
+At 32 channels and 8 positions, a rank's 8 rows of config/ultron_moe.py are next to no arithmetic. What a step then
+takes is what the host spends on launching it. Run it on a quiet machine.
+"""
+
+import argparse
+import itertools
+import json
+import runpy
+import statistics
+import tempfile
+from pathlib import Path
+
+from common import ROOT, measured, run, table, worker
+
+SHAPE = {"dim": 32, "n_heads": 4, "n_kv_heads": 2, "expert_dim": 16, "n_experts": 8, "seq_len": 8}
+TEXT = ["--data=stdlib", "--tokenizer=bytes", "--max_tokens=300000", "--val_fraction=0.005", "--device=cpu"]
+WARM, TIMED = 20, 40  # steps
+MEMORY = {  # each config is shrunk to what a CPU can run
+    "transformer": ["--n_layers=6", "--seq_len=512", "--batch_size=6"],
+    "ultron_small": ["--dim=384", "--n_heads=6", "--n_kv_heads=2", "--seq_len=256", "--batch_size=8"],
+    "ultron_moe": ["--dim=384", "--n_heads=6", "--n_kv_heads=2", "--seq_len=192", "--batch_size=8", "--micro_batch=4"],
+}
+
+
+def metrics(checkout: Path, *flags: str) -> list[dict[str, float]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [f"--out_dir={scratch}/run", f"--data_dir={scratch}"]
+        measured("train.py", *flags, *TEXT, *folders, "--log_interval=1", cwd=checkout)
+        lines = map(json.loads, Path(scratch, "run/metrics.jsonl").read_text().splitlines())
+        return [line for line in lines if "loss" in line]
+
+
+def host(checkouts: dict[str, Path]) -> None:
+    flags = [f"--{key}={value}" for key, value in SHAPE.items()]
+    flags += ["--batch_size=8", "--compile=True", "--dtype=float32", f"--max_steps={WARM + TIMED}"]
+    rows = []
+    for name, checkout in checkouts.items():
+        ends = [line["train_seconds"] for line in metrics(checkout, "config/ultron_moe.py", *flags)]
+        step = statistics.median(end - start for start, end in itertools.pairwise(ends[WARM - 1 :]))
+        recomputes = runpy.run_path(str(checkout / "config/ultron_moe.py"))["gradient_checkpointing"] is True
+        counts = [worker("dispatched", json.dumps(SHAPE), on, checkout)["operations"] for on in (recomputes, False)]
+        rows.append([name, f"{1000 * step:.0f}", *(f"{count:,}" for count in counts)])
+    table(["", "ms a step", "operations in bfloat16", "without recomputation"], rows)
+
+
+def memory() -> None:
+    rows = []
+    for name, flags in MEMORY.items():
+        flags = [f"config/{name}.py", *flags, "--max_steps=4", "--warmup_steps=0", "--compile=False"]
+        with tempfile.TemporaryDirectory() as scratch:
+            plan = json.loads(run("train.py", *flags, *TEXT, f"--data_dir={scratch}", "--dry_run").splitlines()[-1])
+        peak = metrics(ROOT, *flags)[-1]["peak_memory_gb"]
+        rows.append([name, f"{plan['memory_gb']:.2f}", f"{peak:.2f}", f"{plan['memory_gb'] / peak - 1:+.0%}"])
+    table(["config", "estimate, GB", "measured peak", "error"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("lines", nargs="*", default=["host", "memory"])
+    parser.add_argument("--release", default="")
+    options = parser.parse_args()
+    if "host" in options.lines:
+        host({"looplab": ROOT} | ({"the release": Path(options.release).resolve()} if options.release else {}))
+    if "memory" in options.lines:
+        memory()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Each fast form against the plain one."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, ids, tiny
+
+from model import KVCache, linear
+from support import kernels
+from support.batches import Layout, Windows
+from support.hardware import World
+
+
+@pytest.mark.parametrize(("threads", "n_out"), [(2, 512), (3, 515)])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 2), (5,)])
+@torch.no_grad()
+def test_a_product_shared_among_threads_is_the_plain_one(threads, n_out, shape, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    x, weight, bias = torch.randn(*shape, 128), torch.randn(n_out, 128), torch.randn(n_out)
+    assert_close(kernels.product(x, weight, bias), F.linear(x, weight, bias))
+
+
+def test_fused_layers_are_the_layers_one_by_one_and_hooks_still_run(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    x, layers, calls = torch.randn(2, 3, 8), [linear(8, 4), linear(8, 6)], []
+    fused = kernels.apply_each(x, *layers)
+    assert fused[0].grad_fn.next_functions[0][0] is fused[1].grad_fn.next_functions[0][0]  # one product, split
+    assert_close(list(fused), [layer(x) for layer in layers])
+    layers[1].register_forward_hook(lambda *_: calls.append(1))
+    kernels.apply_each(x, *layers)
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("name", ["halting", "experts", "latent"])
+def test_a_lone_token_halts_as_it_does_in_the_full_pass(name):
+    model, tokens, cache = tiny(name).eval(), ids(1, 24), KVCache()
+    with torch.inference_mode():
+        logits, depth = zip(*(model.logits(token, 8, cache) for token in tokens.split(1, dim=1)), strict=True)
+    with torch.no_grad():
+        expected = model.train().logits(tokens, 8)
+    assert len(expected[1].unique()) > 1
+    assert_close((torch.cat(logits, dim=1), torch.cat(depth, dim=1)), expected)
+
+
+def test_ranks_get_equally_many_rows_and_the_least_uneven_work():
+    depths = [15, 11, 9, 8, 7, 7, 6, 4]
+    layout = Layout(World(torch.device("cpu"), torch.float32, size=2), micro_batch=4, seq_len=4)
+    shares = [batch for (batch,) in layout.shares(Windows(range(99), 4, ragged=False), range(8), depths)]
+    best = min(max(sum(half), sum(depths) - sum(half)) for half in itertools.combinations(depths, 4))
+    assert sorted(job.row for share in shares for job in share) == list(range(8)) and len(shares[0]) == 4
+    assert max(sum(job.depth for job in share) for share in shares) == best
