@@ -14,10 +14,14 @@ PROMPT, NEW_TOKENS = "The history of looped language models begins with", 96
 
 
 def matmul_peak(dtype: str) -> dict[str, float]:
-    (a, b, out), times = torch.randn(3, 1536, 1536).to(getattr(torch, dtype)), []
+    import common  # noqa: F401 (puts the repository on the path)
+
+    from support.kernels import product
+
+    (a, b), times = torch.randn(2, 1536, 1536).to(getattr(torch, dtype)), []
     while sum(times) < 2:
         start = time.perf_counter()
-        torch.mm(a, b, out=out)
+        product(a, b)
         times.append(time.perf_counter() - start)
     return {"flops": 2 * 1536**3 / min(times)}
 
@@ -87,11 +91,11 @@ def trl(name: str, rows: str, out: str, changes: str, seed: str) -> dict[str, fl
     return {"tokens": sum(len(row["input_ids"]) for row in trainer.train_dataset), "seconds": seconds}
 
 
-def _second_call(decode, tokens: int = NEW_TOKENS) -> dict[str, float]:
+def _second_call(decode) -> dict[str, float]:
     decode(4)
     start = time.perf_counter()
-    decode(tokens)
-    return {"tokens": tokens, "seconds": time.perf_counter() - start}
+    decode(NEW_TOKENS)
+    return {"tokens": NEW_TOKENS, "seconds": time.perf_counter() - start}
 
 
 def our_decoding(name: str, dtype: str, checkout: str, seed: str) -> dict[str, float]:
@@ -115,7 +119,8 @@ def looped_decoding(act_threshold: str, checkout: str, seed: str) -> dict[str, f
     torch.set_num_threads(1)
     layers = {"prelude_layers": 1, "recurrent_layers": 1, "coda_layers": 1}
     model = Ultron(UltronConfig(dim=128, n_heads=4, n_kv_heads=2, act_threshold=float(act_threshold), **layers)).eval()
-    return _second_call(lambda n: list(generate(model, torch.tensor([[1]]), n, temperature=0)), tokens=800)
+    tries = [_second_call(lambda n: list(generate(model, torch.tensor([[1]]), n, temperature=0))) for _ in range(10)]
+    return min(tries, key=lambda figures: figures["seconds"])
 
 
 def dispatched(shape: str, recompute: str, checkout: str) -> dict[str, float]:

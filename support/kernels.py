@@ -22,6 +22,10 @@ KV = tuple[Tensor, ...]  # what attention keeps of the past: tensors of (B, head
 _State = TypeVar("_State")
 _16_BITS = (torch.bfloat16, torch.float16)
 _LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**24}
+_CPU = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+_MKL_SKIPS_AVX512 = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f") and torch.backends.mkldnn.is_available()
+_SMALL_MATRIX = 2**12  # weights
+_LARGE_PRODUCT = 2**22  # multiplications
 _FEW_ROWS = 32
 _SHARED_FROM = 2**16  # weights; one thread has read fewer before another has started
 _BANDED_FROM = 128  # positions; in a shorter row, the full square under a mask is cheaper than the band's copies
@@ -68,23 +72,48 @@ class Linear(nn.Linear):
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias.
+    """x @ weight.T + bias. In float32 on a CPU torch leaves that to MKL, which is slow in two cases."""
+    if not x.is_cpu or torch.compiler.is_compiling() or weight.numel() < _SMALL_MATRIX:
+        return F.linear(x, weight, bias)
+    if not x.dtype == weight.dtype == _product_dtype(x) == torch.float32 or _under_torch_func():
+        return F.linear(x, weight, bias)
+    rows = x.numel() // x.size(-1)
+    is_thin = rows <= _FEW_ROWS and weight.numel() >= _SHARED_FROM and weight.is_contiguous()
+    if _MKL_SKIPS_AVX512 and rows >= 8 and rows * weight.numel() >= _LARGE_PRODUCT:
+        out = _ProductByOneDNN.apply(x.reshape(rows, -1), weight).view(*x.shape[:-1], -1)
+    elif is_thin and torch.get_num_threads() > 1 and not torch.is_grad_enabled():
+        out = _product_by_all_threads(x, weight)
+    else:
+        return F.linear(x, weight, bias)
+    return out if bias is None else out + bias
 
-    With few rows, as in decoding, the time goes to reading the weight, and on some CPUs MKL leaves that to one thread.
-    As a batch of products, each thread reads its own part.
-    """
-    if torch.is_grad_enabled() or not x.is_cpu or torch.compiler.is_compiling():
-        return F.linear(x, weight, bias)
+
+class _ProductByOneDNN(torch.autograd.Function):
+    """a @ b.T, twice as fast where MKL does not use AVX-512. The backward pass is two more of the same."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        dense = b if b.T.is_contiguous() else b.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(a, dense, None, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (a, b), times, d_a, d_b = ctx.saved_tensors, _ProductByOneDNN.apply, None, None
+        if ctx.needs_input_grad[0]:
+            d_a = times(grad, b.T)
+        if ctx.needs_input_grad[1]:  # the first factor gets copied, so let that be the smaller
+            d_b = times(grad.T, a.T) if grad.size(1) <= a.size(1) else times(a.T, grad.T).T
+        return d_a, d_b
+
+
+def _product_by_all_threads(x: Tensor, weight: Tensor) -> Tensor:
+    """With few rows, as in decoding, the time goes to reading the weight, which MKL may leave to one thread."""
     (n_out, n_in), threads = weight.shape, torch.get_num_threads()
-    is_thin = n_out * n_in >= _SHARED_FROM and x.numel() <= _FEW_ROWS * n_in
-    if not is_thin or threads == 1 or weight.dtype != torch.float32:
-        return F.linear(x, weight, bias)
     rows, rest = x.reshape(1, -1, n_in), n_out % threads
     parts = (weight[:-rest] if rest else weight).reshape(threads, -1, n_in)
     out = torch.bmm(rows.expand(threads, -1, -1), parts.mT).transpose(0, 1).reshape(*x.shape[:-1], -1)
-    if rest:
-        out = torch.cat([out, F.linear(x, weight[-rest:])], dim=-1)
-    return out if bias is None else out.add_(bias)
+    return torch.cat([out, F.linear(x, weight[-rest:])], dim=-1) if rest else out
 
 
 def apply_each(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
@@ -264,7 +293,7 @@ def cross_entropy_and_hits(x: Tensor, head: Tensor, targets: Tensor) -> tuple[Te
     rows = rows_a_chunk(len(head), head.device.type)
     loss, hits = upcast(x.new_zeros(())), []
     for chunk, wanted in zip(x.split(rows), targets.split(rows), strict=True):
-        logits = upcast(F.linear(chunk, head))
+        logits = upcast(product(chunk, head))
         loss += F.cross_entropy(logits, wanted, reduction="sum")
         hits.append(logits.max(-1).indices == wanted)
     return loss, torch.cat(hits)
@@ -289,9 +318,9 @@ class _ChunkedLoss(torch.autograd.Function):
         dw = torch.zeros_like(padded, dtype=head.dtype) if ctx.needs_input_grad[1] else None
         for start in range(0, len(x), rows):
             chunk = x[start : start + rows].to(dtype)
-            part, d_logits = softmax(chunk @ padded.T, targets[start : start + rows], V)
+            part, d_logits = softmax(product(chunk, padded), targets[start : start + rows], V)
             loss += part
-            dx[start : start + rows] = d_logits @ padded
+            dx[start : start + rows] = product(d_logits, padded.T)
             if dw is not None and dw.dtype == dtype:
                 dw.addmm_(d_logits.T, chunk)
             elif dw is not None:

@@ -22,6 +22,20 @@ def test_a_product_shared_among_threads_is_the_plain_one(threads, n_out, shape, 
     assert_close(kernels.product(x, weight, bias), F.linear(x, weight, bias))
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("n_out", [70, 200])
+def test_onednns_product_has_the_plain_ones_derivatives(n_out, monkeypatch):
+    monkeypatch.setattr(kernels, "_MKL_SKIPS_AVX512", True)
+    inputs = [torch.randn(shape).div(8).requires_grad_() for shape in ((4, 150, 128), (n_out, 128), (n_out,))]
+    results = []
+    for product in (kernels.product, F.linear):
+        out = product(*inputs)
+        first = torch.autograd.grad(out.square().mean(), inputs, create_graph=True)
+        results.append([out, first, torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)])
+    assert "OneDNN" in kernels.product(*inputs[:2]).grad_fn.next_functions[0][0].name()
+    assert_close(*results, 1e-5)
+
+
 def test_fused_layers_are_the_layers_one_by_one_and_hooks_still_run(monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     x, layers, calls = torch.randn(2, 3, 8), [linear(8, 4), linear(8, 6)], []
