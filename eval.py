@@ -4,6 +4,7 @@
     python eval.py --model=runs/quickstart --trace=True --n_loops=12  # what each loop does
     python eval.py --model=runs/think --difficulty=12,72 --n_loops=12,108   # a task's grid
     python eval.py --model=openai-community/gpt2 --data=book.txt      # on all of a text, each token once
+    python eval.py --model=runs/sft_smollm --data=rows.jsonl --generate=True   # are its answers right?
     python eval.py --model=runs/ultron_small --tasks=lambada_openai   # through lm-eval
 
 The model's own keys (train.py --help) can be given too, if they leave the shapes of its weights alone. A sweep, a trace
@@ -15,42 +16,47 @@ if __name__ == "__main__":
 
 import contextlib
 import json
+import statistics
 import sys
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, Literal
 
 import configurator
 from model import LanguageModel, require
 from support import archs
-from support.batches import Layout, Rows, Windows
-from support.data import corpus, problems, shards
-from support.data.dataset import reopen_data
-from support.data.encoding import encode_documents
-from support.data.preparation import CorpusSettings, load_corpus
+from support.batches import Layout, Rows
+from support.data import problems
+from support.data.chat import Chat, Rejected
+from support.data.grading import Grader, compile_pattern
 from support.data.problems import Problems
-from support.data.sources import open_source
+from support.data.responses import Response, check_out, note_cut_off, write_responses
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError, explain_out_of_memory, note, optional, run_script, show
 from support.evaluate import depth_by_position, evaluate_depths, trace_statistics
-from support.files import read_json, same_content
-from support.generate import context_of
+from support.files import read_json
+from support.generate import Completion, Decoding, complete_all, context_of
 from support.hardware import Precision, World
+from support.runs.held_out import HeldOut, open_held_out
 from support.runs.loading import Stored, open_model
 from support.runs.model_keys import for_inference
 from support.runs.run_folder import keep_result
 
 _PROBLEMS = 256  # at each difficulty
+_ANSWERED_AT_ONCE = 32
+_WITHOUT_EFFECT = {  # with a key, these others
+    "tasks": ("data", "eval_tokens", "trace", "difficulty", "generate", "split"),
+    "generate": ("eval_tokens", "trace", "difficulty", "text_column"),
+    "difficulty": ("split", "prompt_column"),
+    "prompt_column": ("text_column",),
+}
 
 
 @dataclass
 class Settings:
     model: str = ""  # a run, a checkpoint, an adapter, a Hub id or a Hugging Face folder
-    data: str | None = None  # text in any form that train.py reads, or task:NAME; none: the run's own validation split
+    data: str | None = None  # text, rows with answers, or task:NAME; none: the run's own validation split
     text_column: str | None = None  # the column that holds the text
     encoding: str | None = None  # of files that are neither UTF-8 nor UTF-16
     data_dir: str | None = None  # where shards and downloads are kept; none: as for the run, or data
@@ -58,24 +64,38 @@ class Settings:
     seq_len: int | None = None  # of the windows; none: as trained, or 1,024 for a published model
     eval_tokens: int | None = None  # score only about so many tokens, in evenly spaced windows
     tasks: tuple[str, ...] = ()  # lm-eval's tasks, by name or as the paths of their YAML files
-    limit: int | None = None  # examples of each of lm-eval's tasks, or problems of each difficulty (none: 256)
+    limit: int | None = None  # rows to answer, examples of each lm-eval task, or problems a difficulty (none: 256)
     json: bool = False  # print one JSON object a line
-    micro_batch: int = 4  # windows at a time
+    micro_batch: int = 4  # windows or rows at a time; with generate, 32 rows unless it is given
     device: str = "auto"  # cuda, mps or cpu
     dtype: Precision = "auto"  # float32, bfloat16 or float16
     trace: bool = False  # a line for each loop: the loss, the change of the state, and the share of tokens stopped
     difficulty: tuple[int, ...] = ()  # of a task's problems, which may be longer than any in training
+    generate: bool = False  # answer each row greedily, and compare with its reference
+    max_new_tokens: int = 256  # of an answer
+    extract: str | None = None  # compare only this regular expression's last match, or its group
+    by: str | None = None  # also score the rows of each value of this column
+    out: str | None = None  # write every answer to this file of JSON lines
+    prompt_column: str | None = None  # with response_column, for rows whose columns have other names
+    response_column: str | None = None  # the reference answer
+    split: Literal["val", "test"] | None = None  # none: the run's val, or the test split of data that has one
+    chat: bool = False  # put lm-eval's tasks through the chat template
 
     def __post_init__(self) -> None:
         require(bool(self.model), "model is not set: give --model=RUN")
-        for key in ("seq_len", "eval_tokens", "limit", "micro_batch"):
+        for key in ("seq_len", "eval_tokens", "limit", "micro_batch", "max_new_tokens"):
             require((value := getattr(self, key)) is None or value > 0, f"{key}={value} must be positive")
-        for key in ("data", "eval_tokens", "trace", "difficulty") if self.tasks else ():
-            require(not getattr(self, key), f"{key} has no effect with tasks")
-        require(
-            bool(self.tasks or self.difficulty) or not self.limit, "limit has no effect without tasks or difficulty"
-        )
-        require(bool(self.data) or not (self.text_column or self.encoding), "text_column and encoding need data")
+        for mode, keys in _WITHOUT_EFFECT.items():
+            for key in keys if getattr(self, mode) else ():
+                require(not getattr(self, key), f"{key} has no effect with {mode}")
+        for key in ("extract", "by", "out"):
+            require(self.generate or not getattr(self, key), f"{key} has no effect without generate=True")
+        for key in ("text_column", "encoding", "prompt_column"):
+            require(bool(self.data) or not getattr(self, key), f"{key} has no effect without data")
+        has_limit = self.tasks or self.difficulty or self.generate
+        require(bool(has_limit) or not self.limit, "limit has no effect without tasks, difficulty or generate")
+        require(bool(self.tasks) or not self.chat, "chat has no effect without tasks: rows always use the template")
+        require(bool(self.prompt_column) == bool(self.response_column), "give prompt_column and response_column both")
         require(all(n > 0 for n in self.difficulty), "difficulty must be 1 or more")
         self.difficulty = tuple(dict.fromkeys(self.difficulty))
         for key in ("n_loops", "difficulty") if self.trace else ():
@@ -86,6 +106,11 @@ def main(argv: list[str]) -> None:
     arguments = configurator.Arguments(argv)
     arguments.check(__doc__, [Settings], unlisted=archs.schemas())
     s = arguments.build(Settings)
+    arguments.refuse_inert({} if s.generate else {"max_new_tokens": "generate=False"})
+    if s.extract:
+        compile_pattern(s.extract)
+    if s.out:
+        check_out(s.out, [s.data])
     world, trained = World.detect(s.device, s.dtype), open_model(s.model)
     if world.size > 1:
         raise UserError("eval.py runs in one process; start it with python, not torchrun")
@@ -98,7 +123,13 @@ def main(argv: list[str]) -> None:
         return
 
     tokenizer, seq_len = stored.read_tokenizer(), s.seq_len or stored.config.seq_len
-    splits = _problems(s, tokenizer) if s.difficulty else [_rows(s, trained, tokenizer, seq_len)]
+    if s.generate:
+        at_once = s.micro_batch if "micro_batch" in arguments.given else _ANSWERED_AT_ONCE
+        examiner = _Examiner(s, open_held_out(s, trained, tokenizer, seq_len), tokenizer)
+        with explain_out_of_memory("lower micro_batch"):
+            examiner.run(stored.load(world), Layout(world, s.micro_batch, seq_len), depths, at_once)
+        return
+    splits = _problems(s, tokenizer) if s.difficulty else [open_held_out(s, trained, tokenizer, seq_len).rows]
     scorer = _Scorer(s, stored.load(world), tokenizer, Layout(world, s.micro_batch, seq_len))
     with explain_out_of_memory("lower micro_batch"):
         if s.trace:
@@ -110,7 +141,7 @@ def main(argv: list[str]) -> None:
 
     is_the_run = stored.run and Path(s.model).expanduser().resolve() == stored.run.resolve()
     as_trained = stored.config == trained.config and seq_len == trained.config.seq_len
-    own_data = s.data in (None, tokenizer.name) if s.difficulty else not s.data
+    own_data = s.data in (None, tokenizer.name) if s.difficulty else not s.data and s.split != "test"
     worth_drawing = s.trace or len(depths) * len(splits) > 1
     if stored.run and is_the_run and as_trained and own_data and worth_drawing:
         result |= {"trained": _trained_range(stored.run, stored.config)} if name == "grid.json" else {}
@@ -193,55 +224,59 @@ def _trained_range(run: Path, config: Any) -> dict[str, list[int]]:
     return {"difficulty": [low, high], "n_loops": loops.get(config.depth_sampling, [1, 2 * config.n_loops])}
 
 
-def _rows(s: Settings, stored: Stored, tokenizer: Tokenizer, seq_len: int) -> Rows:
-    if not s.data:
-        return _own_split(s, stored, tokenizer, seq_len)
-    if s.data.startswith(problems.PREFIX):
-        problems.tokenizer_of(s.data, tokenizer)
-        raise UserError(f"data={s.data} needs a difficulty, as in --difficulty=4,12")
-    if not len(windows := Windows(_text(s, s.data, tokenizer), seq_len, ragged=True)):
-        raise UserError(f"data={s.data} has fewer than two tokens")
-    return windows
+class _Examiner:
+    """Has the model answer each row, and compares. All that can be refused is, before the model is loaded."""
 
+    def __init__(self, s: Settings, data: HeldOut, tokenizer: Tokenizer) -> None:
+        self.s, self.data, self.chat = s, data, Chat(tokenizer)
+        self.grader = Grader(data.questions, s.extract, s.by)
+        self.prompts = [question.encode(self.chat) for question in data.questions]
 
-def _text(s: Settings, data: str, tokenizer: Tokenizer) -> Any:
-    """The tokens of a text; of a corpus that brings its own splits, those of the held-out one."""
-    if shards.find_shards(data):
-        return load_corpus(CorpusSettings(data), configurator.Arguments([]), tokenizer)[1].val
-    columns, skipped = corpus.text_columns(s.text_column), Counter[str]()
-    named = ["text_column"] if s.text_column else []
-    readers = open_source(data, columns, s.encoding, s.data_dir or "data", column_keys=named).splits()
-    split = next(name for name in ("test", "val", "train") if name in readers)
-    if len(readers) > 1:
-        note(f"scoring the {split} split of {data}")
-    arrays = list(encode_documents(corpus.documents(readers[split], columns, 0, skipped), tokenizer))
-    for reason, count in skipped.items():
-        note(f"left out {count:,} documents {reason}")
-    return np.concatenate(arrays or [np.zeros(0, int)])
+    def run(self, model: LanguageModel, layout: Layout, depths: Sequence[int], at_once: int) -> None:
+        s, tokenizer, rows = self.s, self.chat.tokenizer, self.data.rows
+        forced = evaluate_depths(model, tokenizer, rows, layout, None, depths) if rows else [{}] * len(depths)
+        answers = {}
+        for n_loops, scores in zip(depths, forced, strict=True):
+            with layout.world.autocast():
+                how = Decoding(s.max_new_tokens, n_loops=n_loops)
+                answers[n_loops] = complete_all(model, tokenizer, self.prompts, how, at_once)
+            on_references = {key: scores[key] for key in ("loss", "accuracy") if scores}
+            self._report(n_loops, answers[n_loops], on_references | {"seq_len": layout.seq_len})
+        if s.out:
+            write_responses(s.out, (line for n_loops in answers for line in self._lines(n_loops, answers[n_loops])))
 
+    def _report(self, n_loops: int, answers: list[Completion], more: dict[str, float]) -> None:
+        s, grader = self.s, self.grader
+        line = {"n_loops": n_loops} | grader.scores(range(len(answers)), answers)
+        line |= {"mean_depth": statistics.fmean(depth for answer in answers for depth in answer.depths)} | more
+        _print(s, line)
+        column = f"by_{s.by}" if s.by in line else str(s.by)
+        for value, rows in grader.groups:
+            _print(s, {"n_loops": n_loops, column: value} | grader.scores(rows, answers))
+        note_cut_off(answers, s.max_new_tokens)
 
-def _own_split(s: Settings, stored: Stored, tokenizer: Tokenizer, seq_len: int) -> Rows:
-    """Made again from the run's settings, and checked against what the run had."""
-    if stored.run is None or stored.data is None:
-        raise UserError(f"{s.model} is not in a run's folder, so it has no validation split; give --data")
-    config = read_json(stored.run / "config.json") | ({"data_dir": s.data_dir} if s.data_dir else {})
-    data = reopen_data(config, seq_len, tokenizer)
-    if seq_len != stored.config.seq_len and not isinstance(data.val, Windows):
-        raise UserError("seq_len has no effect on a run's own examples or problems")
-    if not same_content(stored.data, data.fingerprint):
-        raise UserError(f"{config['data']} is no longer the data that {stored.run} was trained on; give --data")
-    return data.val
+    def _lines(self, n_loops: int, answers: list[Completion]) -> Iterator[Response]:
+        for i, (question, answer) in enumerate(zip(self.data.questions, answers, strict=True)):
+            verdict = {"n_loops": n_loops, "reference": question.reference, "correct": self.grader.is_right(i, answer)}
+            yield Response(question.row, answer.text.strip(), answer.cut_off, verdict)
 
 
 def _tasks(s: Settings, stored: Stored, world: World, depths: Sequence[int]) -> None:
     optional("lm_eval", "--tasks", "lm-eval")
     from support.harness import run_tasks
 
-    tokenizer, model = stored.read_tokenizer(), stored.load(world)
+    tokenizer = stored.read_tokenizer()
+    chat = Chat(tokenizer) if s.chat else None
+    if not chat and getattr(tokenizer, "chat_template", None):
+        note("this model has a chat template; --chat=True would put the tasks through it")
+    model = stored.load(world)
     layout = Layout(world, s.micro_batch, s.seq_len or context_of(model))
     for n_loops in depths:
-        with contextlib.redirect_stdout(sys.stderr):
-            results = run_tasks(model, tokenizer, layout, n_loops, s.tasks, s.limit)
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                results = run_tasks(model, tokenizer, layout, n_loops, s.tasks, s.limit, chat)
+        except Rejected as error:
+            raise UserError(f"the chat template refuses a task's conversation: {error}") from None
         for task, metrics in results["results"].items():
             numbers = {key.removesuffix(",none"): value for key, value in metrics.items() if isinstance(value, float)}
             _print(s, {"n_loops": n_loops, "task": task} | numbers)

@@ -235,15 +235,18 @@ class LanguageModel(nn.Module):
             index = index - bounds[torch.searchsorted(bounds, index, right=True) - 1]
         if cache is not None:
             index = index + cache.length
-            cache.length += tokens.size(1)
+            cache.length = cache.length + tokens.size(1)
+            bounds = cache.length if index.ndim == 2 else bounds  # index is (B, 1) if the rows' pasts differ in length
         x, pos = self.embed(tokens, index, bounds)
         if padding is not None:
             pos.padding = padding
         return x, pos
 
     def embed(self, tokens: Tensor, index: Tensor, bounds: Tensor | None) -> tuple[Tensor, Positions]:
-        angles = index[:, None] * self.frequencies(tokens.device)
+        angles = index[..., None] * self.frequencies(tokens.device)
         angles = torch.cat([-angles, angles], dim=-1)  # (T, D)
+        if index.ndim == 2:
+            angles = angles[:, None]  # (B, 1, 1, D): each row is at a position of its own, for all its heads
         return self.embed_tokens(tokens), Positions(angles.cos(), angles.sin(), bounds)
 
     def frequencies(self, device: torch.device) -> Tensor:
@@ -585,7 +588,7 @@ class Batch:
 class _Angles(NamedTuple):
     cos: Tensor  # (T, D)
     sin: Tensor  # (T, D), negated in the first half
-    bounds: Tensor | None  # the Batch's
+    bounds: Tensor | None  # what keeps examples apart, for `attend`: the Batch's, or the cache's lengths
 
 
 class Positions(_Angles):
@@ -623,7 +626,7 @@ class Trace:
 
 class KVCache:
     def __init__(self) -> None:
-        self.length = 0
+        self.length: Any = 0  # positions so far; (B, 1) if rows differ, and the shorter ones are padded on the left
         self.layers: dict[tuple[nn.Module, int], LayerCache] = defaultdict(LayerCache)
 
 

@@ -7,6 +7,7 @@
 - An update is batch_size examples, packed end to end with no padding. No example sees another.
 - The run ends with its best adapter in PEFT's format, and the test scores before and after.
 - The model's own keys (train.py --help) can be given too, if they leave the shapes of its weights alone.
+- A looped model is trained at its n_loops, unless depth_sampling is given.
 """
 
 if __name__ == "__main__":
@@ -24,14 +25,15 @@ from model import require
 from support import archs
 from support.batches import Rows
 from support.data.dataset import open_data
+from support.data.examples import check_row_keys
 from support.data.examples import load_examples as load_examples
 from support.data.preparation import SourceSettings
-from support.errors import UserError, note, optional, run_script, show
+from support.errors import UserError, optional, run_script, show
 from support.hardware import World
 from support.lora import LoRA, add_lora, find_targets
 from support.parallel import placed_like
 from support.published.adapter import write_adapter
-from support.runs.job import Job, open_init_from
+from support.runs.job import Job, check_fit, open_init_from, score_test_split
 from support.runs.model_keys import choose_model
 from support.runs.run import Run
 from support.skeleton import skeleton
@@ -65,13 +67,7 @@ class Settings(LoopSettings, SourceSettings):
         require(bool(self.init_from), "init_from is not set: name the model to fine-tune")
         require(self.lora_r > 0 and self.lora_alpha > 0, "lora_r and lora_alpha must be positive")
         require(0 <= self.lora_dropout < 1, f"lora_dropout={self.lora_dropout} must be at least 0 and below 1")
-        require(
-            0 <= self.test_fraction < 1 - self.val_fraction, "test_fraction and val_fraction leave nothing to train on"
-        )
-        require(
-            bool(self.prompt_column) == bool(self.response_column), "give prompt_column and response_column together"
-        )
-        require(not (self.text_column and self.prompt_column), "give text_column or prompt_column, not both")
+        check_row_keys(self)
         require(not (self.use_4bit and self.parallel == "fsdp"), "use_4bit does not go with parallel=fsdp; use ddp")
 
 
@@ -91,9 +87,7 @@ def finish(run: Run, score: Callable[..., dict[str, float]], test: Rows) -> dict
             for name, tensor in best.items():
                 p = job.model.get_parameter(name)
                 p.copy_(placed_like(strength * tensor, p))
-        if test:
-            scores = score(test)
-            summary |= {f"{prefix}_{key}": scores[key] for key in ("loss", "perplexity", "accuracy")}
+        summary |= score_test_split(score, test, prefix)
     return summary
 
 
@@ -107,7 +101,7 @@ def main(argv: list[str]) -> None:
     if s.seq_len is None:
         arguments.given.pop("seq_len", None)
     arch, config, _ = choose_model(arguments, None, base)
-    arguments.refuse_inert(dict.fromkeys(["depth_sampling", "depth_slack", "balance_rate", "trainable"], "LoRA"))
+    arguments.refuse_inert(dict.fromkeys(["depth_slack", "balance_rate", "trainable"], "LoRA"))
     model_keys = arguments.without(configurator.keys(Settings)).values(type(config))
     model = skeleton(arch, config, base.seed)
     if s.use_4bit and getattr(config, "n_experts", 0) > 0:
@@ -120,14 +114,13 @@ def main(argv: list[str]) -> None:
             show(data.show(data.train[i]) + "\n" + "-" * 80)
         show(f"{data.report}\n{json.dumps(data.counts)}")
         return
-    note(data.report)
-    for name, rows in (("train", data.train), ("val", data.val)):
-        if not rows:
-            raise UserError(f"data={s.data} leaves no examples for the {name} split")
+    draws_depths = "depth_sampling" in model_keys
+    check_fit(s.data, data, config, draws_depths)
 
     torch.manual_seed(s.seed)
     add_lora(model, lora)
     job = Job(arch, model, data.tokenizer, data.train, data.val, data.fingerprint, model_keys, base, lora, data.packing)
+    job.lora_draws_depths = draws_depths
     job.finish = lambda run, score: finish(run, score, data.test)
     train(s, job, world)
 

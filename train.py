@@ -28,13 +28,14 @@ from model import require
 from support import archs, parallel
 from support.batches import Layout, as_row, hash_ints, shuffled
 from support.data.dataset import open_data
+from support.data.examples import check_row_keys
 from support.data.preparation import CorpusSettings
 from support.errors import UserError, explain_out_of_memory, run_script
 from support.evaluate import evaluate, evenly_spaced
 from support.hardware import Precision, World
 from support.optim import Optimizer
 from support.runs import checkpoint, dry_run, memory, plan
-from support.runs.job import Job, build_model, check_fit, check_trainable, open_init_from
+from support.runs.job import Job, build_model, check_fit, check_trainable, open_init_from, score_test_split
 from support.runs.model_keys import choose_model
 from support.runs.run import BUDGETS, Run
 from support.runs.runlog import check_trackers
@@ -45,7 +46,7 @@ _MAX_SKIPPED = 25  # updates in a row that may be skipped as not finite; float16
 @dataclass
 class LoopSettings:
     init_from: str | None = None  # start from a run, a Hub id or a Hugging Face folder
-    batch_size: int = 64  # sequences (in sft_lora.py, examples) in one update, over all ranks
+    batch_size: int = 64  # windows of text, problems or examples in one update, over all ranks
     micro_batch: int | Literal["auto"] = 8  # the most rows of seq_len tokens on a device at a time; auto: all that fit
     max_steps: int | None = None  # the budget in updates; of the three budgets, the last one given counts
     epochs: float | None = None  # the budget in passes over the data; one, if no budget is given
@@ -80,6 +81,7 @@ class LoopSettings:
     hub_model_id: str | None = None  # mirror the run in this private Hub repository (owner/name)
     earlier_budgets: tuple[int, ...] = field(default=(), kw_only=True)  # of an extended run: until step, budget, ...
     max_memory_gb: float | None = field(default=None, kw_only=True)  # that auto may fill; none: 85% of a device's
+    chat_template: str | None = field(default=None, kw_only=True)  # a file, a model, plain or raw; none: the model's
 
     def __post_init__(self) -> None:
         positive = [*BUDGETS, "batch_size", "micro_batch", "lr", "muon_lr", "eps", "eval_tokens", "keep_last"]
@@ -101,10 +103,17 @@ class Settings(LoopSettings, CorpusSettings):
     difficulty: int | str = "2..12"  # of the problems of data=task:NAME, drawn evenly; a number, or a range
     dry_run: bool = False  # print a row of the data and what the run would cost, and train nothing
     ranks: int | None = None  # of the dry run; none: as started
+    train_on: Literal["text", "assistant", "all"] = "text"  # or rows as in sft_lora.py: their answers, or all of them
+    test_fraction: float = 0.1  # of those rows, held out for a test at the end
+    prompt_column: str | None = None  # with response_column, for rows whose columns have other names
+    response_column: str | None = None  # the answer
+    packing: bool = True  # put those rows end to end; false: pad them
 
     def __post_init__(self) -> None:
         LoopSettings.__post_init__(self)
         CorpusSettings.__post_init__(self)
+        if self.train_on != "text":
+            check_row_keys(self)
         require(self.ranks is None or self.dry_run, "ranks is for dry_run=True; torchrun starts a real run's")
         require(self.ranks is None or self.ranks > 0, f"ranks={self.ranks} must be positive")
 
@@ -127,6 +136,9 @@ def main(argv: list[str]) -> None:
     config.vocab_size = config.vocab_size if base else data.tokenizer.vocab_size
     model = build_model(arch, config, base, s)
     job = Job(arch, model, data.tokenizer, data.train, data.val, data.fingerprint, model_keys, base)
+    job.packing = data.packing
+    if data.test:
+        job.finish = lambda _, score: score_test_split(score, data.test)
 
     if s.dry_run:
         dry_run.report(s, job, data, world, Steps(s, job))
@@ -292,7 +304,7 @@ class Steps:
     def _draw(self, n: int, seed: int) -> list[int]:
         """The loops that n rows run on top of their least depths."""
         config, generator = self.model.config, torch.Generator().manual_seed(seed)
-        if self.job.lora:  # sft_lora.py's adapter is trained at the one depth that it will be used at
+        if self.job.lora and not self.job.lora_draws_depths:
             return [config.n_loops] * n
         if self._by_difficulty:
             return torch.randint(config.depth_slack + 1, (n,), generator=generator).tolist()

@@ -129,6 +129,14 @@ class Bench:
             "transformers": partial(worker, "their_decoding", SMOLLM),
         }
 
+    def batch(self) -> dict[str, Side]:
+        text = self.data / "wikitext-2/test.txt"
+        return {
+            "looplab": partial(worker, "our_batch", SMOLLM, text, 32),
+            "looplab, one at a time": partial(worker, "our_batch", SMOLLM, text, 1),
+            "transformers": partial(worker, "their_batch", SMOLLM, text),
+        }
+
     def halting(self) -> dict[str, Side]:
         """The study's Ultron at 8 loops, untrained, so that every token takes them all."""
         halting = self.with_release(partial(worker, "looped_decoding", 0.99))
@@ -167,7 +175,7 @@ def report(sides: dict[str, Side], options: argparse.Namespace, race: bool) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("lines", nargs="*", default=[*RACES, "step", "looped", "lora", "decoding", "halting"])
+    parser.add_argument("lines", nargs="*", default=[*RACES, "step", "looped", "lora", "decoding", "batch", "halting"])
     parser.add_argument("--data", required=True)
     parser.add_argument("--nanogpt", default="")
     parser.add_argument("--parcae", default="")

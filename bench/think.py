@@ -30,7 +30,7 @@ ATTENTION = {
 HALTING = ["--act_threshold=0.99", "--ponder_cost=0.003", "--depth_slack=4", "--n_loops=16"]
 POINTERS = ["--difficulty=1..4", "--n_loops=6", "--seq_len=48", "--sliding_window=0", "--rope_theta=10000"]
 OTHER_TASKS = {  # flags on top of config/think.py, and the difficulties to score
-    "pointers": ([*POINTERS, "--muon_lr=0.02", "--schedule=wsd", "--max_steps=11000"], [2, 4, 6, 8]),
+    "pointers": ([*POINTERS, "--muon_lr=0.02", "--schedule=wsd", "--max_steps=6000"], [2, 4, 6, 8]),
     "s4": (["--max_steps=7000"], [12, 24, 72]),
     "addition": (["--seq_len=40", "--max_steps=2500"], [12, 24, 72]),
 }

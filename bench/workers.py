@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 PROMPT, NEW_TOKENS = "The history of looped language models begins with", 96
+BATCH_TOKENS = 64  # new ones for each prompt of a batch
 
 
 def matmul_peak(dtype: str) -> dict[str, float]:
@@ -144,6 +145,39 @@ def dispatched(shape: str, recompute: str, checkout: str) -> dict[str, float]:
             out = model(Batch(tokens, tokens.flatten(), depths=[15, 11, 9, 8, 7, 7, 6, 4]))
         out["objective"].backward()
     return {"operations": count.operations}
+
+
+def _unequal_prompts(text: str) -> list[str]:
+    """32 passages of 3 to 65 words."""
+    words = Path(text).read_text("utf-8").split()
+    return [" ".join(words[1000 * i : 1000 * i + 3 + 2 * i]) for i in range(32)]
+
+
+def our_batch(name: str, text: str, at_once: str, seed: str) -> dict[str, float]:
+    import common  # noqa: F401
+
+    import looplab
+    from support.generate import generate
+
+    model, tokenizer = looplab.load(name, "cpu", "float32")
+    prompts, size = [tokenizer.prompt(prompt) for prompt in _unequal_prompts(text)], int(at_once)
+    list(generate(model, prompts[:1], 4))
+    start = time.perf_counter()
+    for first in range(0, len(prompts), size):
+        list(generate(model, prompts[first : first + size], BATCH_TOKENS, temperature=0))
+    return {"tokens": len(prompts) * BATCH_TOKENS, "seconds": time.perf_counter() - start}
+
+
+def their_batch(name: str, text: str, seed: str) -> dict[str, float]:
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer, prompts = transformers.AutoTokenizer.from_pretrained(name), _unequal_prompts(text)
+    model.generate(**tokenizer(prompts[:1], return_tensors="pt"), max_new_tokens=4)
+    inputs = tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left")
+    start = time.perf_counter()
+    model.generate(**inputs, max_new_tokens=BATCH_TOKENS, min_new_tokens=BATCH_TOKENS, do_sample=False)
+    return {"tokens": len(prompts) * BATCH_TOKENS, "seconds": time.perf_counter() - start}
 
 
 def their_decoding(name: str, seed: str) -> dict[str, float]:

@@ -1,13 +1,18 @@
 """The one generate, for every model, with a KV cache."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from tqdm import tqdm
 
 from model import KVCache, LanguageModel
+from support.errors import note
 
 if TYPE_CHECKING:
     from support.data.tokenizer import Tokenizer
@@ -36,7 +41,7 @@ def choose(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tens
 @torch.inference_mode()
 def generate(
     model: LanguageModel,
-    tokens: Tensor,
+    tokens: Tensor | Sequence[Sequence[int]],
     max_new_tokens: int,
     temperature: float = 1.0,
     top_k: int = 0,
@@ -44,22 +49,134 @@ def generate(
     n_loops: int | None = None,
     vocab_size: int | None = None,
     context: int | None = None,
+    is_finished: Callable[[list[int]], bool] | None = None,
 ) -> Iterator[tuple[list[int], list[int]]]:
-    """Continue the rows of `tokens` (B, T). Yields each step's ids, and the loops that it took to choose them.
+    """Continue the rows of `tokens`, which may differ in length. Yields each step's ids, and the loops that they took.
 
-    A prompt longer than the context loses its beginning. When the context is full, its older half is dropped and the
-    rest is read again. Ids from `vocab_size` on, which some models have and their tokenizers lack, are never chosen.
+    A row leaves the batch once `is_finished` holds of its new ids; from then on it repeats the last, with 0 loops.
+    A prompt longer than the context loses its beginning. When a row's context is full, its older half is dropped and
+    the rest is read again. Ids from `vocab_size` on, which a model may have and its tokenizer lack, are never chosen.
     """
-    context, cache = context or context_of(model), KVCache()
-    tokens = new = tokens[:, -context:]
+    context, device = context or context_of(model), model.head.device
+    prompts = tokens.tolist() if isinstance(tokens, Tensor) else tokens
+    running = {row: list(prompt[-context:]) for row, prompt in enumerate(prompts)}  # each row's context
+    written: list[list[int]] = [[] for _ in prompts]
+    cache, cached = KVCache(), list[int]()  # and the rows that it holds, in its order
+
     for _ in range(max_new_tokens):
-        if tokens.size(1) > context:
-            tokens = new = tokens[:, -math.ceil(context / 2) :]
-            cache = KVCache()
-        logits, depth = model.logits(new, n_loops, cache, last=1)
-        new = choose(logits[:, 0, :vocab_size], temperature, top_k, top_p)[:, None]
-        tokens = torch.cat([tokens, new], dim=1)
-        yield new[:, 0].tolist(), depth[:, 0].long().tolist()
+        full = {row for row, ids in running.items() if len(ids) > context}
+        running |= {row: running[row][-math.ceil(context / 2) :] for row in full}
+        staying = [i for i, row in enumerate(cached) if row in running and row not in full]
+        if len(staying) < len(cached):
+            cache, cached = _select(cache, staying), [cached[i] for i in staying]
+
+        # Rows in the cache read their latest token. The others are prefilled, those of one length together: no padding
+        passes = [_Pass(cached, [running[row][-1:] for row in cached], cache)] if cached else []
+        passes += _prefills({row: running[row] for row in sorted(running.keys() - set(cached))})
+        outputs = [model.logits(torch.tensor(new, device=device), n_loops, past, last=1) for _, new, past in passes]
+        cache, cached = _join(passes, device), [row for each in passes for row in each.rows]
+        logits, depth = (torch.cat(parts)[:, 0] for parts in zip(*outputs, strict=True))  # (B, V) and (B,)
+
+        chosen = choose(logits[:, :vocab_size], temperature, top_k, top_p).tolist()
+        loops = dict(zip(cached, depth.long().tolist(), strict=True))
+        for row, token in zip(cached, chosen, strict=True):
+            written[row].append(token)
+            running[row].append(token)
+            if is_finished and is_finished(written[row]):
+                del running[row]
+        yield [ids[-1] for ids in written], [loops.get(row, 0) for row in range(len(written))]
+        if not running:
+            return
+
+
+class _Pass(NamedTuple):
+    rows: list[int]
+    tokens: list[list[int]]  # (B, T)
+    cache: KVCache
+
+
+def _prefills(contexts: dict[int, list[int]]) -> list[_Pass]:
+    by_length = defaultdict(list)
+    for row, ids in contexts.items():
+        by_length[len(ids)].append(row)
+    return [_Pass(rows, [contexts[row] for row in rows], KVCache()) for rows in by_length.values()]
+
+
+def _select(cache: KVCache, rows: list[int]) -> KVCache:
+    """Keep only these rows, and drop the padding that none of them needs."""
+    if not rows:
+        return KVCache()
+    if isinstance(cache.length, Tensor):
+        cache.length = cache.length[rows]
+    longest = int(torch.as_tensor(cache.length).max())
+    for layer in cache.layers.values():
+        padding = max(layer.end - longest, 0)
+        layer.buffers, layer.end = tuple(buffer[rows, :, padding:] for buffer in layer.buffers), layer.end - padding
+    return cache
+
+
+def _join(passes: list[_Pass], device: torch.device) -> KVCache:
+    """One cache with the rows of all. They end at the same position, so the shorter ones are padded on the left."""
+    if len(passes) == 1:
+        return passes[0].cache
+    joined = KVCache()
+    lengths = [torch.as_tensor(cache.length, device=device).expand(len(rows), 1) for rows, _, cache in passes]
+    joined.length = torch.cat(lengths)  # (B, 1)
+    for key in list(passes[0].cache.layers):
+        layers = [each.cache.layers.pop(key) for each in passes]
+        longest = max(layer.end for layer in layers)
+        pasts = [[F.pad(t[:, :, : each.end], (0, 0, longest - each.end, 0)) for t in each.buffers] for each in layers]
+        joined.layers[key].extend(tuple(torch.cat(parts) for parts in zip(*pasts, strict=True)))
+    return joined
+
+
+@dataclass
+class Decoding:
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    n_loops: int | None = None
+    until: Sequence[str] = ()  # texts that end a completion as a stop token does, and are no part of it
+    spells_special: bool = True  # whether other special tokens appear in the text
+
+
+class Completion(NamedTuple):
+    text: str
+    depths: list[int]  # the loops of each token
+    cut_off: bool  # by max_new_tokens
+
+
+def complete_all(
+    model: LanguageModel, tokenizer: "Tokenizer", prompts: Sequence[list[int]], how: Decoding, micro_batch: int
+) -> list[Completion]:
+    """What follows each prompt, in the prompts' order. Those of like length are decoded together."""
+    stop_ids, until = tokenizer.stop_ids, [text for text in how.until if text]
+
+    def is_finished(ids: list[int]) -> bool:
+        return ids[-1] in stop_ids or any(text in tokenizer.decode(ids) for text in until)
+
+    def completion(steps: Iterable[tuple[int, int]]) -> Completion:
+        ids, depths = map(list, zip(*((token, loops) for token, loops in steps if loops), strict=True))
+        text = tokenizer.decode(i for i in ids if i not in stop_ids and (how.spells_special or tokenizer.pieces[i]))
+        end = min((text.index(stop) for stop in until if stop in text), default=len(text))
+        return Completion(text[:end], depths, cut_off=not is_finished(ids))
+
+    context = context_for(model, tokenizer, max(map(len, prompts)) + how.max_new_tokens)
+    if too_long := sum(len(prompt) > context for prompt in prompts):
+        note(f"{too_long:,} prompts are longer than the context; the model reads their last {context:,} tokens")
+    settings = how.max_new_tokens, how.temperature, how.top_k, how.top_p, how.n_loops, tokenizer.vocab_size, context
+    order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))  # if memory runs out, it does so at once
+    done: dict[int, Completion] = {}
+    with tqdm(desc="generating", total=len(prompts), unit="row") as bar:
+        for start in range(0, len(order), micro_batch):
+            batch, steps = order[start : start + micro_batch], []
+            for ids, loops in generate(model, [prompts[i] for i in batch], *settings, is_finished):
+                steps.append(zip(ids, loops, strict=True))
+                bar.update(start + loops.count(0) - bar.n)
+            done |= zip(batch, map(completion, zip(*steps, strict=True)), strict=True)
+            bar.update(len(done) - bar.n)
+    return [done[i] for i in range(len(prompts))]
 
 
 class Stream:

@@ -1,5 +1,6 @@
 """Our models as lm-eval sees a language model. Imported only when tasks are asked for."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import lm_eval
 import torch
 from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch.nn.utils.rnn import pad_sequence
@@ -15,22 +17,34 @@ from tqdm import tqdm
 from model import LanguageModel
 from support.batches import Layout
 from support.errors import UserError
-from support.generate import generate
+from support.generate import Decoding, complete_all
 
 if TYPE_CHECKING:
+    from support.data.chat import Chat
     from support.data.tokenizer import Tokenizer
 
 
 class _Harness(TemplateLM):
-    def __init__(self, model: LanguageModel, tokenizer: "Tokenizer", layout: Layout, n_loops: int) -> None:
+    tokenizer_name = "looplab"  # lm-eval asks for it in chats, to name a cache that we don't use
+
+    def __init__(
+        self, model: LanguageModel, tokenizer: "Tokenizer", layout: Layout, n_loops: int, chat: "Chat | None"
+    ) -> None:
         super().__init__()
         self._model, self._tokenizer, self._layout, self._n_loops = model, tokenizer, layout, n_loops
+        self._chat = chat
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        assert self._chat
+        return self._chat.prompt_text(chat_history, goes_on=not add_generation_prompt)
 
     @property
     def eot_token_id(self) -> int:
         return self._tokenizer.start()[0]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if self._chat:  # the template has spelled out the special tokens, BOS among them
+            return self._chat.tokenize(string).ids
         bos = [] if self._tokenizer.bos is None or add_special_tokens is False else [self._tokenizer.bos]
         return bos + self._tokenizer.encode(string).tolist()
 
@@ -66,32 +80,40 @@ class _Harness(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        with self._layout.world.autocast():
-            return [self._generate(*request.args) for request in tqdm(requests, disable=disable_tqdm, delay=2)]
+        texts: list[str] = []
+        for options, alike in itertools.groupby(requests, key=lambda request: request.args[1]):  # a task's
+            how = self._decoding(normalize_gen_kwargs(options))
+            room = max(self._layout.seq_len - how.max_new_tokens, 0)  # lm-eval's own models keep so much of a prompt
+            prompts = [self.tok_encode(request.args[0])[-room:] or [self.eot_token_id] for request in alike]
+            with self._layout.world.autocast():
+                answers = complete_all(self._model, self._tokenizer, prompts, how, self._layout.micro_batch)
+            texts += [answer.text for answer in answers]
+        return texts
 
-    def _generate(self, prompt: str, options: dict[str, Any]) -> str:
-        until = options.get("until") or []
-        until, ids, text = [until] if isinstance(until, str) else until, [], ""
-        tokens = torch.tensor([self.tok_encode(prompt) or [self.eot_token_id]], device=self._layout.world.device)
-        temperature = options.get("temperature", 1.0) if options.get("do_sample") else 0
+    def _decoding(self, options: Any) -> Decoding:
+        temperature = options.get("temperature", 1.0) if options["do_sample"] else 0
         drawing = temperature, options.get("top_k", 0), options.get("top_p", 1.0)
-        for (token,), _ in generate(
-            self._model, tokens, options.get("max_gen_toks", 256), *drawing, self._n_loops, self._tokenizer.vocab_size
-        ):
-            if token in self._tokenizer.stop_ids:
-                break
-            ids.append(token)
-            text = self._tokenizer.decode(ids)
-            if ends := [text.index(stop) for stop in until if stop and stop in text]:
-                return text[: min(ends)]
-        return text
+        return Decoding(options["max_gen_toks"], *drawing, self._n_loops, options["until"], spells_special=False)
 
 
 def run_tasks(
-    model: LanguageModel, tokenizer: "Tokenizer", layout: Layout, n_loops: int, tasks: Sequence[str], limit: int | None
+    model: LanguageModel,
+    tokenizer: "Tokenizer",
+    layout: Layout,
+    n_loops: int,
+    tasks: Sequence[str],
+    limit: int | None,
+    chat: "Chat | None" = None,
 ) -> Any:
     manager = TaskManager(include_defaults=not all(Path(task).is_file() for task in tasks))
     if unknown := [task for task in tasks if task not in manager.all_tasks and not Path(task).is_file()]:
         raise UserError(f"tasks: lm-eval has no task {unknown[0]}; `lm-eval ls tasks` lists them")
-    harness = _Harness(model, tokenizer, layout, n_loops)
-    return lm_eval.simple_evaluate(harness, tasks=list(tasks), task_manager=manager, limit=limit, bootstrap_iters=1000)
+    harness = _Harness(model, tokenizer, layout, n_loops, chat)
+    return lm_eval.simple_evaluate(
+        harness,
+        tasks=list(tasks),
+        task_manager=manager,
+        limit=limit,
+        bootstrap_iters=1000,
+        apply_chat_template=bool(chat),
+    )

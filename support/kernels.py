@@ -28,6 +28,7 @@ _SMALL_MATRIX = 2**12  # weights
 _LARGE_PRODUCT = 2**22  # multiplications
 _FEW_ROWS = 32
 _SHARED_FROM = 2**16  # weights; one thread has read fewer before another has started
+_SHORT_EXAMPLE = 64  # positions; up to here, starting an example's attention takes longer than doing it
 _BANDED_FROM = 128  # positions; in a shorter row, the full square under a mask is cheaper than the band's copies
 
 
@@ -183,7 +184,10 @@ class _RMSNormOnCPU(torch.autograd.Function):
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: Tensor | None = None) -> Tensor:
-    """softmax(q k' / sqrt(D)) v for the last T of S positions. Each sees the last `window` (0: all) of its example."""
+    """softmax(q k' / sqrt(D)) v for the last T of S positions. Each sees the last `window` (0: all) of its example.
+
+    `bounds` is where the examples of one packed row start, and then T. In decoding it is (B, 1): each row's length.
+    """
     if _under_torch_func():  # the fused kernels have one derivative, in reverse mode
         with sdpa_kernel(SDPBackend.MATH):
             return _attend(q, k, v, window, bounds)
@@ -197,12 +201,13 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: Tensor | N
     B, H, T, D = q.shape
     S = k.size(2)
     flash = q.is_cuda and q.dtype == torch.bfloat16 and D % 8 == 0 and D <= 256
-    if bounds is not None:
+    if bounds is not None and bounds.ndim == 1:
         return (_attend_varlen if flash else _attend_each)(q, k, v, window, bounds)
-    if T == 1:  # decoding: no mask, and a group's heads become the rows of one product
+    if T == 1:  # decoding: no causal mask, and a group's heads become the rows of one product
         first = max(S - window, 0) if window else 0
         rows = q.reshape(B, k.size(1), H // k.size(1), -1)
-        return F.scaled_dot_product_attention(rows, k[:, :, first:], v[:, :, first:]).reshape(B, H, 1, -1)
+        real = None if bounds is None else (torch.arange(first, S, device=q.device) >= S - bounds)[:, None, None]
+        return F.scaled_dot_product_attention(rows, k[:, :, first:], v[:, :, first:], real).reshape(B, H, 1, -1)
     triangular = T == S and not 0 < window < S
     if q.is_cuda and not (flash and triangular):  # of CUDA's fused kernels, only flash takes grouped heads
         k, v = (t.repeat_interleave(H // t.size(1), dim=1) for t in (k, v))
@@ -238,8 +243,20 @@ def _attend_varlen(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor)
 @torch.compiler.disable  # the lengths differ in every batch
 def _attend_each(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor) -> Tensor:
     lengths = bounds.diff().tolist()
+    if len(lengths) > 4 and max(lengths) <= _SHORT_EXAMPLE:
+        return _attend_side_by_side(q, k, v, window, bounds, max(lengths))
     examples = zip(*(t.split(lengths, dim=2) for t in (q, k, v)), strict=True)
     return torch.cat([_attend(q, k, v, window) for q, k, v in examples], dim=2)
+
+
+def _attend_side_by_side(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor, longest: int) -> Tensor:
+    """Many short examples, as the rows of one batch. Each is padded with what follows it, which it never sees."""
+    index = bounds[:-1, None] + torch.arange(longest, device=q.device)  # (examples, longest)
+    real = (index < bounds[1:, None]).flatten().nonzero()[:, 0]
+    index = index.clamp(max=q.size(2) - 1).flatten()
+    q, k, v = (t[0].transpose(0, 1).index_select(0, index).unflatten(0, (-1, longest)) for t in (q, k, v))
+    out = _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), window)  # (examples, H, longest, D)
+    return out.transpose(1, 2).flatten(0, 1).index_select(0, real).transpose(0, 1)[None]
 
 
 class LayerCache:

@@ -5,59 +5,24 @@ import json
 import os
 import re
 from collections import Counter
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-import jinja2.ext
 import numpy as np
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from support.batches import Example
 from support.data.conversations import Conversation, Message
-from support.data.tokenizer import CharTokenizer, Tokenizer
+from support.data.templates import Rejected as Rejected
+from support.data.templates import compile_template, find_template
+from support.data.tokenizer import Tokenizer
 from support.errors import UserError
 
-# For a model with no template: "User: ...\n\nAssistant: ...<eos>\n\nUser: ..."
-_PLAIN = (
-    "{% if tools %}{{ 'Tools: ' + tools | tojson + '\\n\\n' }}{% endif %}"
-    "{% for m in messages %}{{ ('' if loop.first else '\\n\\n') + m.role | capitalize + ': ' + m.content }}"
-    "{% if m.tool_calls %}{{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}"
-    "{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
-)
 # Two of Unicode's noncharacters, which are reserved for a program's own use.
 _BREAK = "\ufdd0"  # inside the spelling of a special token, makes it ordinary text
 _MARK = "\ufdd1"  # shows where a turn's content ends
+_MARKUP = re.compile(r"</?\w+>|<[|\uff5c][^<>\s]+[|\uff5c]>|\[/?[A-Z_]{3,}\]")  # what is a token in some vocabulary
 _SPARE_TOKENS = 256
 _USER, _ASSISTANT = ({"role": role, "content": _MARK} for role in ("user", "assistant"))  # to probe a template with
-
-
-class Rejected(Exception):
-    """The template can't render this conversation."""
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """Some templates mark spans for transformers with {% generation %}; it renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _compile(source: str) -> jinja2.Template:
-    def reject(message: str) -> NoReturn:
-        raise Rejected(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
-        value, ensure_ascii=ensure_ascii, **options
-    )
-    sandbox.globals["raise_exception"] = reject  # and no strftime_now: today's date would change the data on resuming
-    return sandbox.from_string(source)
 
 
 def _any_of(spellings: Any) -> re.Pattern[str]:
@@ -85,9 +50,10 @@ def _with_breaks(backend: Any) -> Any:
 
 
 class Chat:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._original = tokenizer
+    def __init__(self, tokenizer: Tokenizer, chat_template: str | None = None) -> None:
+        """Without `chat_template`, the tokenizer's own is used, or else the plain one."""
         self.tokenizer = source = tokenizer.published()
+        self.notes: list[str] = []  # how the template was fitted to the tokenizer
         self.remarks: Counter[str] = Counter()  # what the template changed or left out
         if source.eos is None:
             raise UserError("the tokenizer has no end-of-text token to end a turn with")
@@ -99,26 +65,37 @@ class Chat:
         self._special = _any_of(special)
         self._backend = _with_breaks(source.backend)
 
-        template = source.chat_template or ("{{ bos_token }}" if self._bos else "") + _PLAIN
+        own = None if chat_template else source.chat_template
+        template = own or find_template(chat_template or "plain", has_bos=bool(self._bos))
         try:
-            self._template = _compile(template)
+            self._template = compile_template(template)
             one_round = self.render(Conversation([_USER, _ASSISTANT]))
-            self.end_of_turn = self._end_of(one_round)
-            if source.backend.token_to_id(self.end_of_turn) not in source.stop_ids:
-                # A base model never learned the template's end token, and LoRA leaves its head frozen.
-                template = template.replace(self.end_of_turn, self._eos)
-                self._template, self.end_of_turn = _compile(template), self._eos
+            template = self._fit_end_of_turn(template, one_round)
             self._header, self._framing = self._find_framing(one_round, added, special)
         except (Rejected, jinja2.TemplateError) as error:
-            raise UserError(f"the model's chat template can't be used: {error}") from None
+            whose = f"chat_template={chat_template}" if chat_template else "the model's chat template"
+            raise UserError(f"{whose} can't be used: {error}") from None
+        foreign = [text for text in _MARKUP.findall(template) if source.backend.token_to_id(text) is None]
+        if foreign and chat_template:
+            listed = " ".join(dict.fromkeys(foreign))
+            self.notes.append(f"chat_template: these are not in the tokenizer, and are spelled out as text: {listed}")
         self.tokenizer = source.with_template(template)
+        self.tokenizer.name = tokenizer.name
 
-    def _end_of(self, one_round: str) -> str:
-        """The special token that follows what the assistant says."""
-        end = self._special.search(one_round.rpartition(_MARK)[2])
-        if not end:
-            raise Rejected("it ends the assistant's turn with no special token")
-        return end[0]
+    def _fit_end_of_turn(self, template: str, one_round: str) -> str:
+        """Find the token after what the assistant says. If the model would not stop at it, its EOS takes its place."""
+        if _MARK not in one_round:
+            raise Rejected("it prints none of `messages`")
+        after = one_round.rpartition(_MARK)[2]
+        if not (end := self._special.search(after) or _MARKUP.search(after)):
+            raise Rejected("it ends the assistant's turn with no special token, such as {{ eos_token }}")
+        self.end_of_turn = end[0]
+        if self.tokenizer.backend.token_to_id(end[0]) not in self.tokenizer.stop_ids:
+            # A base model never learned the template's end token, and LoRA leaves its head frozen.
+            self.notes.append(f"the template's {end[0]} is no stop token of this model, so {self._eos} takes its place")
+            template = template.replace(end[0], self._eos)
+            self._template, self.end_of_turn = compile_template(template), self._eos
+        return template
 
     def _find_framing(self, one_round: str, added: list[Any], special: set[str]) -> tuple[str, re.Pattern[str]]:
         """The text that opens the assistant's turn, and the tokens that only the template may spell."""
@@ -146,13 +123,21 @@ class Chat:
         ]
         return Conversation(messages, _escape(conversation.tools, self._framing))
 
-    def _tokenize(self, text: str) -> Any:
-        if isinstance(self._original, CharTokenizer):  # the library would pass over an unknown character in silence
-            self._original.encode(self._special.sub("", text).replace(_BREAK, ""))
+    def tokenize(self, text: str) -> Any:
+        """A rendering's encoding, in which special tokens count as such."""
+        if self.tokenizer.alphabet:
+            self.tokenizer.check(self._special.sub("", text).replace(_BREAK, ""))
         return self._backend.encode(text, add_special_tokens=False)
 
-    def prompt(self, messages: list[Message]) -> list[int]:
-        return self._tokenize(self.render(self._escaped(Conversation(messages)), prompt=True)).ids
+    def prompt(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
+        return self.tokenize(self.prompt_text(messages, tools)).ids
+
+    def prompt_text(self, messages: list[Message], tools: list[Any] | None = None, goes_on: bool = False) -> str:
+        """For `tokenize`: up to where the assistant's next turn begins, or to where the last turn `goes_on`."""
+        messages, tools = self._escaped(Conversation(messages, tools))
+        if goes_on:
+            return self.render(Conversation([*messages[:-1], _marked(messages[-1])], tools)).rpartition(_MARK)[0]
+        return self.render(Conversation(messages, tools), prompt=True)
 
     def _spans(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         """The rendering, and the characters of each assistant turn in it.
@@ -165,15 +150,16 @@ class Chat:
         answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         answered = {i - 1 for i in answers if i and messages[i - 1]["role"] != "assistant"}
         marks = self._find_ends(conversation, text, answered)
-        seen: dict[str, tuple[str, int]] = {}  # after each role: the prompt's header, and how much of it the text had
+        seen: dict[str, tuple[str, int]] = {}  # by a turn's ending: the prompt's header, and how much the text had
         for i in answers:
             if i - 1 in marks:
-                at, role = marks[i - 1], messages[i - 1]["role"]
-                header, shared = seen.get(role, ("", -1))
+                at, turn = marks[i - 1], _marked(messages[i - 1])
+                ending = turn["role"] + turn["content"].rpartition(_MARK)[2]
+                header, shared = seen.get(ending, ("", -1))
                 if _shared(header, text, at) != shared:  # to render the prompt for every turn would take quadratic time
-                    before = Conversation([*messages[: i - 1], _marked(messages[i - 1])], tools)
+                    before = Conversation([*messages[: i - 1], turn], tools)
                     header = self.render(before, prompt=True).rpartition(_MARK)[2]
-                    seen[role] = header, _shared(header, text, at)
+                    seen[ending] = header, _shared(header, text, at)
             elif (at := text.find((header := self._header).partition("<think>")[0], end)) < 0:
                 raise Rejected("it joins two turns of the assistant")
             start = at + _shared(header, text, at)
@@ -216,13 +202,16 @@ class Chat:
         starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
         span_starts, span_ends = np.array([*spans, (len(text), len(text) + 1)]).T
         following = np.searchsorted(span_ends, starts, side="right")  # the first span that ends after a token starts
-        return np.array(encoding.ids, np.int32), span_starts[following] < ends
+        trained = span_starts[following] < ends
+        if mixed := int((trained & (starts < span_starts[following])).sum()):
+            self.remarks["answers whose first token also holds the end of the prompt"] += mixed
+        return np.array(encoding.ids, np.int32), trained
 
     def _tokenize_start(self, text: str, enough: int | None) -> Any:
         """The tokenizer needs some hundred bytes a character. A cut can only change the last few tokens before it."""
         length = 8 * (enough + _SPARE_TOKENS) if enough else len(text)
         while True:
-            encoding = self._tokenize(text[:length])
+            encoding = self.tokenize(text[:length])
             if length >= len(text) or len(encoding) >= (enough or 0) + _SPARE_TOKENS:
                 return encoding
             length *= 2

@@ -100,7 +100,7 @@ def _tool(tool: Any, where: str) -> dict[str, Any]:
 
 def _turns(fields: dict[str, Any], name: str | None, role: str, where: str) -> list[Message]:
     """A column that holds either one turn's text, or a list of turns."""
-    value = fields.get(name or "")
+    value = fields.get(name) if name else None
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return [_message(turn, where) for turn in value]
     return [{"role": role, "content": as_text(value, where, str(name))}]
@@ -115,8 +115,8 @@ def _history(value: Any, where: str) -> list[Message]:
     return [_message({"role": next(roles), "content": text}, where) for pair in rounds for text in pair]
 
 
-def read_row(row: Row, columns: Columns) -> Conversation | str:
-    """Each row is read by its own columns, so one file may hold several shapes."""
+def read_row(row: Row, columns: Columns, may_lack_answer: bool = False) -> Conversation | str:
+    """Each row is read by its own columns, so one file may hold several shapes. An answer that it lacks is empty."""
     where, fields = row
     filled = {name: value for name, value in fields.items() if value not in (None, "", [])}
 
@@ -130,12 +130,12 @@ def read_row(row: Row, columns: Columns) -> Conversation | str:
     prompt, response = first(*_PROMPTS), first(*_RESPONSES)
     if columns.prompt:
         messages = _turns(fields, normalized_name(columns.prompt), "user", where)
-        messages += _turns(fields, normalized_name(columns.response), "assistant", where)
+        messages += _turns(fields, normalized_name(columns.response or response or ""), "assistant", where)
     elif listed := first(*_TURNS):
         messages = [_message(turn, where) for turn in _listed(_parsed(filled[listed], where, f"'{listed}'"))]
-    elif not filled or ("text" in filled and not (prompt and response)):
+    elif not filled or ("text" in filled and not (prompt and (response or may_lack_answer))):
         return as_text(filled.get("text"), where, "text")
-    elif fields.keys() & _PROMPTS and fields.keys() & _RESPONSES:
+    elif fields.keys() & _PROMPTS and (fields.keys() & _RESPONSES or may_lack_answer):
         messages = _history(filled.get("history", []), where) + _turns(filled, prompt, "user", where)
         for name in (*_PROMPTS, "context"):  # every part of the prompt, and a copy of the first one not twice
             if name in filled and filled[name] != filled.get(prompt or ""):
@@ -143,6 +143,8 @@ def read_row(row: Row, columns: Columns) -> Conversation | str:
         messages += _turns(filled, response, "assistant", where)
     elif fields.keys() & {*_TURNS, "text"}:
         return ""
+    elif may_lack_answer:
+        raise UserError(f"{where}: no prompt among the columns {list(fields)}; name one with --prompt_column")
     else:
         raise UserError(
             f"{where}: no prompt and response among the columns {list(fields)}; name them with --prompt_column and "

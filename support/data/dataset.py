@@ -1,17 +1,21 @@
 """The one way to open data, of any kind: windows of text, rows with answers, or a task's problems."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from configurator import Arguments, construct, keys
 from support.batches import NO_TARGET, Example, Examples, Row, Rows, Windows
-from support.data import problems
+from support.data import problems, shards
 from support.data.examples import load_examples, show_example
-from support.data.preparation import CorpusSettings, load_corpus
-from support.data.tokenizer import Tokenizer
+from support.data.preparation import CorpusSettings, load_corpus, refuse_another_tokenizer
+from support.data.records import Record
+from support.data.tokenizer import Tokenizer, load_tokenizer
 from support.errors import UserError
 
 _VAL_PROBLEMS = 512
+_KEYS_OF_ROWS = ("test_fraction", "prompt_column", "response_column", "packing", "chat_template")
+_KEYS_OF_TEXT = ("max_tokens", "min_chars", "shard_tokens")
 
 
 @dataclass
@@ -24,6 +28,7 @@ class Dataset:
     packing: bool = False  # several rows may share one, end to end
     report: str = ""  # what was left out or changed on the way
     counts: dict[str, int] = field(default_factory=dict)
+    records: Callable[[str], Iterator[Record]] | None = None  # of rows with answers: a split's, as they were saved
 
     def show(self, row: Row | Example) -> str:
         """As text: with its trained spans marked, or with its targets under its inputs."""
@@ -49,27 +54,38 @@ class _AllSettings(CorpusSettings):
 def open_data(s: Any, arguments: Arguments, seq_len: int, tokenizer: Tokenizer | None = None) -> Dataset:
     """The data that a trainer's settings name. `tokenizer` is that of the model, if it has been trained before."""
     if getattr(s, "train_on", "text") != "text":
-        assert tokenizer
         return _examples(s, arguments, seq_len, tokenizer)
+    arguments.refuse_inert(dict.fromkeys(_KEYS_OF_ROWS, "train_on=text; rows with answers take train_on=assistant"))
     if s.data.startswith(problems.PREFIX):
         return _problems(s, arguments, tokenizer)
     arguments.refuse_inert({"difficulty": "data that is not a task"})
-    tokenizer, shards = load_corpus(s, arguments, tokenizer)
-    train, val = Windows(shards.train, seq_len, ragged=False), Windows(shards.val, seq_len, ragged=True)
-    return Dataset(tokenizer, train, val, shards.fingerprint)
+    tokenizer, corpus = load_corpus(s, arguments, tokenizer)
+    train, val = Windows(corpus.train, seq_len, ragged=False), Windows(corpus.val, seq_len, ragged=True)
+    return Dataset(tokenizer, train, val, corpus.fingerprint)
 
 
 def reopen_data(config: dict[str, Any], seq_len: int, tokenizer: Tokenizer) -> Dataset:
-    """A run's data, from its config.json."""
+    """A run's data, from its config.json. Rows go through the chat template that was stored with the tokenizer."""
     s = construct(_AllSettings, {key: config[key] for key in keys(_AllSettings) if key in config})
+    if s.train_on != "text":
+        s.tokenizer = None
     made_its_own = s.tokenizer == "char" and not config.get("init_from")  # and its shards are filed under that
     return open_data(s, Arguments([]), seq_len, None if made_its_own else tokenizer)
 
 
-def _examples(s: Any, arguments: Arguments, seq_len: int, tokenizer: Tokenizer) -> Dataset:
+def _examples(s: Any, arguments: Arguments, seq_len: int, tokenizer: Tokenizer | None) -> Dataset:
+    if s.data.startswith(problems.PREFIX) or shards.find_shards(s.data):
+        raise UserError(f"data={s.data} is a task or is in shards, so it has no rows with answers")
+    arguments.refuse_inert(dict.fromkeys([*_KEYS_OF_TEXT, "difficulty"], f"train_on={s.train_on}"))
+    named = getattr(s, "tokenizer", None)
+    if tokenizer and named:
+        refuse_another_tokenizer(s, arguments, tokenizer, "init_from")
+    elif not tokenizer and named != "char":
+        tokenizer = load_tokenizer(named or "gpt2")
     data = load_examples(s, arguments, tokenizer, seq_len)
     train, val, test = (data.splits[name] for name in ("train", "val", "test"))
-    return Dataset(data.tokenizer, train, val, data.fingerprint(), test, s.packing, data.report(), data.counts())
+    accounts = data.report(), data.counts(), data.records
+    return Dataset(data.tokenizer, train, val, data.fingerprint(), test, s.packing, *accounts)
 
 
 def _problems(s: Any, arguments: Arguments, tokenizer: Tokenizer | None) -> Dataset:

@@ -5,23 +5,31 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from configurator import Arguments
+from model import require
 from support.batches import Example, Examples
 from support.data.chat import Chat, Rejected
 from support.data.conversations import Columns, Conversation, read_row
-from support.data.records import MAX_RECORD, TextFile
+from support.data.records import MAX_RECORD, Record, TextFile
 from support.data.sources import Reader
-from support.data.tokenizer import Tokenizer
+from support.data.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
 from support.errors import UserError
 
 
 class _Unusable(Exception):
     """Why a row makes no example."""
+
+
+class _Entry(NamedTuple):
+    key: bytes  # a seeded hash of the example's tokens
+    where: str
+    number: int  # of the record, in its reader
+    example: Example
 
 
 def _is_empty(message: dict[str, Any]) -> bool:
@@ -52,13 +60,15 @@ class FineTuningData:
         self._chat, self._columns, self._train_all, self._seq_len = chat, columns, train_all, seq_len
         self.tokenizer = chat.tokenizer  # with the template as it is trained
         self.rows = 0
+        self._readers = readers
+        self._origins: dict[str, set[tuple[str, int]]] = {"train": set(), "val": set(), "test": set()}
         self._dropped: dict[str, list[str]] = {}  # by reason, where each row was
         self._remarks: Counter[str] = Counter()
         keyed = {name: list(self._read(read, seed)) for name, read in readers.items()}
 
         # Examples are held out in the order of a seeded hash of their tokens, so copies go the same way.
-        order = sorted({key for key, _, _ in keyed["train"]})
-        owner = {key: name for name in ("val", "test") for key, _, _ in keyed.get(name, [])}
+        order = sorted({entry.key for entry in keyed["train"]})
+        owner = {entry.key: name for name in ("val", "test") for entry in keyed.get(name, [])}
         free = (key for key in order if key not in owner)
         made = {
             key: name
@@ -68,17 +78,23 @@ class FineTuningData:
         }
         self.splits = {name: Examples() for name in ("train", "val", "test")}
         for name, entries in keyed.items():
-            for key, where, example in entries:
+            for key, where, number, example in entries:
                 if owner.get(key, name) != name:
                     self._drop(f"also in the {owner[key]} split", where)
                 else:
                     self.splits[made.get(key, name)].append(example)
+                    self._origins[made.get(key, name)].add((name, number))
+
+    def records(self, split: str) -> Iterator[Record]:
+        """The rows that a split's examples were made from, read again."""
+        for name, read in self._readers.items():
+            yield from (record for number, record in enumerate(read()) if (name, number) in self._origins[split])
 
     def _drop(self, reason: str, where: str) -> None:
         self._dropped.setdefault(reason, []).append(where)
 
-    def _read(self, read: Reader, seed: int) -> Iterator[tuple[bytes, str, Example]]:
-        for record in tqdm(read(), "encoding", unit="row", delay=2, mininterval=1):
+    def _read(self, read: Reader, seed: int) -> Iterator[_Entry]:
+        for number, record in enumerate(tqdm(read(), "encoding", unit="row", delay=2, mininterval=1)):
             self.rows += 1
             where = str(record.path) if isinstance(record, TextFile) else record.where
             content = _read_whole(record) if isinstance(record, TextFile) else read_row(record, self._columns)
@@ -89,7 +105,8 @@ class FineTuningData:
             except UserError as error:
                 raise UserError(f"{where}: {error}") from None
             else:
-                yield hashlib.sha256(f"{seed}:".encode() + example[0].tobytes()).digest()[:12], where, example
+                key = hashlib.sha256(f"{seed}:".encode() + example[0].tobytes()).digest()[:12]
+                yield _Entry(key, where, number, example)
 
     def _encode(self, content: Conversation | str) -> Example:
         if isinstance(content, Conversation):
@@ -135,10 +152,16 @@ class FineTuningData:
     def report(self) -> str:
         lines = [f"{self.rows:,} rows: " + ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())]
         if lengths := [len(ids) for split in self.splits.values() for ids, _ in split]:
-            lines.append(f"  tokens an example: {min(lengths)} to {max(lengths)}, median {np.median(lengths):.0f}")
-        lines += [f"  dropped {len(at):,} rows {reason}; the first is {at[0]}" for reason, at in self._dropped.items()]
-        lines += [f"  {count:,} {remark}" for remark, count in (self._remarks + self._chat.remarks).items()]
-        return "\n".join(lines)
+            lines.append(f"tokens an example: {min(lengths)} to {max(lengths)}, median {np.median(lengths):.0f}")
+        lines += self.losses()
+        if self._chat.remarks or any("template" in reason for reason in self._dropped):
+            lines.append("--chat_template gives another template, which may keep these as they are")
+        return "\n  ".join([*lines, *self._chat.notes])
+
+    def losses(self) -> list[str]:
+        """All that was dropped, cut or changed."""
+        lines = [f"dropped {len(at):,} rows {reason}; the first is {at[0]}" for reason, at in self._dropped.items()]
+        return lines + [f"{count:,} {remark}" for remark, count in (self._remarks + self._chat.remarks).items()]
 
     def show(self, example: Example) -> str:
         return show_example(example, self.tokenizer)
@@ -151,8 +174,14 @@ def show_example(example: Example, tokenizer: Tokenizer) -> str:
     return "".join(f"⟦{text}⟧" if trained else text for trained, text in parts)
 
 
-def load_examples(s: Any, arguments: Arguments, tokenizer: Tokenizer, seq_len: int) -> FineTuningData:
-    """From sft_lora.py's settings."""
+def check_row_keys(s: Any) -> None:
+    require(0 <= s.test_fraction < 1 - s.val_fraction, "test_fraction and val_fraction leave nothing to train on")
+    require(bool(s.prompt_column) == bool(s.response_column), "give prompt_column and response_column together")
+    require(not (s.text_column and s.prompt_column), "give text_column or prompt_column, not both")
+
+
+def load_examples(s: Any, arguments: Arguments, tokenizer: Tokenizer | None, seq_len: int) -> FineTuningData:
+    """From either trainer's settings. With no tokenizer, one is made of the characters in the rendered rows."""
     columns = Columns(s.prompt_column, s.response_column, s.text_column)
     readers = s.readers(s.open(columns.names()))
     own = {
@@ -164,4 +193,13 @@ def load_examples(s: Any, arguments: Arguments, tokenizer: Tokenizer, seq_len: i
         "val": 0 if own["val_fraction"] else s.val_fraction,
         "test": 0 if own["test_fraction"] else s.test_fraction,
     }
-    return FineTuningData(readers, Chat(tokenizer), columns, shares, s.seed, seq_len, s.train_on == "all")
+    template = getattr(s, "chat_template", None)
+    chat = Chat(tokenizer or _char_tokenizer_for(readers, columns, template), template)
+    return FineTuningData(readers, chat, columns, shares, s.seed, seq_len, s.train_on == "all")
+
+
+def _char_tokenizer_for(readers: dict[str, Reader], columns: Columns, template: str | None) -> Tokenizer:
+    as_bytes = load_tokenizer("bytes")
+    splits = FineTuningData(readers, Chat(as_bytes, template), columns, {}, 0, 4 * MAX_RECORD, train_all=True).splits
+    chars = {char for examples in splits.values() for ids, _ in examples for char in as_bytes.decode(ids)}
+    return char_tokenizer("".join(sorted(chars)))

@@ -222,11 +222,16 @@ def load_corpus(
         raise UserError(
             f"data={s.data} was made with another tokenizer ({found.tokenizer.name}) than that of init_from"
         )
-    named_another = s.tokenizer not in (None, tokenizer.name) and (required or (folder and found.tokenizer))
-    if named_another and (s.tokenizer == "char" or load_tokenizer(str(s.tokenizer)).pieces != tokenizer.pieces):
-        owner = "init_from" if required else "data"
-        arguments.give_way("tokenizer", owner, f"contradicts {owner}, which brings its own ({tokenizer.name})")
-        s.tokenizer = None
+    if required or (folder and found.tokenizer):
+        refuse_another_tokenizer(s, arguments, tokenizer, "init_from" if required else "data")
     for split in (found.train, found.val):
         split.check(tokenizer.vocab_size)
     return tokenizer, found
+
+
+def refuse_another_tokenizer(s: CorpusSettings, arguments: configurator.Arguments, own: Tokenizer, owner: str) -> None:
+    if s.tokenizer in (None, own.name):
+        return
+    if s.tokenizer == "char" or load_tokenizer(str(s.tokenizer)).pieces != own.pieces:
+        arguments.give_way("tokenizer", owner, f"contradicts {owner}, which brings its own ({own.name})")
+        s.tokenizer = None

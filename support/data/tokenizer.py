@@ -171,7 +171,7 @@ class PublishedTokenizer(Tokenizer):
         self.backend.encode_special_tokens = True
         self.config = json.loads(files.get("special_tokens_map.json", "{}"))
         self.config |= {k: v for k, v in json.loads(files.get("tokenizer_config.json", "{}")).items() if v is not None}
-        self.name = self.config.get("name_or_path", "published")
+        self.name = self.config.get("name_or_path", "char" if self.alphabet else "published")
         self._stops = np.ravel(json.loads(files.get("generation_config.json", "{}")).get("eos_token_id", [])).tolist()
         named = self.backend.token_to_id(self.special("eos_token"))
         self.eos = named if named is not None else next(iter(self._stops), None)
@@ -206,8 +206,7 @@ class PublishedTokenizer(Tokenizer):
     def chat_template(self) -> str | None:
         if "chat_template.jinja" in self.files:
             return self.files["chat_template.jinja"].decode()
-        template = self.config.get("chat_template")
-        return {t["name"]: t["template"] for t in template}.get("default") if isinstance(template, list) else template
+        return template_in(self.config)
 
     def with_template(self, template: str) -> "PublishedTokenizer":
         config = json.dumps(self.config | {"chat_template": template}, indent=2).encode()
@@ -215,7 +214,18 @@ class PublishedTokenizer(Tokenizer):
             self.files | {"chat_template.jinja": template.encode(), "tokenizer_config.json": config}
         )
 
+    @cached_property
+    def alphabet(self) -> set[str]:
+        """All that it can encode, if it was made from a char tokenizer; else empty."""
+        return set(self.backend.get_vocab()) if type(self.backend.decoder).__name__ == "Fuse" else set()
+
+    def check(self, text: str) -> None:
+        """The library would pass over an unknown character in silence."""
+        if self.alphabet and (unknown := set(text) - self.alphabet):
+            raise UserError(f"the character {min(unknown)!r} is not in this char tokenizer's vocabulary")
+
     def encode(self, text: str) -> np.ndarray:
+        self.check(text)
         return np.array(self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -223,6 +233,12 @@ class PublishedTokenizer(Tokenizer):
 
     def published(self) -> "PublishedTokenizer":
         return self
+
+
+def template_in(config: dict[str, Any]) -> str | None:
+    """The chat template of a tokenizer_config.json."""
+    template = config.get("chat_template")
+    return {t["name"]: t["template"] for t in template}.get("default") if isinstance(template, list) else template
 
 
 def _publish(

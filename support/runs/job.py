@@ -37,6 +37,7 @@ class Job:
     lora: LoRA | None = None
     packing: bool = False
     finish: Callable[..., dict[str, Any]] | None = None  # gets (run, score) after the last step; adds to the summary
+    lora_draws_depths: bool = False  # else an adapter is trained at the one depth that it will be used at
     params: dict[str, int] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -75,16 +76,20 @@ def check_trainable(arch: str, config: Any, base: Stored | None) -> None:
         raise UserError(f"arch={arch} leaves most weights frozen, so it needs init_from")
 
 
-def check_fit(name: str, data: Dataset, config: Any) -> None:
-    """Whether a model with this config can be trained on the data."""
+def check_fit(name: str, data: Dataset, config: Any, draws_depths: bool = True) -> None:
+    """Say what was lost in reading the data, and whether a model with this config can be trained on the rest."""
     train, val = data.train, data.val
+    if data.report:
+        note(data.report)
     if isinstance(train, Windows) and isinstance(val, Windows) and not (train and val):
         raise UserError(
             f"data={name} has {len(train.tokens):,} training and {len(val.tokens):,} validation tokens: less than "
             f"one window of seq_len={config.seq_len}"
         )
+    if not (train and val):
+        raise UserError(f"data={name} leaves no examples for the {'val' if train else 'train'} split")
     if not isinstance(train, Problems):
-        if config.depth_sampling == "difficulty":
+        if draws_depths and config.depth_sampling == "difficulty":
             raise UserError(f"depth_sampling=difficulty needs data=task:NAME: the rows of {name} have no difficulty")
         return
     hardest = train.difficulties[-1]
@@ -106,3 +111,8 @@ def build_model(arch: str, config: Any, base: Stored | None, s: Any) -> Language
     check_host_memory(sum(p.nbytes for p in empty.parameters()), "the model's weights")
     torch.manual_seed(s.seed)
     return archs.classes(arch)[1](config)
+
+
+def score_test_split(score: Callable[[Rows], dict[str, float]], test: Rows, prefix: str = "test") -> dict[str, float]:
+    scores = score(test) if test else {}
+    return {f"{prefix}_{key}": scores[key] for key in ("loss", "perplexity", "accuracy") if key in scores}

@@ -38,6 +38,7 @@ class Stored:
     data: str | None = None  # the fingerprint of that run's data
     seed: int = 0  # under which the model was first built
     source: dict[str, str] = field(default_factory=dict)  # hashes of the files that defined it in training
+    answers_rows: bool = False  # we trained it on rows with answers, through the chat template that it has now
 
     def check_depths(self, depths: Iterable[int]) -> None:
         model = self.skeleton()
@@ -102,6 +103,7 @@ def _checkpoint(folder: Path, state: dict[str, Any]) -> Stored:
     )
     stored = Stored(state["arch"], config, tokenizer, weights, origin, run, state["experiment"]["data"])
     stored.seed, stored.source = state.get("seed", state["experiment"]["seed"]), state["source"]
+    stored.answers_rows = state["experiment"].get("train_on", "text") != "text"
     return stored
 
 
@@ -120,6 +122,7 @@ def _adapter(folder: Path, name: str, revision: str | None) -> Stored:
         origin=_origin(folder, name, "adapter_*"),
         run=None,
         data=None,
+        answers_rows=bool(adapter.our_record(folder)),
     )
 
 

@@ -41,7 +41,7 @@ _MAY_CHANGE = {  # on resuming. The data, the tokenizer and the model are compar
     *("max_memory_gb", "ranks"),
     *("out_dir", "overwrite", "dry_run", "log_interval", "eval_interval", "save_interval", "keep_last"),
     *("wandb_project", "trackio_project", "trackio_space", "hub_model_id"),
-    *("val_data", "data_dir", "shard_tokens", "encoding", "lora_targets"),
+    *("val_data", "data_dir", "shard_tokens", "encoding", "lora_targets", "chat_template"),
 }
 
 
@@ -103,8 +103,9 @@ class Run:
         job, origin = self.job, self._origin
         settings = {key: value for key, value in dataclasses.asdict(self.settings).items() if key not in _MAY_CHANGE}
         model = {key: value for key, value in dataclasses.asdict(job.model.config).items() if key != "published"}
-        found = {"arch": job.arch, "data": job.fingerprint, "tokenizer": job.tokenizer.fingerprint}
-        found |= {"lora_targets": digest(job.lora.modules)} if job.lora else {}
+        found: dict[str, Any] = {"arch": job.arch, "data": job.fingerprint, "tokenizer": job.tokenizer.fingerprint}
+        if job.lora:
+            found |= {"lora_targets": digest(job.lora.modules), "lora_draws_depths": job.lora_draws_depths}
         return settings | model | found | {"init_from": origin and origin["revision"]}
 
     def _with_defaults(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -113,7 +114,7 @@ class Run:
         model = {}
         if state["arch"] == self.job.arch:  # built, since a default may stand for a value that other keys decide
             model = dataclasses.asdict(archs.stored_config(self.job.arch, state["model"]))
-        return state | {"experiment": settings | model | state["experiment"]}
+        return state | {"experiment": settings | model | {"lora_draws_depths": False} | state["experiment"]}
 
     def _config(self) -> dict[str, Any]:
         given = dataclasses.asdict(self.settings)

@@ -1,0 +1,113 @@
+"""What a stored model is scored on: a text, rows with answers, or the split that its own run held out."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from configurator import Arguments
+from support.batches import Examples, Rows, Windows
+from support.data import corpus, problems, shards
+from support.data.chat import Chat
+from support.data.conversations import Columns
+from support.data.dataset import reopen_data
+from support.data.encoding import encode_documents
+from support.data.examples import FineTuningData
+from support.data.preparation import CorpusSettings, load_corpus
+from support.data.questions import Question, read_questions
+from support.data.records import Record, Row
+from support.data.sources import Reader, open_source
+from support.data.tokenizer import Tokenizer
+from support.errors import UserError, note
+from support.files import read_json, same_content
+from support.runs.loading import Stored
+
+
+class HeldOut(NamedTuple):
+    rows: Rows  # to take the loss on
+    questions: list[Question]  # to answer, with generate=True
+
+
+def open_held_out(s: Any, stored: Stored, tokenizer: Tokenizer, seq_len: int) -> HeldOut:
+    """From eval.py's settings."""
+    if not s.data:
+        return _own_split(s, stored, tokenizer, seq_len)
+    if s.data.startswith(problems.PREFIX):
+        problems.tokenizer_of(s.data, tokenizer)
+        raise UserError(f"data={s.data} needs a difficulty, as in --difficulty=4,12")
+    if shards.find_shards(s.data):
+        if s.generate or s.prompt_column:
+            raise UserError(f"data={s.data} is in shards, so it has no rows with answers")
+        return _windows(s.data, load_corpus(CorpusSettings(s.data), Arguments([]), tokenizer)[1].val, seq_len)
+
+    columns = Columns(s.prompt_column, s.response_column, s.text_column)
+    text_columns = corpus.text_columns(s.text_column)
+    wanted = columns.names() if s.generate or any(columns) else [*columns.names(), *text_columns]
+    named = [key for key in ("text_column", "prompt_column", "response_column") if getattr(s, key)]
+    readers = open_source(s.data, wanted, s.encoding, s.data_dir or "data", column_keys=named).splits()
+    split = s.split or next(name for name in ("test", "val", "train") if name in readers)
+    if split not in readers:
+        raise UserError(f"data={s.data} has no {split} split")
+    if len(readers) > 1:
+        note(f"scoring the {split} split of {s.data}")
+    if s.generate or s.prompt_column or not _is_text(readers[split](), text_columns, columns):
+        return _answered(s, readers[split], columns, tokenizer, seq_len)
+
+    skipped = Counter[str]()
+    arrays = list(encode_documents(corpus.documents(readers[split], text_columns, 0, skipped), tokenizer))
+    for reason, count in skipped.items():
+        note(f"left out {count:,} documents {reason}")
+    return _windows(s.data, np.concatenate(arrays or [np.zeros(0, int)]), seq_len)
+
+
+def _is_text(records: Iterator[Record], text_columns: tuple[str, ...], columns: Columns) -> bool:
+    """Rows that have a text are scored as that, whatever else they have."""
+    head = itertools.islice(records, 100)
+    names = {name for record in head for name in (record.fields if isinstance(record, Row) else ["text"])}
+    return bool(columns.text or names & {*text_columns} or not names & {*columns.names()})
+
+
+def _windows(name: str, tokens: Any, seq_len: int) -> HeldOut:
+    if not len(windows := Windows(tokens, seq_len, ragged=True)):
+        raise UserError(f"data={name} has fewer than two tokens")
+    return HeldOut(windows, [])
+
+
+def _answered(s: Any, read: Reader, columns: Columns, tokenizer: Tokenizer, seq_len: int) -> HeldOut:
+    """Rendered and labelled as in training."""
+
+    def first() -> Iterator[Record]:
+        return itertools.islice(read(), s.limit)
+
+    questions = read_questions(first(), columns, f"data={s.data}", to_grade=True)[: s.limit] if s.generate else []
+    data = FineTuningData({"train": first}, Chat(tokenizer), columns, {}, 0, seq_len, train_all=False)
+    for line in data.losses():
+        note(f"for the loss: {line}")
+    if not (data.splits["train"] or s.generate):
+        raise UserError(f"data={s.data} leaves no answers to score")
+    return HeldOut(data.splits["train"], questions)
+
+
+def _own_split(s: Any, stored: Stored, tokenizer: Tokenizer, seq_len: int) -> HeldOut:
+    """Made again from the run's settings, and checked against what the run had."""
+    if stored.run is None or stored.data is None:
+        raise UserError(f"{s.model} is not in a run's folder, so it has no validation split; give --data")
+    config = read_json(stored.run / "config.json") | ({"data_dir": s.data_dir} if s.data_dir else {})
+    if s.generate and config.get("train_on", "text") == "text":
+        raise UserError(f"generate needs rows with answers, and {s.model} was not trained on such; give --data")
+    data = reopen_data(config, seq_len, tokenizer)
+    if seq_len != stored.config.seq_len and not isinstance(data.val, Windows):
+        raise UserError("seq_len has no effect on a run's own examples or problems")
+    if not same_content(stored.data, data.fingerprint):
+        raise UserError(f"{config['data']} is no longer the data that {stored.run} was trained on; give --data")
+    rows: Any = data.test if s.split == "test" else data.val
+    if not rows:
+        raise UserError(f"{s.model} held out no test split")
+    if not (s.generate and data.records):
+        return HeldOut(rows, [])
+    columns = Columns(config.get("prompt_column"), config.get("response_column"), config.get("text_column"))
+    records = itertools.islice(data.records(s.split or "val"), s.limit)
+    questions = read_questions(records, columns, config["data"], to_grade=True)
+    return HeldOut(Examples(itertools.islice(rows, s.limit)), questions)

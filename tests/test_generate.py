@@ -1,0 +1,59 @@
+"""Prompts of unequal length in one batch."""
+
+import pytest
+import torch
+from helpers import MODELS, VOCAB, ids, tiny
+from published import publish
+
+from support.data.tokenizer import char_tokenizer
+from support.generate import Decoding, complete_all, generate
+from support.hardware import World
+from support.runs.loading import open_model
+
+PROMPTS = [ids(1, length, seed)[0].tolist() for seed, length in enumerate([5, 1, 9, 5, 14, 2])]
+
+
+def model_of(name, **changes):
+    if name in MODELS:
+        return tiny(name, **changes).eval()
+    publish(name)
+    return open_model("base").load(World.detect("cpu"))
+
+
+def by_row(steps):
+    """Each row's (id, loops), for as long as it ran."""
+    rows = zip(*(zip(*step, strict=True) for step in steps), strict=True)
+    return [[(token, loops) for token, loops in row if loops] for row in rows]
+
+
+@pytest.mark.parametrize("name", [*MODELS, "gpt2", "mistral", "deepseek_v3"])
+@pytest.mark.parametrize("context", [64, 11])
+def test_a_batch_gives_the_answers_of_one_at_a_time(name, context):
+    model = model_of(name)
+
+    def is_finished(new):
+        return len(new) > 2 and sum(new) % 7 == 0
+
+    options = {"temperature": 0, "context": context, "is_finished": is_finished}
+    alone = [by_row(generate(model, [prompt], 12, **options))[0] for prompt in PROMPTS]
+    assert by_row(generate(model, PROMPTS, 12, **options)) == alone
+    assert len({len(row) for row in alone}) > 1
+
+
+def test_finished_rows_leave_the_batch_and_no_padding_is_read():
+    model, shapes = tiny("transformer").eval(), []
+    model.layers[0].register_forward_hook(lambda _, inputs, out: shapes.append(tuple(inputs[0].shape[:2])))
+    ends = iter([False, True, False, False, True, True])
+    steps = list(generate(model, [[1, 2, 3], [4], [5, 6, 7]], 9, temperature=0, is_finished=lambda _: next(ends)))
+    assert shapes == [(2, 3), (1, 1), (2, 1), (1, 1)]
+    assert [loops for _, loops in steps] == [[1, 1, 1], [1, 1, 0], [1, 0, 0]]
+
+
+@torch.no_grad()
+def test_completions_keep_their_order_and_say_how_they_ended():
+    model, tokenizer = tiny("windowed").eval(), char_tokenizer("".join(chr(48 + i) for i in range(VOCAB)))
+    whole = [tokenizer.decode(t for t, _ in by_row(generate(model, [p], 8, temperature=0))[0]) for p in PROMPTS]
+    stop = whole[2][3:5]
+    found = complete_all(model, tokenizer, PROMPTS, Decoding(8, until=[stop]), micro_batch=4)
+    assert [each.text for each in found] == [text.partition(stop)[0] for text in whole]
+    assert [each.cut_off for each in found] == [stop not in text for text in whole]
