@@ -31,6 +31,7 @@ from support.data import problems
 from support.data.chat import Chat, Rejected
 from support.data.grading import Grader, compile_pattern
 from support.data.problems import Problems
+from support.data.questions import encode_prompts
 from support.data.responses import Response, check_out, note_cut_off, write_responses
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError, explain_out_of_memory, note, optional, run_script, show
@@ -109,9 +110,9 @@ def main(argv: list[str]) -> None:
     arguments.refuse_inert({} if s.generate else {"max_new_tokens": "generate=False"})
     if s.extract:
         compile_pattern(s.extract)
-    if s.out:
-        check_out(s.out, [s.data])
     world, trained = World.detect(s.device, s.dtype), open_model(s.model)
+    if s.out:
+        check_out(s.out, [s.data, *trained.data_names()])
     if world.size > 1:
         raise UserError("eval.py runs in one process; start it with python, not torchrun")
     longer = (s.seq_len or 0) > trained.config.seq_len  # then the model must hear of it, and not only the windows
@@ -230,7 +231,7 @@ class _Examiner:
     def __init__(self, s: Settings, data: HeldOut, tokenizer: Tokenizer) -> None:
         self.s, self.data, self.chat = s, data, Chat(tokenizer)
         self.grader = Grader(data.questions, s.extract, s.by)
-        self.prompts = [question.encode(self.chat) for question in data.questions]
+        self.prompts = encode_prompts(data.questions, self.chat)
 
     def run(self, model: LanguageModel, layout: Layout, depths: Sequence[int], at_once: int) -> None:
         s, tokenizer, rows = self.s, self.chat.tokenizer, self.data.rows

@@ -115,7 +115,7 @@ def _select(cache: KVCache, rows: list[int]) -> KVCache:
     return cache
 
 
-def _join(passes: list[_Pass], device: torch.device) -> KVCache:
+def _join(passes: list[_Pass], device: torch.device, fill: float = 0.0) -> KVCache:
     """One cache with the rows of all. They end at the same position, so the shorter ones are padded on the left."""
     if len(passes) == 1:
         return passes[0].cache
@@ -125,9 +125,24 @@ def _join(passes: list[_Pass], device: torch.device) -> KVCache:
     for key in list(passes[0].cache.layers):
         layers = [each.cache.layers.pop(key) for each in passes]
         longest = max(layer.end for layer in layers)
-        pasts = [[F.pad(t[:, :, : each.end], (0, 0, longest - each.end, 0)) for t in each.buffers] for each in layers]
+        pasts = [
+            [F.pad(buffer[:, :, : layer.end], (0, 0, longest - layer.end, 0), value=fill) for buffer in layer.buffers]
+            for layer in layers
+        ]
         joined.layers[key].extend(tuple(torch.cat(parts) for parts in zip(*pasts, strict=True)))
     return joined
+
+
+@torch.inference_mode()
+def _ignores_padding(model: LanguageModel, n_loops: int | None) -> bool:
+    """It doesn't if it has an attention of its own that keeps `pos.bounds` from `attend`."""
+    device, logits = model.head.device, []
+    for fill in (0.0, 1.0):
+        passes = _prefills({0: [0], 1: [0, 0]})
+        for _, tokens, cache in passes:
+            model.logits(torch.tensor(tokens, device=device), n_loops, cache)
+        logits.append(model.logits(torch.tensor([[0], [0]], device=device), n_loops, _join(passes, device, fill))[0])
+    return torch.equal(*logits)
 
 
 @dataclass
@@ -165,6 +180,9 @@ def complete_all(
     context = context_for(model, tokenizer, max(map(len, prompts)) + how.max_new_tokens)
     if too_long := sum(len(prompt) > context for prompt in prompts):
         note(f"{too_long:,} prompts are longer than the context; the model reads their last {context:,} tokens")
+    if micro_batch > 1 and len(set(map(len, prompts))) > 1 and not _ignores_padding(model, how.n_loops):
+        note("decoding one prompt at a time, since this model's attention does not pass pos.bounds on")
+        micro_batch = 1
     settings = how.max_new_tokens, how.temperature, how.top_k, how.top_p, how.n_loops, tokenizer.vocab_size, context
     order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))  # if memory runs out, it does so at once
     done: dict[int, Completion] = {}

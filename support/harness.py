@@ -83,8 +83,7 @@ class _Harness(TemplateLM):
         texts: list[str] = []
         for options, alike in itertools.groupby(requests, key=lambda request: request.args[1]):  # a task's
             how = self._decoding(normalize_gen_kwargs(options))
-            room = max(self._layout.seq_len - how.max_new_tokens, 0)  # lm-eval's own models keep so much of a prompt
-            prompts = [self.tok_encode(request.args[0])[-room:] or [self.eot_token_id] for request in alike]
+            prompts = [self.tok_encode(request.args[0]) or [self.eot_token_id] for request in alike]
             with self._layout.world.autocast():
                 answers = complete_all(self._model, self._tokenizer, prompts, how, self._layout.micro_batch)
             texts += [answer.text for answer in answers]

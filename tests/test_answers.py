@@ -31,9 +31,9 @@ import sample
 import sft_lora
 from support.batches import Layout
 from support.data.chat import Chat
-from support.data.conversations import Conversation
+from support.data.conversations import Columns, Conversation
 from support.data.grading import Grader
-from support.data.questions import Question
+from support.data.questions import Question, encode_prompts, read_questions
 from support.data.records import Row
 from support.data.tokenizer import load_tokenizer, read_tokenizer
 from support.errors import UserError
@@ -153,10 +153,21 @@ def test_another_template_keeps_tool_calls_and_says_what_the_tokenizer_lacks(cap
     assert '"dropped": 0' in said and "spelled out as text: <tools> </tools> <tool_call>" in said
 
 
-def test_an_end_of_turn_that_the_tokenizer_lacks_becomes_its_eos():
-    chat = Chat(load_tokenizer("bytes"), str(TEMPLATES / "llama3.jinja"))
-    ids, trained = chat.encode(Conversation([USER, ASSISTANT]))
-    assert ids[trained].tolist() == [*b"b", 255] and "<|eot_id|> is no stop token" in chat.notes[0]
+@pytest.mark.parametrize(("name", "end"), [("llama3", "<|eot_id|>"), ("phi3", "<|end|>"), ("gemma", "<end_of_turn>")])
+def test_an_end_of_turn_that_the_tokenizer_lacks_becomes_its_eos(name, end):
+    chat = Chat(load_tokenizer("bytes"), str(TEMPLATES / f"{name}.jinja"))
+    ids, trained = chat.encode(Conversation([USER, ASSISTANT] * 2))
+    assert ids[trained].tolist() == [*b"b", 255] * 2 and f"{end} is no stop token" in chat.notes[0]
+
+
+def test_tool_calls_in_a_reference_and_in_a_prompt_are_not_lost():
+    call = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"a": 1}}]}
+    chat = Chat(load_tokenizer("bytes"), str(TEMPLATES / "qwen2_5.jinja"))
+    (question,) = read_questions([Row("here", {"messages": [USER, call]})], Columns(), "rows", chat)
+    assert question.reference == '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+    later = read_questions([Row("here", {"messages": [USER, call, USER]})], Columns(), "rows")
+    with pytest.raises(UserError, match="here: .*no form for tool calls"):
+        encode_prompts(later, Chat(load_tokenizer("bytes"), "raw"))
 
 
 def test_a_template_can_keep_the_thinking_that_the_models_own_drops():
@@ -201,6 +212,8 @@ def test_a_runs_own_held_out_rows(trained):
         assert line["rows"] == 20 and again["loss"] == pytest.approx(summary(trained)[f"{split}_loss"], abs=1e-5)
         prompts += [row["Prompt"] for row in rows]
     assert len(set(prompts)) == 40
+    with pytest.raises(UserError, match="the run's data"):
+        scores(trained, "--generate", f"--out={trained.parent / 'rows.jsonl'}")
 
 
 @pytest.mark.parametrize(
@@ -208,6 +221,7 @@ def test_a_runs_own_held_out_rows(trained):
     [
         (None, "4 2", " 4 2\n", True),
         (None, "42", "42.", False),
+        (None, "42", "<think>\n\n</think>\n\n42", True),
         (r"\d+", "6 x 7 #### 42", "7 x 6 is 42.", True),
         (r"\d*", "42", "42 or 41.", False),
         (r"#### (\d+)|is (\d+)", "#### 42", "it is 42, by 7", True),
@@ -261,6 +275,8 @@ def test_prompts_from_lines_tables_files_and_pipes(trained, capsys, monkeypatch)
         "response": lines[0]["response"],
         "cut_off": False,
     }
+    write_jsonl("open.jsonl", [{"question": "13=", "answer": ["33", "3"]}])
+    assert json.loads(said("--prompts=open.jsonl")[0])["answer"] == ["33", "3"]
     Path("one.txt").write_text("13=\n")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"13=\n")))
     assert said("--prompt_file=one.txt") == said("--prompt_file=-") == ["13=" + lines[0]["response"]]

@@ -8,6 +8,7 @@ from published import publish
 from support.data.tokenizer import char_tokenizer
 from support.generate import Decoding, complete_all, generate
 from support.hardware import World
+from support.kernels import attend
 from support.runs.loading import open_model
 
 PROMPTS = [ids(1, length, seed)[0].tolist() for seed, length in enumerate([5, 1, 9, 5, 14, 2])]
@@ -57,3 +58,12 @@ def test_completions_keep_their_order_and_say_how_they_ended():
     found = complete_all(model, tokenizer, PROMPTS, Decoding(8, until=[stop]), micro_batch=4)
     assert [each.text for each in found] == [text.partition(stop)[0] for text in whole]
     assert [each.cut_off for each in found] == [stop not in text for text in whole]
+
+
+def test_an_attention_that_ignores_the_bounds_gets_one_prompt_at_a_time(monkeypatch, capsys):
+    model, tokenizer = tiny("transformer").eval(), char_tokenizer("".join(chr(48 + i) for i in range(VOCAB)))
+    expected = complete_all(model, tokenizer, PROMPTS, Decoding(8), micro_batch=6)
+    assert "one prompt at a time" not in capsys.readouterr().err
+    monkeypatch.setattr("model.attend", lambda q, k, v, window, bounds: attend(q, k, v, window))
+    assert complete_all(model, tokenizer, PROMPTS, Decoding(8), micro_batch=6) == expected
+    assert "one prompt at a time" in capsys.readouterr().err

@@ -70,7 +70,7 @@ class Chat:
         try:
             self._template = compile_template(template)
             one_round = self.render(Conversation([_USER, _ASSISTANT]))
-            template = self._fit_end_of_turn(template, one_round)
+            template = self._fit_end_of_turn(template, one_round, is_foreign=bool(chat_template))
             self._header, self._framing = self._find_framing(one_round, added, special)
         except (Rejected, jinja2.TemplateError) as error:
             whose = f"chat_template={chat_template}" if chat_template else "the model's chat template"
@@ -82,12 +82,16 @@ class Chat:
         self.tokenizer = source.with_template(template)
         self.tokenizer.name = tokenizer.name
 
-    def _fit_end_of_turn(self, template: str, one_round: str) -> str:
+    def _fit_end_of_turn(self, template: str, one_round: str, is_foreign: bool) -> str:
         """Find the token after what the assistant says. If the model would not stop at it, its EOS takes its place."""
         if _MARK not in one_round:
             raise Rejected("it prints none of `messages`")
         after = one_round.rpartition(_MARK)[2]
-        if not (end := self._special.search(after) or _MARKUP.search(after)):
+        end = self._special.search(after)
+        marker = _MARKUP.search(after) if is_foreign else None  # another model's token is only text to this tokenizer
+        if marker and (not end or (marker[0].startswith("<|") and marker.start() < end.start())):
+            end = marker
+        if not end:
             raise Rejected("it ends the assistant's turn with no special token, such as {{ eos_token }}")
         self.end_of_turn = end[0]
         if self.tokenizer.backend.token_to_id(end[0]) not in self.tokenizer.stop_ids:
@@ -137,7 +141,17 @@ class Chat:
         messages, tools = self._escaped(Conversation(messages, tools))
         if goes_on:
             return self.render(Conversation([*messages[:-1], _marked(messages[-1])], tools)).rpartition(_MARK)[0]
-        return self.render(Conversation(messages, tools), prompt=True)
+        text = self.render(Conversation(messages, tools), prompt=True)
+        for message in messages:
+            if message["role"] == "assistant":
+                self._remark(message, text)
+        self._remark_tools(tools, text)
+        return text
+
+    def spelling(self, prompt: Conversation, answer: Message) -> str:
+        """What the model is trained to write for this answer, without the end of the turn."""
+        text, spans = self._spans(self._escaped(Conversation([*prompt.messages, answer | {"weight": 1}], prompt.tools)))
+        return text[slice(*spans[-1])].removesuffix(self.end_of_turn).replace(_BREAK, "")
 
     def _spans(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         """The rendering, and the characters of each assistant turn in it.
@@ -167,8 +181,7 @@ class Chat:
                 raise Rejected(f"it does not end a turn with {self.end_of_turn}")
             self._remark(messages[i], text[start:end])
             spans += [] if messages[i].get("weight") == 0 else [(start, end)]
-        if tools and not any(str(tool["function"].get("name")) in text for tool in tools):
-            self.remarks["conversations whose tool definitions the template leaves out"] += 1
+        self._remark_tools(tools, text)
         return text, spans
 
     def _find_ends(self, conversation: Conversation, text: str, turns: set[int]) -> dict[int, int]:
@@ -187,6 +200,10 @@ class Chat:
         inline = message["content"].rpartition("</think>")[0].replace("<think>", "")
         if (message.get("reasoning_content") or inline).strip() not in rendered:
             self.remarks["turns whose thinking the template drops"] += 1
+
+    def _remark_tools(self, tools: list[Any] | None, rendered: str) -> None:
+        if tools and not any(str(tool["function"].get("name")) in rendered for tool in tools):
+            self.remarks["conversations whose tool definitions the template leaves out"] += 1
 
     def encode(self, example: Conversation | str, enough: int | None = None) -> Example:
         """Ids, and which of them the assistant wrote. A plain text is all trained, between one BOS and one EOS.

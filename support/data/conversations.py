@@ -9,7 +9,7 @@ from support.errors import UserError
 
 _TURNS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question", "input")
-_RESPONSES = ("output", "response", "completion", "answer")
+RESPONSES = ("output", "response", "completion", "answer")
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
@@ -34,7 +34,7 @@ class Columns(NamedTuple):
     text: str | None = None
 
     def names(self) -> list[str]:
-        return [normalized_name(name) for name in self if name] or [*_TURNS, *_PROMPTS, *_RESPONSES, "text"]
+        return [normalized_name(name) for name in self if name] or [*_TURNS, *_PROMPTS, *RESPONSES, "text"]
 
 
 def _parsed(value: Any, where: str, what: str) -> Any:
@@ -127,7 +127,7 @@ def read_row(row: Row, columns: Columns, may_lack_answer: bool = False) -> Conve
         raise UserError(f"{where}: no column '{missing[0]}' among {list(fields)}")
     if columns.text:
         return as_text(fields[normalized_name(columns.text)], where, columns.text)
-    prompt, response = first(*_PROMPTS), first(*_RESPONSES)
+    prompt, response = first(*_PROMPTS), first(*RESPONSES)
     if columns.prompt:
         messages = _turns(fields, normalized_name(columns.prompt), "user", where)
         messages += _turns(fields, normalized_name(columns.response or response or ""), "assistant", where)
@@ -135,7 +135,7 @@ def read_row(row: Row, columns: Columns, may_lack_answer: bool = False) -> Conve
         messages = [_message(turn, where) for turn in _listed(_parsed(filled[listed], where, f"'{listed}'"))]
     elif not filled or ("text" in filled and not (prompt and (response or may_lack_answer))):
         return as_text(filled.get("text"), where, "text")
-    elif fields.keys() & _PROMPTS and (fields.keys() & _RESPONSES or may_lack_answer):
+    elif fields.keys() & _PROMPTS and (fields.keys() & RESPONSES or may_lack_answer):
         messages = _history(filled.get("history", []), where) + _turns(filled, prompt, "user", where)
         for name in (*_PROMPTS, "context"):  # every part of the prompt, and a copy of the first one not twice
             if name in filled and filled[name] != filled.get(prompt or ""):

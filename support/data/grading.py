@@ -29,7 +29,8 @@ class Grader:
         self.groups = _group(questions, by) if by else []
 
     def extract(self, text: str) -> str | None:
-        """What is compared: the pattern's last match, or its group if it has one; else all of the text."""
+        """What is compared: all that follows any thinking; or in that, the pattern's last match or its group."""
+        text = text.rpartition("</think>")[2]
         if not self._pattern:
             return text.strip()
         matches = [match for match in self._pattern.finditer(text) if match[0]]
@@ -40,7 +41,8 @@ class Grader:
     def _reference(self, question: Question) -> str:
         where, reference = question.row.where, question.reference
         if not (extracted := self.extract(reference)):
-            raise UserError(f"{where}: the pattern of extract finds nothing in the reference {reference[-80:]!r}")
+            fault = "the pattern of extract finds nothing" if self._pattern else "there is only thinking"
+            raise UserError(f"{where}: {fault} in the reference {reference[-80:]!r}")
         return extracted
 
     def is_right(self, row: int, answer: Completion) -> bool:

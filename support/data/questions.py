@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from support.data.chat import Chat, Rejected
-from support.data.conversations import Columns, Conversation, read_row
-from support.data.records import Record, Row, lines_of
+from support.data.conversations import RESPONSES, Columns, Conversation, Message, read_row
+from support.data.records import Record, Row, lines_of, normalized_name
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError, note
 
@@ -14,34 +15,50 @@ from support.errors import UserError, note
 class Question(NamedTuple):
     row: Row
     prompt: Conversation  # up to the assistant's last turn
-    reference: str  # what that turn says; empty if there is none
+    reference: str  # what that turn says
 
     def is_one_turn(self) -> bool:
         return len(self.prompt.messages) == 1 and not self.prompt.tools
 
-    def encode(self, encoder: Chat | Tokenizer) -> list[int]:
-        """Through a chat template, or as the start of a text."""
-        try:
-            if isinstance(encoder, Chat):
-                return encoder.prompt(*self.prompt)
-            if not self.is_one_turn():
-                raise UserError("a row with several turns, a system prompt or tools needs chat=True")
-            return encoder.prompt(self.prompt.messages[0]["content"])
-        except Rejected as error:
-            raise UserError(f"{self.row.where}: the chat template refuses this conversation: {error}") from None
-        except UserError as error:
-            raise UserError(f"{self.row.where}: {error}") from None
 
-
-def read_questions(records: Iterable[Record], columns: Columns, name: str, to_grade: bool = False) -> list[Question]:
-    """A row is one question, and so is each line of a text file."""
-    questions = [_question(row, columns) for row in _rows(records)]
+def read_questions(
+    records: Iterable[Record], columns: Columns, name: str, grade_with: Chat | None = None
+) -> list[Question]:
+    """A row is one question, and so is each line of a text file. References are read only if they will be graded."""
+    questions = []
+    for row in _rows(records):
+        prompt, answer = _split(row if grade_with else _without_answer(row, columns), columns)
+        with _blaming(row):
+            questions.append(Question(row, prompt, _reference(prompt, answer, grade_with) if grade_with else ""))
     if not questions:
         raise UserError(f"{name} has no rows")
-    for question in questions:
-        if to_grade and not question.reference:
-            raise UserError(f"{question.row.where}: this row has no reference answer to compare with")
     return questions
+
+
+def encode_prompts(questions: Iterable[Question], encoder: Chat | Tokenizer) -> list[list[int]]:
+    """Through a chat template, or each as the start of a text."""
+    prompts = []
+    for question in questions:
+        with _blaming(question.row):
+            if isinstance(encoder, Chat):
+                prompts.append(encoder.prompt(*question.prompt))
+            elif question.is_one_turn():
+                prompts.append(encoder.prompt(question.prompt.messages[0]["content"]))
+            else:
+                raise UserError("a row with several turns, a system prompt or tools needs chat=True")
+    for remark, count in encoder.remarks.items() if isinstance(encoder, Chat) else ():
+        note(f"among the prompts: {count:,} {remark}")
+    return prompts
+
+
+@contextmanager
+def _blaming(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except Rejected as error:
+        raise UserError(f"{row.where}: the chat template can't render this row ({error})") from None
+    except UserError as error:
+        raise UserError(f"{row.where}: {error}") from None
 
 
 def _rows(records: Iterable[Record]) -> Iterator[Row]:
@@ -55,14 +72,28 @@ def _rows(records: Iterable[Record]) -> Iterator[Row]:
         yield from (Row(f"{record.path}, line {n}", {"prompt": line.rstrip("\n")}) for n, line in lines if line.strip())
 
 
-def _question(row: Row, columns: Columns) -> Question:
+def _without_answer(row: Row, columns: Columns) -> Row:
+    answers = set(RESPONSES) - {normalized_name(columns.prompt)}
+    return Row(row.where, {name: value for name, value in row.fields.items() if name not in answers})
+
+
+def _split(row: Row, columns: Columns) -> tuple[Conversation, Message]:
+    """The last turn of the assistant, and all that precedes it."""
     content = read_row(row, columns, may_lack_answer=True)
     messages, tools = content if isinstance(content, Conversation) else ([{"role": "user", "content": content}], None)
-    reference = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else ""
+    answer = messages.pop() if messages and messages[-1]["role"] == "assistant" else {"content": ""}
     if not any(message["content"].strip() for message in messages if message["role"] != "system"):
         raise UserError(f"{row.where}: the prompt is empty")
     try:
         json.dumps([messages, tools], ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError:
         raise UserError(f"{row.where}: the prompt has half of a surrogate pair") from None
-    return Question(row, Conversation(messages, tools), reference.strip())
+    return Conversation(messages, tools), answer
+
+
+def _reference(prompt: Conversation, answer: Message, chat: Chat) -> str:
+    """A tool call is spelled as the template has the model spell it."""
+    text = chat.spelling(prompt, answer) if "tool_calls" in answer else answer["content"]
+    if not text.strip():
+        raise UserError("this row has no reference answer to compare with")
+    return text.strip()

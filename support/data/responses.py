@@ -37,7 +37,7 @@ def check_out(out: str, inputs: Sequence[str | None]) -> None:
     for name in (os.path.expanduser(name) for name in inputs if name):
         files = [name, *glob.glob(name, recursive=True), *glob.glob(f"{glob.escape(name)}/**", recursive=True)]
         if any(os.path.isfile(file) and path.samefile(file) for file in files):
-            raise UserError(f"out={out} is the input itself; choose another file")
+            raise UserError(f"out={out} is the input itself, or the run's data; choose another file")
     if not _holds_responses(path):
         raise UserError(f"out={out} exists, and was not written by looplab; choose another file, or remove it")
 

@@ -66,7 +66,10 @@ def _is_text(records: Iterator[Record], text_columns: tuple[str, ...], columns: 
     """Rows that have a text are scored as that, whatever else they have."""
     head = itertools.islice(records, 100)
     names = {name for record in head for name in (record.fields if isinstance(record, Row) else ["text"])}
-    return bool(columns.text or names & {*text_columns} or not names & {*columns.names()})
+    has_answers = not columns.text and bool(names & {*columns.names()} - {"text"})
+    if has_answers and names & {*text_columns}:
+        note("these rows are scored as their text; --prompt_column and --response_column would score their answers")
+    return not has_answers or bool(names & {*text_columns})
 
 
 def _windows(name: str, tokens: Any, seq_len: int) -> HeldOut:
@@ -81,7 +84,7 @@ def _answered(s: Any, read: Reader, columns: Columns, tokenizer: Tokenizer, seq_
     def first() -> Iterator[Record]:
         return itertools.islice(read(), s.limit)
 
-    questions = read_questions(first(), columns, f"data={s.data}", to_grade=True)[: s.limit] if s.generate else []
+    questions = read_questions(first(), columns, f"data={s.data}", Chat(tokenizer))[: s.limit] if s.generate else []
     data = FineTuningData({"train": first}, Chat(tokenizer), columns, {}, 0, seq_len, train_all=False)
     for line in data.losses():
         note(f"for the loss: {line}")
@@ -109,5 +112,5 @@ def _own_split(s: Any, stored: Stored, tokenizer: Tokenizer, seq_len: int) -> He
         return HeldOut(rows, [])
     columns = Columns(config.get("prompt_column"), config.get("response_column"), config.get("text_column"))
     records = itertools.islice(data.records(s.split or "val"), s.limit)
-    questions = read_questions(records, columns, config["data"], to_grade=True)
+    questions = read_questions(records, columns, config["data"], Chat(tokenizer))
     return HeldOut(Examples(itertools.islice(rows, s.limit)), questions)

@@ -48,6 +48,11 @@ class Stored:
         except ValueError as error:
             raise UserError(str(error)) from None
 
+    def data_names(self) -> list[str | None]:
+        """The `data` and `val_data` of its run."""
+        config = read_json(self.run / "config.json") if self.run and (self.run / "config.json").exists() else {}
+        return [config.get("data"), config.get("val_data")]
+
     def skeleton(self) -> LanguageModel:
         return skeleton(self.arch, self.config, self.seed)
 
