@@ -63,7 +63,7 @@ def tune(name: str, arm: list[str]) -> list[Any]:
         tried[attention, untried[0]] = attempt(attention, untried[0])
     for setting, result in tried.items():
         print(name, setting, f"val_loss {result['val_loss']:.4f}", solved(result, [12, 24], [1]), flush=True)
-    runs = [attempt(attention, best, seed) for seed in SEEDS]
+    runs = [attempt(attention, best, seed) for seed in SEEDS[:2]]
     grids = [solved(result, LENGTHS, [1]) for result in runs]
     return row(f"{name} ({attention}, rates x{2**best})", runs[0], [[g[n, 1] for g in grids] for n in LENGTHS])
 

@@ -24,6 +24,7 @@ _16_BITS = (torch.bfloat16, torch.float16)
 _LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**24}
 _CPU = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
 _MKL_SKIPS_AVX512 = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f") and torch.backends.mkldnn.is_available()
+_MKL_THREADS_A_ROW = "Intel" in _CPU.get("cpu_name", "")
 _SMALL_MATRIX = 2**12  # weights
 _LARGE_PRODUCT = 2**22  # multiplications
 _FEW_ROWS = 32
@@ -76,9 +77,11 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias. In float32 on a CPU torch leaves that to MKL, which is slow in two cases."""
     if not x.is_cpu or torch.compiler.is_compiling() or weight.numel() < _SMALL_MATRIX:
         return F.linear(x, weight, bias)
+    rows = x.numel() // x.size(-1)
+    if rows == 1 and _MKL_THREADS_A_ROW:
+        return F.linear(x, weight, bias)
     if not x.dtype == weight.dtype == _product_dtype(x) == torch.float32 or _under_torch_func():
         return F.linear(x, weight, bias)
-    rows = x.numel() // x.size(-1)
     is_thin = rows <= _FEW_ROWS and weight.numel() >= _SHARED_FROM and weight.is_contiguous()
     if _MKL_SKIPS_AVX512 and rows >= 8 and rows * weight.numel() >= _LARGE_PRODUCT:
         out = _ProductByOneDNN.apply(x.reshape(rows, -1), weight).view(*x.shape[:-1], -1)
