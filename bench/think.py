@@ -8,7 +8,6 @@ in runs/bench_think/.
 
 import os
 import runpy
-import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +20,7 @@ THINK = ROOT / "config/think.py"
 RECIPE = runpy.run_path(str(THINK))
 JOBS = int(os.environ.get("LOOPLAB_JOBS", os.cpu_count() or 1))
 TUNING_SEED, SEEDS = 0, [100, 101, 102]  # nothing was tuned on the latter
+CONTROL_SEEDS = int(os.environ.get("LOOPLAB_SEEDS", 1))  # how many of those each tuned control gets
 LENGTHS = [8, 12, 16, 24, 72]
 ATTENTION = {
     "window 2": ["--sliding_window=2"],
@@ -63,13 +63,13 @@ def tune(name: str, arm: list[str]) -> list[Any]:
         tried[attention, untried[0]] = attempt(attention, untried[0])
     for setting, result in tried.items():
         print(name, setting, f"val_loss {result['val_loss']:.4f}", solved(result, [12, 24], [1]), flush=True)
-    runs = [attempt(attention, best, seed) for seed in SEEDS[:2]]
+    runs = [attempt(attention, best, seed) for seed in SEEDS[:CONTROL_SEEDS]]
     grids = [solved(result, LENGTHS, [1]) for result in runs]
     return row(f"{name} ({attention}, rates x{2**best})", runs[0], [[g[n, 1] for g in grids] for n in LENGTHS])
 
 
 def row(name: str, result: dict[str, Any], by_length: list[list[float]]) -> list[Any]:
-    cells = [f"{statistics.fmean(shares):.2f} ({min(shares):.2f} to {max(shares):.2f})" for shares in by_length]
+    cells = [", ".join(f"{share:.2f}" for share in by_seed) for by_seed in by_length]
     return [name, f"{result['params']:,}", f"{result['flops'] / 1e12:.2f}", *cells]
 
 
