@@ -27,7 +27,7 @@ ATTENTION = {
     "window 4": ["--sliding_window=4"],
     "rotary, no window": ["--sliding_window=0", "--rope_theta=10000"],
 }
-HALTING = ["--act_threshold=0.99", "--ponder_cost=0.003", "--depth_slack=4", "--n_loops=16"]
+HALTING = ["--act_threshold=0.99", "--ponder_cost=0.001", "--depth_slack=4", "--n_loops=16", "--sliding_window=4"]
 POINTERS = ["--difficulty=1..4", "--n_loops=6", "--seq_len=48", "--sliding_window=0", "--rope_theta=10000"]
 OTHER_TASKS = {  # flags on top of config/think.py, and the difficulties to score
     "pointers": ([*POINTERS, "--muon_lr=0.02", "--schedule=wsd", "--max_steps=6000"], [2, 4, 6, 8]),
