@@ -2,8 +2,8 @@
 
     python bench/think.py [controls] [halting] [s4] [addition] [pointers]
 
-Runs go one to a core; set LOOPLAB_JOBS to change how many. Finished runs are not repeated. They and the pictures are
-in runs/bench_think/.
+Runs go one to a core; set LOOPLAB_JOBS to change how many. LOOPLAB_SEEDS=3 gives each tuned control three seeds.
+Finished runs are not repeated. They and the pictures are in runs/bench_think/.
 """
 
 import os
