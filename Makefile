@@ -22,7 +22,7 @@ test: $(DEV)
 	$(RUN) -m pytest -q -n 2 --dist=worksteal
 
 test-real: $(DEV)
-	LOOPLAB_DATA="$(abspath $(DATA))" $(RUN) -m pytest -q -n 2 --dist=worksteal -m real tests/test_real.py
+	LOOPLAB_DATA="$(abspath $(DATA))" $(RUN) -m pytest -q -m real tests/test_real.py
 
 lint: $(DEV)
 	$(RUN) -m ruff check .
