@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from support.data.tokenizer import Tokenizer
 
 _HERE = Path(__file__).resolve().parent
-_LIBRARY = ["support", "model", "ultron", "looped_qwen", "tasks", "configurator"]  # our files import these by name
+_LIBRARY = ["support", "model", "ultron", "looped_qwen", "repeated", "tasks", "configurator"]  # imported by name
 
 
 def load(

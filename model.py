@@ -169,6 +169,10 @@ class LanguageModel(nn.Module):
         loops = self.config.n_loops > 1 or self._on_shared_loop()
         require(loops or n_loops == 1, f"n_loops={n_loops} has no effect: this model does not loop")
 
+    def step_reads_depth(self) -> bool:
+        """If it does not, a shallow run is the start of a deep one, and one pass can serve all depths."""
+        return False
+
     def blocks(self) -> list[Block]:
         return [module for module in self.modules() if isinstance(module, Block)]
 
@@ -290,7 +294,7 @@ class LanguageModel(nn.Module):
 
     def sums_by_depth(self, batch: Batch, depths: Sequence[int]) -> list[dict[str, Tensor]]:
         """What `forward` gives with all rows at each of these depths."""
-        if len(depths) == 1 or not self._on_shared_loop("forward"):
+        if len(depths) == 1 or self.step_reads_depth() or not self._on_shared_loop("forward"):
             return [self(replace(batch, depths=[depth] * len(batch.tokens))) for depth in depths]
         with kernels.autocast_for(self.head):
             x, pos = self._embed_rows(batch.tokens, None, batch.bounds, batch.padding)
@@ -298,7 +302,7 @@ class LanguageModel(nn.Module):
 
     def _logits_by_loop(self, tokens: Tensor, n_loops: int) -> Tensor:
         depths = range(1, n_loops + 1)
-        if not self._on_shared_loop("logits"):
+        if self.step_reads_depth() or not self._on_shared_loop("logits"):
             return torch.stack([self.logits(tokens, depth)[0] for depth in depths])
         with kernels.autocast_for(self.head):
             recurrence = self.recurrence(*self._embed_rows(tokens), None)
@@ -478,11 +482,12 @@ def token_flops(module: nn.Module, context: int, backward: bool) -> float:
 
 
 class Loop(NamedTuple):
-    """What a step is told. It is not told the depth, so one pass can serve all depths up to its own."""
+    """What a step is told."""
 
     t: int  # the loop's number, from 0; it names the loop's slot in the cache
     done: Tensor  # (B,) loops that each row has run so far. That is t, except under backprop_loops (see run_loops)
     last: Tensor  # (B,) whether the row ends with this loop
+    depth: Any = None  # (B,) loops that each row runs in all; for a model that says `step_reads_depth`
 
 
 class Recurrence(NamedTuple, Generic[State]):
@@ -523,7 +528,7 @@ def _advance(
 
     def step_first_rows(state: State, t: int, n: int) -> State:
         done = row_start[:n] + t
-        state = step(state, Loop(start[0] + t, done, last=done + 1 == row_depth[:n]))
+        state = step(state, Loop(start[0] + t, done, last=done + 1 == row_depth[:n], depth=row_depth[:n]))
         require(len(_h(state)) == n, "a step mixed in rows that had finished: put what it reads of them in its state")
         return state
 
@@ -556,6 +561,7 @@ def _exits(recurrence: Recurrence, depths: Sequence[int], read: Callable[[Hidden
     rows, found = len(_h(start)), {}
 
     def branching(state: State, loop: Loop) -> State:
+        loop = loop._replace(depth=None)  # this pass has no one depth, so a step that reads it must fail
         if loop.t + 1 in depths:
             ended = step(state, loop._replace(last=torch.ones_like(loop.last)))
             found[loop.t + 1] = read(_with_depths(finish(ended), [loop.t + 1] * rows))

@@ -15,7 +15,8 @@ if __name__ == "__main__":
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -60,6 +61,7 @@ class Settings(LoopSettings, SourceSettings):
     weight_decay: float = 0.0  # on the adapters
     eval_interval: float = 100  # steps, or below 1 a share of the run; a new best is saved
     save_interval: float = 100  # steps, or below 1 a share of the run
+    arch: Literal["repeated"] | None = field(default=None, kw_only=True)  # loop the base, as loop_layers also does
 
     def __post_init__(self) -> None:
         LoopSettings.__post_init__(self)
@@ -77,17 +79,17 @@ def finish(run: Run, score: Callable[..., dict[str, float]], test: Rows) -> dict
     assert job.lora and job.base
     if run.world.rank == 0:
         base, base_keys = job.base, asdict(job.base.config)
-        changed = {key: value for key, value in asdict(job.model.config).items() if value != base_keys[key]}
+        changed = {key: value for key, value in asdict(job.model.config).items() if value != base_keys.get(key)}
         write_adapter(
             run.folder / "adapter", best, job.lora, base.skeleton(), job.arch, base.origin, job.tokenizer, changed
         )
     summary: dict[str, Any] = {"best_step": step}
-    for prefix, strength in (("base_test", 0), ("test", 1)):
+    for prefix, strength, scorer in (("base_test", 0, partial(job.score_as_base, score)), ("test", 1, score)):
         with torch.no_grad():
             for name, tensor in best.items():
                 p = job.model.get_parameter(name)
                 p.copy_(placed_like(strength * tensor, p))
-        summary |= score_test_split(score, test, prefix)
+        summary |= score_test_split(scorer, test, prefix)
     return summary
 
 
@@ -100,7 +102,7 @@ def main(argv: list[str]) -> None:
     base = open_init_from(str(s.init_from), s.out_dir, s.overwrite)
     if s.seq_len is None:
         arguments.given.pop("seq_len", None)
-    arch, config, _ = choose_model(arguments, None, base)
+    arch, config, _ = choose_model(arguments, s.arch, base)
     arguments.refuse_inert(dict.fromkeys(["depth_slack", "balance_rate", "trainable"], "LoRA"))
     model_keys = arguments.without(configurator.keys(Settings)).values(type(config))
     model = skeleton(arch, config, base.seed)

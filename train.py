@@ -163,10 +163,10 @@ def loop(run: Run, steps: Steps) -> None:
     layout = Layout(run.world, run.fit.micro_batch, job.model.config.seq_len, job.packing)
     score = functools.partial(evaluate, job.model, job.tokenizer, layout=run.interruptible(layout))
     val_is_sampled = len(evenly_spaced(job.val, s.eval_tokens)) < len(job.val)
-    if job.base and not run.resumed:  # at the base's depth and before any update
+    if job.base and not run.resumed:
         limits = [s.eval_tokens, None] if val_is_sampled else [None]
-        progress.base_val_loss = [score(job.val, max_tokens=n, n_loops=job.base.config.n_loops)["loss"] for n in limits]
-        run.say(f"the base model has val_loss {progress.base_val_loss[-1]:.4f}, when run with this run's keys")
+        progress.base_val_loss = [job.score_as_base(score, job.val, max_tokens=n)["loss"] for n in limits]
+        run.say(f"the base model has val_loss {progress.base_val_loss[-1]:.4f}")
 
     scores = None
     if progress.owes_evaluation:

@@ -17,15 +17,24 @@ ARCHS = {
     "transformer": _from_file("model", "Transformer"),
     "ultron": _from_file("ultron", "Ultron"),
     "looped_qwen": _from_file("looped_qwen", "LoopedQwen"),
+    "repeated": _from_file("repeated", "Repeated"),
 }
 PUBLISHED_ONLY = {
     "gpt2": _from_file("support.published.gpt2", "GPT2"),
     "deepseek": _from_file("support.published.deepseek", "DeepSeek"),
+    "repeated_gpt2": _from_file("support.published.gpt2", "RepeatedGPT2"),
+    "repeated_deepseek": _from_file("support.published.deepseek", "RepeatedDeepSeek"),
 }
+REPEATED = {"transformer": "repeated", "gpt2": "repeated_gpt2", "deepseek": "repeated_deepseek"}  # with looped layers
 
 
 def classes(arch: str) -> tuple[Any, type[LanguageModel]]:
     return (ARCHS | PUBLISHED_ONLY)[arch]
+
+
+def unlooped(arch: str) -> str:
+    """The arch whose layers this one repeats, and whose tensors it has; else itself."""
+    return next((plain for plain, looped in REPEATED.items() if looped == arch), arch)
 
 
 def schemas() -> list[Any]:

@@ -1,5 +1,8 @@
 """What Hugging Face calls our layers and tensors, for its files and for LoRA's targets."""
 
+from support import archs
+
+WRAPPED = "looplab"  # in place of an arch: the files of an export that brings our code, where a model has its own names
 _RENAMED = {  # parts of our names, and theirs
     "gpt2": {
         "embed_tokens": "wte",
@@ -25,5 +28,8 @@ LORA_TARGETS = {  # where they are not simply the attention's projections
 
 def their_name(arch: str, name: str) -> str:
     """A name of stacked experts has {} where the expert's number goes."""
+    if arch == WRAPPED:
+        return f"model.{name}"
+    arch = archs.unlooped(arch)
     name = ".".join(_RENAMED.get(arch, {}).get(part, part) for part in name.split("."))
     return name if name.startswith("lm_head") else f"{'transformer' if arch == 'gpt2' else 'model'}.{name}"

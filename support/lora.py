@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from model import LanguageModel
+from support import archs
 from support.errors import UserError
 from support.hf_names import LORA_TARGETS, their_name
 from support.nf4 import NF4Linear, round_trip
@@ -49,7 +50,7 @@ def block_linears(model: LanguageModel) -> dict[str, nn.Linear]:
 def find_targets(model: LanguageModel, arch: str, targets: tuple[str, ...]) -> list[str]:
     """The layers that these names mean to PEFT: whole parts at the end of a layer's Hugging Face name."""
     names = {name: their_name(arch, name) for name in block_linears(model)}
-    usual = "|".join(LORA_TARGETS.get(arch, [r"self_attn\.\w+"]))
+    usual = "|".join(LORA_TARGETS.get(archs.unlooped(arch), [r"self_attn\.\w+"]))
     found: set[str] = set()
     for target in targets or ["auto"]:
         ending = {"auto": rf".*\.({usual})", "all-linear": ".*"}.get(target, rf"(.*\.)?{re.escape(target)}")

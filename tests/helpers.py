@@ -37,6 +37,13 @@ MODELS = {
     "local_latent": ("ultron", LAYERS | {"sliding_window": 3, "attn_type": "mla", "act_threshold": 0}),
     "looped": ("looped_qwen", {"n_layers": 2, "loop_window": 3}),
     "looped_hidden": ("looped_qwen", {"n_layers": 2, "loop_window": 3, "loop_input": "hidden", "backprop_loops": 1}),
+    "repeated": ("repeated", {"n_layers": 3, "loop_layers": "1:2"}),
+    "damped": (
+        "repeated",
+        {"n_layers": 3, "loop_layers": "1:", "between_loops": "damped", "depth_sampling": "poisson"},
+    ),
+    "normed": ("repeated", {"n_layers": 2, "between_loops": "norm", "is_ouro": True}),
+    "injected": ("repeated", {"n_layers": 3, "loop_layers": ":-1", "between_loops": "inject", "inject_alpha": 0.5}),
 }
 
 TINY = ["--tokenizer=bytes", "--dim=32", "--n_heads=2", "--seq_len=16", "--batch_size=5", "--log_interval=1"]

@@ -19,7 +19,7 @@ from support.errors import printable
 
 every_model = pytest.mark.parametrize("name", MODELS)
 ULTRONS = [name for name, (arch, _) in MODELS.items() if arch == "ultron"]
-MOST_LOOPS = {"transformer": 1, "looped_qwen": 2, "ultron": 10}
+MOST_LOOPS = {"repeated": 4, "transformer": 1, "looped_qwen": 2, "ultron": 10}
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from model import LanguageModel
+from support import archs
 from support.errors import UserError
 from support.files import atomic_write, has_keys, read_json, write_json
 from support.hf_names import their_name
@@ -53,7 +54,8 @@ def write_adapter(
     endings = {name.rpartition(".")[2] for name in adapted}
     layers = [their_name(arch, name) for name in block_linears(model)]
     implied = {name for name in layers if name.rpartition(".")[2] in endings}
-    exact = implied == adapted and arch != "deepseek"  # there, PEFT would take gate_proj to mean the experts' too
+    family = archs.unlooped(arch)
+    exact = implied == adapted and family != "deepseek"  # there, PEFT would take gate_proj to mean the experts' too
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -63,12 +65,12 @@ def write_adapter(
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
         "lora_dropout": lora.dropout,
         "target_modules": sorted(endings if exact else adapted),
-        "fan_in_fan_out": arch == "gpt2",
+        "fan_in_fan_out": family == "gpt2",
         "bias": "none",
         "inference_mode": True,
     }
     # File by file, since the folder may also hold a user's. What shows the others to be ours comes first.
-    ours = {"base": base, "use_4bit": lora.use_4bit, "model_keys": model_keys or {}}
+    ours = {"base": base, "arch": arch, "use_4bit": lora.use_4bit, "model_keys": model_keys or {}}
     write_json(folder / _OURS, ours | {"tokenizer_files": list(tokenizer.files)})
     write_json(folder / CONFIG, config)
     for name, content in tokenizer.files.items():

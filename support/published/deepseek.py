@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from model import KV, Block, Positions, Transformer, TransformerConfig, derived, rotate
+from repeated import Repeated, RepeatedConfig
 from ultron import Experts, LatentAttention
 
 
@@ -103,3 +104,13 @@ class DeepSeek(Transformer):
         )
         first, last = max(math.floor(fast), 0), min(math.ceil(slow), D - 1)
         return torch.lerp(frequency, frequency / yarn["factor"], ((pair - first) / (last - first or 1e-3)).clamp(0, 1))
+
+
+@dataclass
+class RepeatedDeepSeekConfig(RepeatedConfig, DeepSeekConfig):
+    pass
+
+
+class RepeatedDeepSeek(Repeated, DeepSeek):
+    def __init__(self, config: RepeatedDeepSeekConfig) -> None:
+        super().__init__(config)

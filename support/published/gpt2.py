@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import KV, Attention, Block, Positions, Transformer, TransformerConfig
+from repeated import Repeated, RepeatedConfig
 from support.kernels import upcast
 
 
@@ -57,3 +58,13 @@ class GPT2(Transformer):
     def embed(self, tokens: Tensor, index: Tensor, bounds: Tensor | None) -> tuple[Tensor, Positions]:
         x, pos = super().embed(tokens, index, bounds)
         return x + self.wpe(index), pos
+
+
+@dataclass
+class RepeatedGPT2Config(RepeatedConfig, GPT2Config):
+    pass
+
+
+class RepeatedGPT2(Repeated, GPT2):
+    def __init__(self, config: RepeatedGPT2Config) -> None:
+        super().__init__(config)

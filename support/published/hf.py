@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from model import LanguageModel
+from support import archs
 from support.errors import UserError, optional
 from support.files import read_json, read_pickled, write_json
 from support.hf_names import LORA_TARGETS as LORA_TARGETS
@@ -22,7 +23,8 @@ _FILE_BYTES = 4 << 30
 
 def _turned(arch: str, name: str, tensor: Tensor) -> Tensor:
     """GPT-2 stores its blocks' matrices transposed."""
-    return tensor.T if arch == "gpt2" and name.startswith("layers.") and tensor.ndim == 2 else tensor
+    is_turned = archs.unlooped(arch) == "gpt2" and name.startswith("layers.") and tensor.ndim == 2
+    return tensor.T if is_turned else tensor
 
 
 def read_file(path: Path) -> Weights:
@@ -72,13 +74,16 @@ def read_weights(files: list[Path], arch: str, model: LanguageModel, name: str) 
     if head := found.pop("lm_head.decoder.weight", None):  # DialoGPT's spelling
         found["lm_head.weight"] = head
 
+    real = {ours for ours, tensor in model.state_dict().items() if tensor.is_floating_point()}
+
     def take(key: str) -> Callable[[], Tensor]:
         if key not in found:
             raise UserError(f"{name} lacks the tensor {key}")
         return found.pop(key)
 
     def single(ours: str, read: Callable[[], Tensor]) -> Tensor:
-        if (tensor := read()).element_size() < 2 or not tensor.is_floating_point():
+        tensor = read()
+        if ours in real and (tensor.element_size() < 2 or not tensor.is_floating_point()):
             raise UserError(f"{name}: {ours} is stored as {tensor.dtype}, which is not implemented")
         return _turned(arch, ours, tensor)
 
@@ -109,7 +114,8 @@ def write_weights(folder: Path, arch: str, weights: Weights, dtype: torch.dtype)
             theirs, tensor = their_name(arch, ours), _turned(arch, ours, read())
             if not tensor.isfinite().all():
                 raise UserError(f"the tensor {ours} is not finite: the model has diverged, or is damaged")
-            tensor = tensor if ours.endswith("selection_bias") else tensor.to(dtype)
+            if tensor.is_floating_point() and not ours.endswith("selection_bias"):
+                tensor = tensor.to(dtype)
             if not tensor.isfinite().all():
                 raise UserError(f"the tensor {ours} has values too large for {dtype}; choose another --dtype")
             for i, part in enumerate(tensor if "{}" in theirs else [tensor]):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from model import LanguageModel
+from repeated import RepeatedConfig
 from support import archs
 from support.batches import Rows, Windows
 from support.data.dataset import Dataset
@@ -22,6 +23,8 @@ from support.runs import checkpoint
 from support.runs.loading import Stored, open_model
 from support.runs.model_keys import choose_model as choose_model
 from support.skeleton import skeleton
+
+_KEYS_OF_THE_LOOP = ("loop_layers", "between_loops", "inject_alpha")
 
 
 @dataclass
@@ -50,6 +53,18 @@ class Job:
             "params_active": total - sum(getattr(module, "n_idle", 0) for module in modules.values()),
             "params_trainable": sum(p.numel() for p in self.model.parameters() if p.requires_grad),
         }
+
+    def score_as_base(self, score: Callable[..., dict[str, float]], rows: Rows, **options: Any) -> dict[str, float]:
+        """With the base's loop in place of this run's: its depth, its looped layers and what stands between passes."""
+        assert self.base
+        own, base = self.model.config, self.base.config
+        if isinstance(own, RepeatedConfig):
+            loop = {key: getattr(base, key, getattr(RepeatedConfig, key)) for key in _KEYS_OF_THE_LOOP}
+            self.model.config = own.with_keys(**loop)
+        try:
+            return score(rows, n_loops=base.n_loops, **options)
+        finally:
+            self.model.config = own
 
 
 def open_init_from(name: str, out_dir: str, overwrite: bool) -> Stored:

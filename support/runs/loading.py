@@ -46,12 +46,19 @@ class Stored:
             for n_loops in depths:
                 model.check_depth(n_loops)
         except ValueError as error:
-            raise UserError(str(error)) from None
+            raise UserError(f"{error}{how_to_loop(self.arch)}") from None
 
     def data_names(self) -> list[str | None]:
         """The `data` and `val_data` of its run."""
         config = read_json(self.run / "config.json") if self.run and (self.run / "config.json").exists() else {}
         return [config.get("data"), config.get("val_data")]
+
+    def run_as(self, arch: str, **keys: Any) -> "Stored":
+        """The same weights under other keys, or under another arch that has the same tensors."""
+        if arch == self.arch:
+            return dataclasses.replace(self, config=self.config.with_keys(**keys))
+        config = archs.stored_config(arch, dataclasses.asdict(self.config) | keys)
+        return dataclasses.replace(self, arch=arch, config=config)
 
     def skeleton(self) -> LanguageModel:
         return skeleton(self.arch, self.config, self.seed)
@@ -64,6 +71,10 @@ class Stored:
             note(f"not used by the model as it is now: {', '.join(sorted(unused)[:4])}{', ...' * (len(unused) > 4)}")
         place(model, weights, world)
         return model
+
+
+def how_to_loop(arch: str) -> str:
+    return "; loop_layers=a:b would repeat some of its layers" if arch in archs.REPEATED else ""
 
 
 def lazy(tensors: dict[str, torch.Tensor]) -> Weights:
@@ -113,21 +124,20 @@ def _checkpoint(folder: Path, state: dict[str, Any]) -> Stored:
 
 
 def _adapter(folder: Path, name: str, revision: str | None) -> Stored:
-    base = _open_base(adapter.base_of(folder), folder)
+    base, ours = _open_base(adapter.base_of(folder), folder), adapter.our_record(folder)
 
     def weights() -> Weights:
         hub.fetch(name, ["adapter_model.*"], revision)
         return merge(base.skeleton(), base.weights(), *adapter.read_adapter(folder, base.skeleton(), base.arch))
 
     return dataclasses.replace(
-        base,
-        config=base.config.with_keys(**adapter.our_record(folder).get("model_keys", {})),
+        base.run_as(ours.get("arch", base.arch), **ours.get("model_keys", {})),
         read_tokenizer=partial(read_tokenizer, folder) if (folder / "tokenizer.json").exists() else base.read_tokenizer,
         weights=weights,
         origin=_origin(folder, name, "adapter_*"),
         run=None,
         data=None,
-        answers_rows=bool(adapter.our_record(folder)),
+        answers_rows=bool(ours),
     )
 
 

@@ -7,13 +7,13 @@ from typing import Any
 from configurator import Arguments, construct, keys
 from support import archs
 from support.errors import UserError
-from support.runs.loading import Stored
+from support.runs.loading import Stored, how_to_loop
 from support.skeleton import draws_alike, skeleton
 
 
 def choose_model(arguments: Arguments, arch: str | None, base: Stored | None) -> tuple[str, Any, dict[str, Any]]:
     """The arch, its config, and the model's keys for config.json."""
-    arch = _choose_arch(arch, base)
+    arch = _choose_arch(arguments, arch, base)
     schema = archs.classes(arch)[0]
     _drop_keys_of_other_archs(arguments, arch)
     inherited = _inherit(arguments, schema, base) if base else {}
@@ -28,6 +28,8 @@ def choose_model(arguments: Arguments, arch: str | None, base: Stored | None) ->
 def with_model_keys(stored: Stored, arguments: Arguments, taken: Collection[str] = ()) -> Stored:
     """A stored model under the keys that were given for it, which are all but those that a script has `taken`."""
     arguments = arguments.without(taken)
+    if (arch := _choose_arch(arguments, None, stored)) != stored.arch:
+        stored = stored.run_as(arch, n_loops=archs.classes(arch)[0].n_loops)
     _drop_keys_of_other_archs(arguments, stored.arch)
     config = _change(stored.arch, stored.config, arguments.values(type(stored.config)), "the model")
     arguments.refuse_inert(config.inert())
@@ -41,11 +43,15 @@ def for_inference(stored: Stored, arguments: Arguments, taken: Collection[str]) 
     return stored
 
 
-def _choose_arch(arch: str | None, base: Stored | None) -> str:
+def _choose_arch(arguments: Arguments, arch: str | None, base: Stored | None) -> str:
     if arch is None:
-        return base.arch if base else "transformer"
+        arch = base.arch if base else "transformer"
+        asks_for_a_loop = "loop_layers" in arguments.given or "between_loops" in arguments.given
+        return archs.REPEATED.get(arch, arch) if asks_for_a_loop else arch
     if arch not in archs.ARCHS:
         raise UserError(f"arch takes {' or '.join(archs.ARCHS)}, but got {arch!r}")
+    if arch == "repeated" and base:
+        arch = archs.REPEATED.get(archs.unlooped(base.arch), arch)
     if base and not issubclass(archs.classes(arch)[1], archs.classes(base.arch)[1]):
         raise UserError(f"arch={arch} contradicts init_from, which is a {base.arch} model; --arch=none keeps it so")
     return arch
@@ -54,7 +60,8 @@ def _choose_arch(arch: str | None, base: Stored | None) -> str:
 def _drop_keys_of_other_archs(arguments: Arguments, arch: str) -> None:
     others = {key for schema in archs.schemas() for key in keys(schema)} - set(keys(archs.classes(arch)[0]))
     for key in [key for key in arguments.given if key in others]:
-        arguments.give_way(key, "arch", f"has no effect on arch={arch}")
+        hint = how_to_loop(arch) if key == "n_loops" and "arch" not in arguments.given else ""
+        arguments.give_way(key, "arch", f"has no effect on arch={arch}{hint}")
 
 
 def _inherit(arguments: Arguments, schema: Any, base: Stored) -> dict[str, Any]:
