@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-_SCRIPTS = ["train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot"]
+_SCRIPTS = ["train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot", "sweep"]
 
 
 def main() -> None:

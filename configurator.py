@@ -27,7 +27,7 @@ from support.files import read_json
 
 _T = TypeVar("_T")
 
-_SCRIPTS = ["train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot"]
+_SCRIPTS = ["train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot", "sweep"]
 _BOOLEANS = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
 _ACCUMULATION = "batch_size (a whole update) and micro_batch (what a device holds at once)"
 _OTHER_TOOLS = {  # our key: what nanoGPT, OpenMind, Ultron and Humigence call it
@@ -152,6 +152,14 @@ def _read_file(path: Path) -> dict[str, Any]:
     return {key: value for key, value in names.items() if key[0] != "_" and key not in imported and not callable(value)}
 
 
+class NoEffect(UserError):
+    """A key that would do nothing. A sweep leaves it out of the arms that have no use for it."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class _Assignment(NamedTuple):
     value: Any
     position: int  # of the argument that made it
@@ -201,6 +209,13 @@ class Arguments:
         rest.given = {key: assignment for key, assignment in self.given.items() if key not in taken}
         return rest
 
+    def then(self, later: "Arguments") -> "Arguments":
+        """As if both stood on one command line."""
+        both, start = self.without(()), 1 + max((each.position for each in self.given.values()), default=0)
+        for key, assignment in later.given.items():
+            both._assign(key, assignment._replace(position=start + assignment.position))
+        return both
+
     def yields_to(self, key: str, winner: str) -> bool:
         """Whether a config file set `key`, and a later argument set `winner`."""
         loser = self.given[key]
@@ -209,14 +224,15 @@ class Arguments:
     def give_way(self, key: str, winner: str, reason: str) -> None:
         """Drop a config file's `key` if a later argument set `winner`; any other clash between them is refused."""
         if not self.yields_to(key, winner):
-            raise UserError(f"{key}={self.given[key].value} {reason}")
+            message = f"{key}={self.given[key].value} {reason}"
+            raise NoEffect(key, message) if reason.startswith("has no effect") else UserError(message)
         loser = self.given.pop(key)
         note(f"left out: {key}={loser.value} in {loser.file} {reason}")
 
     def refuse_inert(self, inert: dict[str, str]) -> None:
         for key, cause in inert.items():
             if self.is_flag(key):
-                raise UserError(f"--{key} has no effect with {cause}")
+                raise NoEffect(key, f"--{key} has no effect with {cause}")
 
     def note_inert(self, inert: dict[str, str]) -> None:
         """For the flags that release 0.1 took in silence, and that therefore can't be refused."""

@@ -68,7 +68,8 @@ class LoopedQwenConfig(TransformerConfig):
 
     def inert(self) -> dict[str, str]:
         keys = ["loop_window", "loop_input", "gate_bias", "backprop_loops"]
-        return dict.fromkeys(keys, "n_loops=1") if self.n_loops == 1 else {}
+        unlooped = dict.fromkeys(keys, "n_loops=1") if self.n_loops == 1 else {}
+        return unlooped | {"loops_from": "arch=looped_qwen, whose gates can't train in one pass"}
 
     def with_keys(self, **keys: Any) -> Self:
         require(keys.get("gate_bias", self.gate_bias) == self.gate_bias, "gate_bias has no effect on trained gates")

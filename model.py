@@ -35,6 +35,8 @@ DepthSampling = Literal["poisson", "geometric", "fixed", "difficulty"]
 State = TypeVar("State")  # of a loop: h (B, T, C), or a tuple that starts with h. Every tensor in it has the rows first
 Earlier = TypeVar("Earlier")  # what a looped model tells an attention layer about that layer's earlier loops
 
+_KEYS_OF_DEPTH = ("depth_sampling", "depth_slack", "min_loops", "backprop_loops")
+
 
 def derived(default: Any) -> Any:
     """A config field that users can't set: the tokenizer or a published model's config.json does."""
@@ -70,15 +72,16 @@ class ModelConfig:
     # The shared loop reads these. A looped model makes keys of them by declaring them, as UltronConfig does.
     depth_sampling = "fixed"
     depth_slack = 0
+    min_loops = 1
     backprop_loops = 0
 
     # Trained weights can be run with another value of any key that leaves their shapes alone (docs/your-model.md).
     adjustable: ClassVar[tuple[str, ...]] = ("seq_len", "dropout")  # a config file's value beats that of init_from
-    training_keys: ClassVar[tuple[str, ...]] = ("dropout", "depth_sampling", "depth_slack", "backprop_loops")
+    training_keys: ClassVar[tuple[str, ...]] = ("dropout", *_KEYS_OF_DEPTH)
     optional_tensors: ClassVar[tuple[str, ...]] = ()  # that may go unused, as "halting." does at act_threshold=0
 
     def __post_init__(self) -> None:
-        self.at_least(1, "dim", "n_heads", "seq_len", "n_loops")
+        self.at_least(1, "dim", "n_heads", "seq_len", "n_loops", "min_loops")
         self.at_least(0, "n_kv_heads", "head_dim", "intermediate_dim", "sliding_window")
         if self.rope_theta or self.rope_scaling:
             self.at_least(1, "rope_theta")
@@ -146,14 +149,14 @@ class LanguageModel(nn.Module):
         return _with_depths(finish(state), depths)
 
     def draw_depths(self, n: int, generator: torch.Generator) -> list[int]:
-        """The loops of n training sequences: a draw with the mean n_loops, cut off at twice that."""
-        mean = self.config.n_loops
-        depths = torch.full((n,), float(mean))
+        """The loops of n training sequences: from min_loops up, with the mean n_loops, and cut off at twice that."""
+        mean, least = self.config.n_loops, self.config.min_loops
+        more = torch.full((n,), float(mean - least))
         if self.config.depth_sampling == "poisson":
-            depths = 1 + torch.poisson(depths - 1, generator)
-        elif self.config.depth_sampling == "geometric" and mean > 1:
-            depths.geometric_(1 / mean, generator=generator)
-        return depths.clamp(1, 2 * mean).long().tolist()
+            more = torch.poisson(more, generator)
+        elif self.config.depth_sampling == "geometric" and mean > least:
+            more = more.geometric_(1 / (mean - least + 1), generator=generator) - 1
+        return (least + more).clamp(max=2 * mean).long().tolist()
 
     def after_update(self, tally: Tensor | None) -> dict[str, Any]:
         """Called after every optimizer update. Returns the tensors and numbers that the model wants in the log."""

@@ -49,6 +49,7 @@ class RepeatedConfig(TransformerConfig):
     inject_alpha: float = 1.0  # inject: the weight of the first input
     depth_sampling: DepthSampling = "fixed"  # fixed, or poisson or geometric up to 2 n_loops; or a task's difficulty
     depth_slack: int = 2  # with depth_sampling=difficulty, a row runs its difficulty plus 0 to so many loops
+    min_loops: int = 1  # the least depth that is drawn, and the depth before loops_from
     is_ouro: bool = derived(False)
 
     adjustable = ("seq_len", *TransformerConfig.training_keys)

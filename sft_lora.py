@@ -34,7 +34,7 @@ from support.hardware import World
 from support.lora import LoRA, add_lora, find_targets
 from support.parallel import placed_like
 from support.published.adapter import write_adapter
-from support.runs.job import Job, check_fit, open_init_from, score_test_split
+from support.runs.job import Job, check_depth_keys, check_fit, open_init_from, score_test_split
 from support.runs.model_keys import choose_model
 from support.runs.run import Run
 from support.skeleton import skeleton
@@ -105,6 +105,8 @@ def main(argv: list[str]) -> None:
     arch, config, _ = choose_model(arguments, s.arch, base)
     arguments.refuse_inert(dict.fromkeys(["depth_slack", "balance_rate", "trainable"], "LoRA"))
     model_keys = arguments.without(configurator.keys(Settings)).values(type(config))
+    draws_depths = "depth_sampling" in model_keys
+    check_depth_keys(s, arguments, config, draws_depths)
     model = skeleton(arch, config, base.seed)
     if s.use_4bit and getattr(config, "n_experts", 0) > 0:
         raise UserError("use_4bit does not cover routed experts, which are most of this model; use parallel=fsdp")
@@ -116,7 +118,6 @@ def main(argv: list[str]) -> None:
             show(data.show(data.train[i]) + "\n" + "-" * 80)
         show(f"{data.report}\n{json.dumps(data.counts)}")
         return
-    draws_depths = "depth_sampling" in model_keys
     check_fit(s.data, data, config, draws_depths)
 
     torch.manual_seed(s.seed)

@@ -27,7 +27,7 @@ import configurator
 from model import require
 from support import archs, parallel
 from support.batches import Layout, as_row, hash_ints, shuffled
-from support.data.dataset import open_data
+from support.data.dataset import Dataset, open_data
 from support.data.examples import check_row_keys
 from support.data.preparation import CorpusSettings
 from support.errors import UserError, explain_out_of_memory, run_script
@@ -35,7 +35,16 @@ from support.evaluate import evaluate, evenly_spaced
 from support.hardware import Precision, World
 from support.optim import Optimizer
 from support.runs import checkpoint, dry_run, memory, plan
-from support.runs.job import Job, build_model, check_fit, check_trainable, open_init_from, score_test_split
+from support.runs.job import (
+    Job,
+    build_model,
+    check_depth_keys,
+    check_fit,
+    check_trainable,
+    inert_depth_keys,
+    open_init_from,
+    score_test_split,
+)
 from support.runs.model_keys import choose_model
 from support.runs.run import BUDGETS, Run
 from support.runs.runlog import check_trackers
@@ -50,12 +59,12 @@ class LoopSettings:
     micro_batch: int | Literal["auto"] = 8  # the most rows of seq_len tokens on a device at a time; auto: all that fit
     max_steps: int | None = None  # the budget in updates; of the three budgets, the last one given counts
     epochs: float | None = None  # the budget in passes over the data; one, if no budget is given
-    max_flops: float | None = None  # the budget in FLOPs, at the expected depth
+    max_flops: float | None = None  # the budget in FLOPs, with each step at its expected depth
     optimizer: Literal["adamw", "muon"] = "adamw"  # muon: for the blocks' matrices, with AdamW for the rest
     lr: float = 3e-4  # AdamW's peak learning rate
     muon_lr: float = 0.02  # Muon's; it follows the same schedule
     min_lr: float | None = None  # where lr ends; none: a tenth of it
-    schedule: Literal["cosine", "linear", "wsd"] = "cosine"  # wsd: flat, then linear over the last 40%
+    schedule: Literal["cosine", "linear", "wsd"] = "cosine"  # wsd: flat, and then linear for the cooldown
     warmup_steps: float = 0.05  # below 1, a share of the run
     weight_decay: float = 0.1  # on matrices named ...weight only; so not on norms, gates or routers
     beta1: float = 0.9  # AdamW's
@@ -82,16 +91,24 @@ class LoopSettings:
     earlier_budgets: tuple[int, ...] = field(default=(), kw_only=True)  # of an extended run: until step, budget, ...
     max_memory_gb: float | None = field(default=None, kw_only=True)  # that auto may fill; none: 85% of a device's
     chat_template: str | None = field(default=None, kw_only=True)  # a file, a model, plain or raw; none: the model's
+    cooldown: float = field(
+        default=0.4, kw_only=True
+    )  # wsd: the share of the steps after the warm-up that it cools for
+    loops_from: float = field(default=0, kw_only=True)  # so many steps first run at min_loops; below 1, a share
+    branch_from: str | None = field(default=None, kw_only=True)  # carry on from this checkpoint of another run
+    keep_steps: tuple[int, ...] = field(default=(), kw_only=True)  # save at these steps too, and never prune them
 
     def __post_init__(self) -> None:
         positive = [*BUDGETS, "batch_size", "micro_batch", "lr", "muon_lr", "eps", "eval_tokens", "keep_last"]
         for key in [*positive, "log_interval", "eval_interval", "save_interval", "max_memory_gb"]:
             require((value := getattr(self, key)) in (None, "auto") or value > 0, f"{key}={value} must be positive")
-        for key in ("warmup_steps", "weight_decay", "grad_clip", "seed"):
+        for key in ("warmup_steps", "weight_decay", "grad_clip", "seed", "loops_from"):
             require(getattr(self, key) >= 0, f"{key}={getattr(self, key)} must not be negative")
         for key in ("beta1", "beta2"):
             require(0 <= getattr(self, key) < 1, f"{key}={getattr(self, key)} must be at least 0 and below 1")
         require(0 <= (self.min_lr or 0) <= self.lr, f"min_lr={self.min_lr} must be between 0 and lr={self.lr}")
+        require(0 < self.cooldown <= 1, f"cooldown={self.cooldown} must be above 0 and at most 1")
+        require(all(step > 0 for step in self.keep_steps), "keep_steps must be positive")
         until, budgets = self.earlier_budgets[::2], self.earlier_budgets[1::2]
         are_pairs = len(until) == len(budgets) and all(map(operator.le, until, budgets))
         require(are_pairs, "earlier_budgets takes pairs of a step and a budget that reaches it")
@@ -119,14 +136,23 @@ class Settings(LoopSettings, CorpusSettings):
 
 
 def main(argv: list[str]) -> None:
-    # Settings
     arguments = configurator.Arguments(argv)
     arguments.check(__doc__, [Settings, *archs.schemas()])
+    s, job, data, world = make_job(arguments)
+    if s.dry_run:
+        dry_run.report(s, job, data, world, Steps(s, job))
+    else:
+        train(s, job, world)
+
+
+def make_job(arguments: configurator.Arguments, with_weights: bool = True) -> tuple[Settings, Job, Dataset, World]:
+    # Settings
     s: Settings = read_settings(arguments, Settings, "train")
     world = dry_run.imagine_world(s) if s.dry_run else World.detect(s.device, s.dtype, training=True)
     base = open_init_from(s.init_from, s.out_dir, s.overwrite) if s.init_from else None
     arch, config, model_keys = choose_model(arguments, s.arch, base)
     check_trainable(arch, config, base)
+    check_depth_keys(s, arguments, config, draws_depths=config.depth_sampling != "fixed")
     s.arch = arch if arch in archs.ARCHS else None  # one that is only ever loaded, such as gpt2, is no value of the key
 
     # Data, and then the model, whose vocabulary is the data's
@@ -134,21 +160,18 @@ def main(argv: list[str]) -> None:
     data = read(s, arguments, config.seq_len, base.read_tokenizer() if base else None)
     check_fit(s.data, data, config)
     config.vocab_size = config.vocab_size if base else data.tokenizer.vocab_size
-    model = build_model(arch, config, base, s)
+    model = build_model(arch, config, base, s.seed, with_weights and not s.dry_run)
     job = Job(arch, model, data.tokenizer, data.train, data.val, data.fingerprint, model_keys, base)
     job.packing = data.packing
     if data.test:
         job.finish = lambda _, score: score_test_split(score, data.test)
-
-    if s.dry_run:
-        dry_run.report(s, job, data, world, Steps(s, job))
-    else:
-        train(s, job, world)
+    return s, job, data, world
 
 
 def train(s: LoopSettings, job: Job, world: World) -> None:
     steps = Steps(s, job)
-    with world.connected(), Run(s, job, world, steps.count).open() as run:  # finds the checkpoint to resume, if any
+    run = Run(s, job, world, steps.count, steps.budget)
+    with world.connected(), run.open():  # finds the checkpoint to resume, or to branch from
         if not run.finished:
             with explain_out_of_memory("lower micro_batch, or pass --gradient_checkpointing=True"):
                 loop(run, steps)
@@ -182,7 +205,7 @@ def loop(run: Run, steps: Steps) -> None:
             # Most steps end here, without waiting for the device. On the last one, everything is due
             logs = run.is_due(s.log_interval) or progress.step == 1
             evaluates = run.is_due(s.eval_interval)
-            saves = run.is_due(s.save_interval)
+            saves = run.is_due(s.save_interval) or progress.step in progress.kept_steps
             if not (logs or evaluates or saves or run.must_stop()):
                 continue
             run.stop_clock()
@@ -269,7 +292,11 @@ def learning_rate(s: LoopSettings, step: int, steps: int) -> float:
     if step < warmup:
         return s.lr * (step + 1) / warmup
     share = (step - warmup) / (steps - warmup)  # of the way from the warm-up's end to the run's
-    height = {"cosine": (1 + math.cos(math.pi * share)) / 2, "linear": 1 - share, "wsd": min(1, (1 - share) / 0.4)}
+    height = {
+        "cosine": (1 + math.cos(math.pi * share)) / 2,
+        "linear": 1 - share,
+        "wsd": min(1, (1 - share) / s.cooldown),
+    }
     floor = s.lr / 10 if s.min_lr is None else s.min_lr
     return floor + (s.lr - floor) * height[s.schedule]
 
@@ -282,27 +309,43 @@ class Steps:
         self._by_difficulty = job.model.config.depth_sampling == "difficulty" and not job.lora
         self._cost = plan.Cost(job.model)
 
+        # What a step costs, from a sample of the rows and of the draws
         sample = evenly_spaced(job.train, 64 * job.model.config.seq_len)
         sizes = [job.train.size(i) for i in sample]
-        least_depths, draws = [self._least_depth(i) for i in sample], self._draw(100_000, seed=0)
-        self.greatest_depth = max(least_depths) + max(draws)
-        row_flops = self._cost.expected(sizes, least_depths, draws)
+        difficulties, draws = [self._difficulty(i) for i in sample], self._draw(100_000, seed=0)
+        self.greatest_depth = self._depth(max(difficulties), max(draws))
         self.mean_tokens = s.batch_size * sum(inputs for inputs, _ in sizes) / len(sizes)
-        self.mean_flops = s.batch_size * row_flops
-        self.count = plan.count_steps(s, len(job.train), self.mean_flops)
+        looped = s.batch_size * self._cost.expected(sizes, difficulties, draws, self._depth)
+        shallow = s.batch_size * self._cost.expected(sizes, [0] * len(sizes), [0], self._depth)
+
+        loops_from = 0 if "loops_from" in inert_depth_keys(job.model.config) else s.loops_from
+        self.budget = plan.Budget(s, len(job.train), loops_from, shallow, looped)
+
+    @property
+    def count(self) -> int:
+        return self.budget.steps
+
+    @property
+    def mean_flops(self) -> float:
+        return self.budget.flops / self.count
 
     def rows(self, step: int) -> tuple[list[int], list[int]]:
         """The indices of a step's rows, and their depths. Each epoch visits every row once, in an order of its own."""
         s, n = self.s, len(self.job.train)
         indices = [shuffled(step * s.batch_size + i, n, s.seed) for i in range(s.batch_size)]
+        if step < self.budget.shallow_steps:
+            return indices, [self.model.config.min_loops] * s.batch_size
         drawn = self._draw(s.batch_size, hash_ints(s.seed, step))
-        return indices, [self._least_depth(i) + loops for i, loops in zip(indices, drawn, strict=True)]
+        return indices, [self._depth(self._difficulty(i), loops) for i, loops in zip(indices, drawn, strict=True)]
 
-    def _least_depth(self, i: int) -> int:
+    def _depth(self, difficulty: int, drawn: int) -> int:
+        return max(difficulty + drawn, self.model.config.min_loops)
+
+    def _difficulty(self, i: int) -> int:
         return as_row(self.job.train[i]).difficulty if self._by_difficulty else 0
 
     def _draw(self, n: int, seed: int) -> list[int]:
-        """The loops that n rows run on top of their least depths."""
+        """The loops that n rows run on top of their difficulties."""
         config, generator = self.model.config, torch.Generator().manual_seed(seed)
         if self.job.lora and not self.job.lora_draws_depths:
             return [config.n_loops] * n
@@ -314,7 +357,7 @@ class Steps:
         return self._cost.of_row(size, depth)
 
     def compiles(self, world: World) -> bool:
-        return world.compiling_pays(self.count * self.mean_flops) if self.s.compile == "auto" else self.s.compile
+        return world.compiling_pays(self.budget.flops) if self.s.compile == "auto" else self.s.compile
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -328,6 +371,7 @@ def read_settings(arguments: configurator.Arguments, schema: Any, default_name: 
     s = arguments.build(schema)
     s.out_dir = s.out_dir or f"runs/{arguments.name or default_name}"
     arguments.refuse_inert({"muon_lr": "optimizer=adamw"} if s.optimizer == "adamw" else {})
+    arguments.refuse_inert({"cooldown": f"schedule={s.schedule}"} if s.schedule != "wsd" else {})
     arguments.refuse_inert({"val_fraction": "val_data"} if s.val_data else {})
     arguments.note_inert({} if "RANK" in os.environ else {"parallel": "one process; start several with torchrun"})
     if "auto" not in (s.micro_batch, s.gradient_checkpointing) and not getattr(s, "dry_run", False):
@@ -357,6 +401,7 @@ def set_up(run: Run, steps: Steps) -> tuple[nn.Module, Optimizer]:
         optimizer.load_state_dict(checkpoint.read_tensors(run.resumed, "optimizer"))
         next_lr = learning_rate(s, min(run.progress.step, steps.count - 1), steps.count)
         run.say(f"resuming from step {run.progress.step}; lr goes from {run.progress.lr:.3g} to {next_lr:.3g}")
+        run.say_if_branch_departs(learning_rate)
     return module, optimizer
 
 

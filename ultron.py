@@ -71,6 +71,7 @@ class UltronConfig(ModelConfig):
     expert_dim: int = 0  # width of an expert; 0: a token's experts together are as wide as the dense MLP
     balance_rate: float = 1e-3  # how far an expert's selection bias moves in an update
     depth_slack: int = 2  # with depth_sampling=difficulty, a row runs its difficulty plus 0 to so many loops
+    min_loops: int = 1  # the least depth that is drawn, and the depth before loops_from
     lora_loops: int = derived(0)  # loops that have an s_t of their own; 0: 2 n_loops
 
     training_keys = (*ModelConfig.training_keys, "ponder_cost", "balance_rate")

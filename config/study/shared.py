@@ -1,24 +1,34 @@
-"""What all arms of bench/study.py share. An arm is this file, then ultron.py or transformer.py, then its own flags."""
+"""What the studies on text share. A study is this file and then fresh.py, ten_epochs.py or eight_gpus.py.
+
+Every arm has the same layers, and the looped ones run the middle third twice. An arm takes the keys that are its own.
+"""
 
 tokenizer = "bytes"
-val_fraction = 0.015
 
-dim = 128
-n_heads = 4
-n_kv_heads = 2
-seq_len = 128
+dim = 64
+n_heads = 2
+n_kv_heads = 1
+seq_len = 64
+
+n_layers = 3
+loop_layers = "1:2"
+prelude_layers = 1
+recurrent_layers = 1
+coda_layers = 1
+n_loops = 2
 
 batch_size = 16
-micro_batch = 16
-max_steps = 480
+micro_batch = 32
+max_flops = 1.3e12
 optimizer = "muon"
-lr = 6e-3
-muon_lr = 0.012
+lr = 0.01
+muon_lr = 0.01
 schedule = "wsd"
-warmup_steps = 0.02
+min_lr = 0.0
+warmup_steps = 20
 weight_decay = 0.0
 
-log_interval = 0.025
-eval_interval = 0.125
-eval_tokens = 16_384
+log_interval = 0.02
+eval_interval = 0.1
+eval_tokens = 8_192
 keep_last = 1

@@ -1,7 +1,5 @@
-"""The study's looped model: three blocks, of which the middle one is run four times on average."""
+"""Ultron at a fixed depth and with no halting. Its B and its per-loop LoRA are a few parameters more."""
 
 arch = "ultron"
-prelude_layers = 1
-recurrent_layers = 1
-coda_layers = 1
-n_loops = 4
+depth_sampling = "fixed"
+act_threshold = 0

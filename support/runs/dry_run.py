@@ -73,7 +73,8 @@ def report(s: Any, job: Job, data: Dataset, world: World, steps: Any) -> None:
     run.say(fit.describe(s, estimate))
 
     layout = Layout(world, fit.micro_batch, job.model.config.seq_len, job.packing)
-    dealt = [layout.shares(job.train, *steps.rows(step)) for step in range(min(steps.count, _STEPS_LOOKED_AT))]
+    looped = range(steps.budget.shallow_steps, steps.count)[:_STEPS_LOOKED_AT]
+    dealt = [layout.shares(job.train, *steps.rows(step)) for step in looped]
     try:
         memory_gb = estimate.peak(fit.micro_batch, fit.gradient_checkpointing, _deepest(dealt, job)) / 1e9
         most_gb = estimate.peak(fit.micro_batch, fit.gradient_checkpointing) / 1e9
@@ -111,7 +112,7 @@ def _checkpoints(s: Any, job: Job, steps: int) -> int:
     """The most that stand at one time: the last ones, the best, and a new one before the oldest goes."""
     intervals = [math.ceil(n if n >= 1 else n * steps) for n in (s.save_interval, s.eval_interval)]
     regular, evaluations = (math.ceil(steps / interval) for interval in intervals)
-    count = min(min(regular, s.keep_last) + 2, max(regular, evaluations))
+    count = min(min(regular, s.keep_last) + 2, max(regular, evaluations)) + len(s.keep_steps)
     return count * 4 * job.params["params_trainable"] * (2 if s.optimizer == "muon" else 3)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from configurator import Arguments
 from model import LanguageModel
 from repeated import RepeatedConfig
 from support import archs
@@ -91,6 +92,18 @@ def check_trainable(arch: str, config: Any, base: Stored | None) -> None:
         raise UserError(f"arch={arch} leaves most weights frozen, so it needs init_from")
 
 
+def inert_depth_keys(config: Any) -> dict[str, str]:
+    never_deeper = config.n_loops == config.min_loops and config.depth_sampling != "difficulty"
+    return ({"loops_from": f"n_loops={config.n_loops}, the least depth"} if never_deeper else {}) | config.inert()
+
+
+def check_depth_keys(s: Any, arguments: Arguments, config: Any, draws_depths: bool) -> None:
+    if config.min_loops > config.n_loops:
+        raise UserError(f"min_loops={config.min_loops} is more than n_loops={config.n_loops}")
+    arguments.refuse_inert(inert_depth_keys(config))
+    arguments.refuse_inert({} if draws_depths or s.loops_from else {"min_loops": "a fixed depth and no loops_from"})
+
+
 def check_fit(name: str, data: Dataset, config: Any, draws_depths: bool = True) -> None:
     """Say what was lost in reading the data, and whether a model with this config can be trained on the rest."""
     train, val = data.train, data.val
@@ -117,14 +130,14 @@ def check_fit(name: str, data: Dataset, config: Any, draws_depths: bool = True) 
         note(f"validation runs n_loops={config.n_loops} loops, fewer than the hardest problems get in training")
 
 
-def build_model(arch: str, config: Any, base: Stored | None, s: Any) -> LanguageModel:
-    """New, or ready for the base's weights. A dry run needs no weights."""
-    torch.manual_seed(s.seed)
-    empty = skeleton(arch, config, base.seed if base else s.seed)
-    if base or s.dry_run:
+def build_model(arch: str, config: Any, base: Stored | None, seed: int, with_weights: bool) -> LanguageModel:
+    """New, or ready for the base's weights. A plan needs no weights."""
+    torch.manual_seed(seed)
+    empty = skeleton(arch, config, base.seed if base else seed)
+    if base or not with_weights:
         return empty
     check_host_memory(sum(p.nbytes for p in empty.parameters()), "the model's weights")
-    torch.manual_seed(s.seed)
+    torch.manual_seed(seed)
     return archs.classes(arch)[1](config)
 
 

@@ -26,11 +26,12 @@ from support.hardware import World
 from support.optim import Optimizer
 from support.parallel import Weights, gathered
 from support.published import adapter
-from support.runs import checkpoint, provenance, run_folder
+from support.runs import branching, checkpoint, provenance, run_folder
 from support.runs.job import Job
 from support.runs.loading import lazy
 from support.runs.memory import Fit
 from support.runs.mirror import Mirror
+from support.runs.plan import Budget
 from support.runs.runlog import RunLog
 
 BUDGETS = ("max_steps", "epochs", "max_flops")
@@ -39,7 +40,7 @@ _MAY_CHANGE = {  # on resuming. The data, the tokenizer and the model are compar
     "earlier_budgets",
     *("device", "dtype", "compile", "parallel", "gradient_checkpointing", "micro_batch", "packing"),
     *("max_memory_gb", "ranks"),
-    *("out_dir", "overwrite", "dry_run", "log_interval", "eval_interval", "save_interval", "keep_last"),
+    *("out_dir", "overwrite", "dry_run", "log_interval", "eval_interval", "save_interval", "keep_last", "keep_steps"),
     *("wandb_project", "trackio_project", "trackio_space", "hub_model_id"),
     *("val_data", "data_dir", "shard_tokens", "encoding", "lora_targets", "chat_template"),
 }
@@ -64,6 +65,9 @@ class Progress:
     skipped: int = 0  # updates that were not finite, and so were not applied
     first_loss: float | None = None  # of the first step's batch, before any update
     owes_evaluation: bool = False  # a signal cut this step's short
+    shallow_steps: int = 0  # that come before the looping starts, as first planned
+    kept_steps: list[int] = field(default_factory=list)  # all that keep_steps has ever named
+    departure: str = ""  # of a branch: why it is not the run that its settings would give from the start
 
     def note_loss(self, val_loss: float) -> bool:
         """Whether this step is the best so far, as which it is then remembered."""
@@ -81,14 +85,17 @@ def _as_numbers(value: Any) -> Any:
 
 
 class Run:
-    def __init__(self, settings: Any, job: Job, world: World, steps: int) -> None:
+    def __init__(self, settings: Any, job: Job, world: World, steps: int, budget: Budget | None = None) -> None:
         self.settings, self.job, self.world = settings, job, world
         self.folder = Path(settings.out_dir).expanduser()
-        self.progress = Progress(steps)
-        self.resumed: Path | None = None  # the checkpoint
+        self.progress = Progress(steps, shallow_steps=budget.shallow_steps if budget else 0)
+        self.resumed: Path | None = None  # the checkpoint: its own, or on its first start a branch's parent
         self.finished = False
         self.signal = 0
         self.fit = Fit(settings.micro_batch, settings.gradient_checkpointing)  # until set_up has settled any auto
+        self._budget = budget
+        self._parent: dict[str, Any] | None = None  # the state of `resumed`, if that is another run's
+        self._from_the_start = self.progress  # the plan, had there been no checkpoint
         self._log: RunLog | None = None
         self._writes_to = self.folder  # or a draft in it, until this run has a checkpoint to replace another's with
         self._mirror = None
@@ -116,13 +123,27 @@ class Run:
             model = dataclasses.asdict(archs.stored_config(self.job.arch, state["model"]))
         return state | {"experiment": settings | model | {"lora_draws_depths": False} | state["experiment"]}
 
-    def _config(self) -> dict[str, Any]:
+    def config(self) -> dict[str, Any]:
+        """Every setting, as in config.json."""
         given = dataclasses.asdict(self.settings)
         unused = {"overwrite", *(key for key in BUDGETS if given[key] is None)}
         return {key: value for key, value in given.items() if key not in unused} | self.job.model_keys
 
+    def _steps_after(self, state: dict[str, Any]) -> int:
+        """The budget of a run that goes on from this checkpoint. Its shallow steps stay as they were first planned."""
+        shallow_steps = state["progress"].get("shallow_steps", 0)
+        return self._budget.steps_with(shallow_steps) if self._budget else self.progress.steps
+
     def _differences(self, state: dict[str, Any]) -> list[str]:
-        return run_folder.differences(self._with_defaults(state), self._experiment(), self.progress.steps)
+        return run_folder.differences(self._with_defaults(state), self._experiment(), self._steps_after(state))
+
+    def check(self) -> bool:
+        """Refuse what `open` would, with no change to the folder. Returns whether the run has finished."""
+        if not (found := self._starting_point(self.settings.overwrite)):
+            return False
+        is_own = found[0].is_relative_to(self.folder)
+        at_the_end = found[1]["progress"]["step"] == self._steps_after(found[1])
+        return is_own and at_the_end and (self.folder / run_folder.COMPLETE).exists()
 
     @contextmanager
     def open(self) -> Iterator["Run"]:
@@ -132,8 +153,11 @@ class Run:
                 stack.enter_context(run_folder.locked(self.folder))
                 found = self._find_checkpoint()
             found, complete = self.world.share((found, (self.folder / run_folder.COMPLETE).exists()))
-            if found:
+            if found and found[0].is_relative_to(self.folder):
                 self._resume(complete, *found)
+            elif found:
+                self._branch(*found)
+            self._keep_steps()
             if self.world.rank == 0 and not self.finished:
                 self._log = self._begin()
                 stack.callback(self._log.close)
@@ -147,33 +171,85 @@ class Run:
         run_folder.claim(self.folder, overwrite, [*adapter.FILES, *self.job.tokenizer.files] if self.job.lora else [])
         if self._mirror:
             self._mirror.pull(overwrite)
+        return self._starting_point(overwrite)
+
+    def _starting_point(self, overwrite: bool) -> tuple[Path, dict[str, Any]] | None:
         if found := None if overwrite else checkpoint.latest(self.folder):
-            run_folder.check_same(self.folder, self._with_defaults(found[1]), self._experiment(), self.progress.steps)
-        return found
+            state = self._with_defaults(found[1])
+            run_folder.check_same(self.folder, state, self._experiment(), self._steps_after(state))
+            return found
+        if not (name := self.settings.branch_from):
+            return None
+        folder, parent = branching.open_parent(name, self.folder)
+        parent = self._with_defaults(parent)
+        fixed = {key: value for key, value in self._experiment().items() if key not in branching.MAY_DIFFER}
+        if changes := run_folder.differences(parent, fixed, parent["progress"]["steps"]):
+            raise UserError(f"a branch changes only the budget and the schedule of {name}, but {'; '.join(changes)}")
+        step, steps = parent["progress"]["step"], self._steps_after(self._as_branched(parent))
+        if step >= steps:
+            raise UserError(f"branch_from={name} is at step {step}, so a budget of {steps} steps leaves nothing to do")
+        return folder, parent
+
+    def _as_branched(self, parent: dict[str, Any]) -> dict[str, Any]:
+        """The parent's state, less what is not the branch's: its best checkpoint, its trackers' id, and so on."""
+        not_inherited = ["best_step", "best_loss", "run_id", "owes_evaluation", "kept_steps"]
+        progress = {key: value for key, value in parent["progress"].items() if key not in not_inherited}
+        if not branching.keeps_shallow_steps(self.settings, parent, self.progress.shallow_steps):
+            progress["shallow_steps"] = self.progress.shallow_steps
+        return parent | {"progress": progress}
+
+    def _branch(self, folder: Path, parent: dict[str, Any]) -> None:
+        self._parent = parent
+        self.settings.earlier_budgets = ()
+        self._go_on_from(folder, self._as_branched(parent))
+
+    def say_if_branch_departs(self, learning_rate: Callable[[Any, int, int], float]) -> None:
+        if self._parent:
+            steps, shallow_steps = self._from_the_start.steps, self._from_the_start.shallow_steps
+            why = branching.departure(self.settings, self._parent, steps, shallow_steps, learning_rate)
+            self.progress.departure = why
+            if why:
+                note(f"this branch will not end where a run with its budget would have: {why}")
+
+    def _keep_steps(self) -> None:
+        progress, saved = self.progress, checkpoint.steps_in(self.folder)
+        progress.kept_steps = sorted({*progress.kept_steps, *self.settings.keep_steps})
+        missed = [n for n in self.settings.keep_steps if n > progress.steps or (n <= progress.step and n not in saved)]
+        if missed:
+            note(f"keep_steps: this run has no checkpoint at step {missed[0]}, and will not come to it")
 
     def _resume(self, complete: bool, folder: Path, state: dict[str, Any]) -> None:
+        self._go_on_from(folder, state)
         steps, was = self.progress.steps, state["progress"]
-        self.resumed, self.progress = folder, Progress(**was | {"steps": steps})
-        self._logged = dataclasses.replace(self.progress)
         extension = (was["step"], was["steps"]) if was["steps"] < steps else ()
         self.settings.earlier_budgets = (*state.get("earlier_budgets", ()), *extension)
         self.finished = complete and self.progress.step == steps
         if self.finished:
             note(f"{self.folder} has finished its {steps} steps; a larger budget would extend it")
-        elif not folder.is_dir():
+
+    def _go_on_from(self, folder: Path, state: dict[str, Any]) -> None:
+        self.resumed, self.progress = folder, Progress(**state["progress"] | {"steps": self._steps_after(state)})
+        self._logged = dataclasses.replace(self.progress)
+        if self._budget:
+            self._budget.shallow_steps = self.progress.shallow_steps
+        if not folder.is_dir():
             raise UserError(f"rank {self.world.rank} can't see {folder}: out_dir must be on a shared disk")
         provenance.note_changed_source(state["source"], self._source, "this run's last checkpoint")
 
     def _begin(self) -> RunLog:
         remove(replacing.draft(self.folder, "run"))
         run_folder.check_unpinned(self.folder / "adapter")
-        if not self.resumed and run_folder.has_results(self.folder):
+        if (self._parent or not self.resumed) and run_folder.has_results(self.folder):
             self._writes_to = replacing.draft(self.folder, "run")
             note(f"the run in {self.folder} stays until this one has saved its first checkpoint")
-        run_folder.begin(self._writes_to, self._config(), self.progress.step)
+        if self._parent and self.resumed:
+            run_folder.begin(self._writes_to, self.config(), 0)
+            run_folder.inherit_log(self._writes_to, self.resumed.resolve().parents[1], self.progress.step)
+        else:
+            run_folder.begin(self._writes_to, self.config(), self.progress.step)
         if self._origin and not self._origin["hub"] and not self._whole:
             run_folder.pin(Path(self._origin["name"]))
-        log = RunLog(self.folder, self.settings, self._config(), self.progress.run_id, self.progress.steps)
+        log = RunLog(self.folder, self.settings, self.config(), self.progress.run_id, self.progress.steps)
         log.folder = self._writes_to
         return log
 
@@ -349,9 +425,8 @@ class Run:
                     f"could not save step {progress.step} in {self.folder}: {error.strerror}. The earlier checkpoints "
                     "are intact; make room, and run the same command again, without overwrite"
                 ) from None
-            run_folder.prune(
-                self.folder, self.settings.keep_last, self._steps(self.settings.save_interval), progress.best_step
-            )
+            interval = self._steps(self.settings.save_interval)
+            run_folder.prune(self.folder, self.settings.keep_last, interval, progress.best_step, progress.kept_steps)
             if self._mirror and progress.step < progress.steps and not self.signal:
                 self._mirror.push()
         self.world.wait()  # no rank goes on, or leaves, before the checkpoint stands

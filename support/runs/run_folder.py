@@ -170,9 +170,18 @@ def begin(run: Path, config: dict[str, Any], step: int) -> None:
     for later in checkpoint.steps_in(run):
         if later > step:  # so it was found damaged
             _set_aside(checkpoint.folder_of(run, later))
+    _write_log(run, rows)
+    write_json(run / "config.json", config)
+
+
+def inherit_log(branch: Path, parent: Path, step: int) -> None:
+    """So that a branch's curves start at the start."""
+    _write_log(branch, [row for row in read_metrics(parent) if row["step"] <= step])
+
+
+def _write_log(run: Path, rows: list[dict[str, Any]]) -> None:
     with atomic_write(run / "metrics.jsonl") as scratch:
         scratch.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    write_json(run / "config.json", config)
 
 
 def _keep_finished(run: Path) -> None:
@@ -197,14 +206,14 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def prune(run: Path, keep_last: int, save_interval: int, best_step: int | None) -> None:
-    """Keep the best and the last `keep_last`. A save between the regular ones counts only while newest.
+def prune(run: Path, keep_last: int, save_interval: int, best_step: int | None, named: Iterable[int] = ()) -> None:
+    """Keep the named, the best and the last `keep_last`. A save between the regular ones counts only while newest.
 
     A checkpoint that has gained a file stays too, be that PINNED, a finished run's results, or a user's.
     """
     *older, newest = checkpoint.steps_in(run)
     regular = [step for step in older if step % save_interval == 0]
-    for step in set(older) - {best_step, *[*(regular or older[-1:]), newest][-keep_last:]}:
+    for step in set(older) - {*named, best_step, *[*(regular or older[-1:]), newest][-keep_last:]}:
         folder = checkpoint.folder_of(run, step)
         if not _others_in(folder, checkpoint.files_of(folder)):
             remove(folder)

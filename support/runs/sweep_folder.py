@@ -1,0 +1,105 @@
+"""A sweep's folder: a run for each arm and setting, the list of them in sweep.json, and the table in results.csv."""
+
+import csv
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from support.errors import UserError
+from support.files import atomic_write, digest, has_keys, read_json, write_json
+
+_LIST, TABLE = "sweep.json", "results.csv"
+_LONGEST_NAME = 120  # of a folder
+
+
+@dataclass
+class Trial:
+    arm: str
+    swept: dict[str, str]  # this run's value of each swept key that its arm has a use for
+    status: str = "waiting"  # finished, or failed: and why
+    figures: dict[str, Any] = field(default_factory=dict)  # its summary
+
+    @property
+    def folder(self) -> Path:
+        """Within the sweep's."""
+        name = ",".join(f"{key}={quote(value, safe='')}" for key, value in self.swept.items()) or "run"
+        return Path(self.arm, name if len(name) <= _LONGEST_NAME else f"{name[:100]}-{digest(name)}")
+
+    @property
+    def setting(self) -> dict[str, str]:
+        """What the runs of all seeds share."""
+        return {key: value for key, value in self.swept.items() if key != "seed"}
+
+
+def as_number(text: str) -> float | None:
+    try:
+        return number if math.isfinite(number := float(text)) else None
+    except ValueError:
+        return None
+
+
+def by_arm(trials: Iterable[Trial]) -> dict[str, list[Trial]]:
+    arms = defaultdict(list)
+    for trial in trials:
+        arms[trial.arm].append(trial)
+    return arms
+
+
+def by_setting(trials: Iterable[Trial]) -> list[list[Trial]]:
+    groups = defaultdict(list)
+    for trial in trials:
+        groups[trial.arm, *trial.setting.items()].append(trial)
+    return list(groups.values())
+
+
+def best(arm: list[Trial]) -> list[Trial]:
+    """The runs of the setting with the least validation loss, on the seeds that all the arm's settings were given."""
+    groups = by_setting(arm)
+    shared = set.intersection(*({trial.swept.get("seed") for trial in group} for group in groups))
+
+    def loss(group: list[Trial]) -> float:
+        compared = [trial for trial in group if trial.swept.get("seed") in shared]
+        return statistics.fmean(trial.figures.get("val_loss", math.inf) for trial in compared)
+
+    winner = min(groups, key=loss)
+    return [trial for trial in winner if trial.status == "finished"] if loss(winner) < math.inf else []
+
+
+def is_sweep(folder: Path) -> bool:
+    return has_keys(folder / _LIST, {"trials", "keys"})
+
+
+def claim(folder: Path) -> None:
+    """A table is ours only beside our list, which is written first."""
+    for name in [] if is_sweep(folder) else [_LIST, TABLE, "config.json"]:
+        if (folder / name).exists():
+            raise UserError(f"{folder / name} is not a sweep's; move it away, or choose another out_dir")
+
+
+def read(folder: Path) -> list[Trial]:
+    try:
+        return [Trial(**trial) for trial in read_json(folder / _LIST)["trials"]]
+    except TypeError as error:
+        raise UserError(f"{folder / _LIST} is damaged: {error}") from None
+
+
+def write(folder: Path, keys: list[str], trials: list[Trial]) -> None:
+    write_json(folder / _LIST, {"keys": keys, "trials": [vars(trial) for trial in trials]})
+    figures = list(dict.fromkeys(name for trial in trials for name in trial.figures if name not in keys))
+    with atomic_write(folder / TABLE) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["arm", *keys, "status", *figures, "folder"])
+        for trial in trials:
+            swept, found = map(trial.swept.get, keys), map(trial.figures.get, figures)
+            table.writerow(map(_as_text, [trial.arm, *swept, trial.status, *found, trial.folder.as_posix()]))
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would take these for formulas. It shows a cell that starts with ' as it is."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) and as_number(cell) is None
+    return f"'{cell}" if is_formula else cell
