@@ -81,6 +81,7 @@ class Settings:
     response_column: str | None = None  # the reference answer
     split: Literal["val", "test"] | None = None  # none: the run's val, or the test split of data that has one
     chat: bool = False  # put lm-eval's tasks through the chat template
+    base: str | None = None  # where an adapter's base model is, if not where the adapter says
 
     def __post_init__(self) -> None:
         require(bool(self.model), "model is not set: give --model=RUN")
@@ -110,7 +111,7 @@ def main(argv: list[str]) -> None:
     arguments.refuse_inert({} if s.generate else {"max_new_tokens": "generate=False"})
     if s.extract:
         compile_pattern(s.extract)
-    world, trained = World.detect(s.device, s.dtype), open_model(s.model)
+    world, trained = World.detect(s.device, s.dtype), open_model(s.model, base=s.base)
     if s.out:
         check_out(s.out, [s.data, *trained.data_names()])
     if world.size > 1:

@@ -1,28 +1,42 @@
-"""Write a Hugging Face folder that transformers loads with no custom code.
+"""Write a Hugging Face folder.
 
     python export.py --model=runs/transformer --out_dir=exported
+    python export.py --model=runs/quickstart --n_loops=8 --out_dir=exported_ultron
+
+A transformer needs no custom code, nor does plain repetition, which is written unrolled. Ouro and Nanbeige go back as
+what they were. Any other model takes its own files along, and loads with trust_remote_code=True.
 
 A fine-tune's best adapter is merged into its base, and comes with the chat template and stop token that were trained.
+The model's own keys (train.py --help) can be given too, if they leave the shapes of its weights alone.
 """
 
 if __name__ == "__main__":
     import support.starting  # noqa: F401
 
+import dataclasses
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import configurator
 from model import require
+from support import archs
+from support.data.tokenizer import PublishedTokenizer
 from support.errors import UserError, note, run_script
 from support.files import atomic_write, write_json
 from support.hardware import Precision
+from support.hf_names import WRAPPED
 from support.parallel import Weights
+from support.published import hub, wrapped
 from support.published.hf import write_weights
-from support.published.hf_config import to_hf
+from support.published.hf_config import LOOPED_FAMILIES, to_hf
 from support.runs.loading import Stored, open_model
+from support.runs.model_keys import for_inference
 
 
 @dataclass
@@ -30,15 +44,86 @@ class Settings:
     model: str = ""  # a run, a checkpoint, an adapter, a Hub id or a Hugging Face folder
     out_dir: str = ""  # a new or empty folder
     dtype: Precision = "auto"  # auto: that of the published base, or float32
+    base: str | None = None  # where an adapter's base model is, if not where the adapter says
 
     def __post_init__(self) -> None:
         require(bool(self.model and self.out_dir), "give both --model=RUN and --out_dir=DIR")
 
 
+def main(argv: list[str]) -> None:
+    arguments = configurator.Arguments(argv)
+    arguments.check(__doc__, [Settings], unlisted=archs.schemas())
+    s = arguments.build(Settings)
+    folder = Path(s.out_dir).expanduser().resolve()
+    stored = for_inference(open_model(s.model, base=s.base), arguments, vars(s))
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UserError(f"out_dir={s.out_dir} is not empty; choose another, or remove it")
+    published, tokenizer = stored.config.published or {}, stored.read_tokenizer().published()
+    dtype = (published.get("dtype") or published.get("torch_dtype") or "float32") if s.dtype == "auto" else s.dtype
+    written, config = _choose_form(stored)
+    config |= {"eos_token_id": tokenizer.eos, "dtype": dtype, "torch_dtype": dtype}
+    config["bos_token_id"] = published.get("bos_token_id")
+
+    with atomic_write(folder) as scratch:
+        _write_tokenizer(scratch, tokenizer, config)
+        names = WRAPPED if wrapped.is_wrapped(config) else written.arch
+        write_weights(scratch, names, _checked_weights(written), getattr(torch, dtype))
+        write_json(scratch / "config.json", config)
+        if wrapped.is_wrapped(config):
+            params = sum(p.numel() for p in stored.skeleton().parameters())
+            wrapped.write_code(scratch, stored.arch)
+            prompt = tokenizer.decode([0]) if tokenizer.alphabet else "The"
+            wrapped.write_card(scratch, folder.name, stored.arch, stored.config, params, prompt)
+    unrolled = f", unrolled to {written.config.n_layers} layers" if written.arch != stored.arch else ""
+    how = "; it loads with trust_remote_code=True" if "auto_map" in config else ""
+    note(f"wrote {config['architectures'][0]} in {dtype} to {s.out_dir}{unrolled}{how}")
+    if dtype != "float32":
+        _say_what_is_rounded_away(stored, dtype)
+
+
+def _choose_form(stored: Stored) -> tuple[Stored, dict[str, Any]]:
+    """The model as it is written, and its config.json: the first form that computes just what it does."""
+    for candidate in filter(None, [stored, _unrolled(stored)]):
+        with suppress(UserError):
+            return candidate, to_hf(candidate.arch, candidate.config)
+    return stored, wrapped.to_config(stored.arch, stored.config, stored.seed)
+
+
+def _unrolled(stored: Stored) -> Stored | None:
+    """Plain repetition, as a deeper model with copied layers."""
+    config = stored.config
+    if archs.unlooped(stored.arch) == stored.arch or config.between_loops != "identity":
+        return None
+    looped = config.looped()
+    order = [*range(looped.start), *[*looped] * config.n_loops, *range(looped.stop, config.n_layers)]
+    published = None if (config.published or {}).get("model_type") in LOOPED_FAMILIES else config.published
+    deeper = stored.run_as(archs.unlooped(stored.arch), n_loops=1, n_layers=len(order), published=published)
+
+    sources = {name: name for name in _shapes(stored) if not name.startswith("layers.")}  # of each new tensor
+    blocks = stored.skeleton().blocks()
+    for new, old in enumerate(order):
+        sources |= {f"layers.{new}.{name}": f"layers.{old}.{name}" for name in blocks[old].state_dict()}
+    if sources.keys() != _shapes(deeper).keys():  # as with Ouro's extra norms, or DeepSeek's dense first layers
+        return None
+
+    def weights() -> Weights:
+        own = _checked_weights(stored)
+        return {name: own[source] for name, source in sources.items()}
+
+    return dataclasses.replace(deeper, weights=weights)
+
+
+def _shapes(stored: Stored) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in stored.skeleton().state_dict().items()}
+
+
 def _checked_weights(stored: Stored) -> Weights:
     """Just the tensors that the config describes, each of which must have its shape."""
-    shapes, weights = {name: t.shape for name, t in stored.skeleton().state_dict().items()}, stored.weights()
-    if odd := shapes.keys() ^ weights.keys():
+    shapes, weights = _shapes(stored), stored.weights()
+    optional = {name for name in weights if any(part in name for part in stored.config.optional_tensors)}
+    if unused := optional - shapes.keys():
+        note(f"not used by the model as it is now, and left out: {', '.join(sorted(unused)[:4])}")
+    if odd := shapes.keys() ^ (weights.keys() - unused):
         raise UserError(f"the config and the weights disagree on whether there is a tensor {min(odd)}")
 
     def read(name: str) -> torch.Tensor:
@@ -46,25 +131,38 @@ def _checked_weights(stored: Stored) -> Weights:
             raise UserError(f"the tensor {name} has shape {tuple(tensor.shape)}; the config says {tuple(shapes[name])}")
         return tensor
 
-    return {name: partial(read, name) for name in weights}
+    return {name: partial(read, name) for name in shapes}
 
 
-def main(argv: list[str]) -> None:
-    s = configurator.parse(argv, Settings, __doc__)
-    folder, stored = Path(s.out_dir).expanduser().resolve(), open_model(s.model)
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise UserError(f"out_dir={s.out_dir} is not empty; choose another, or remove it")
-    config, tokenizer = to_hf(stored.arch, stored.config), stored.read_tokenizer().published()
-    published = stored.config.published or {}
-    dtype = (published.get("dtype") or published.get("torch_dtype") or "float32") if s.dtype == "auto" else s.dtype
-    ids = {"bos_token_id": config.get("bos_token_id"), "eos_token_id": sorted(tokenizer.stop_ids)}
-    config = config | ids | {"eos_token_id": tokenizer.eos, "dtype": dtype, "torch_dtype": dtype}
-    with atomic_write(folder) as scratch:
-        tokenizer.save(scratch)
-        write_weights(scratch, stored.arch, _checked_weights(stored), getattr(torch, dtype))
-        write_json(scratch / "config.json", config)
-        write_json(scratch / "generation_config.json", ids)
-    note(f"wrote {config['architectures'][0]} in {dtype} to {s.out_dir}")
+def _write_tokenizer(folder: Path, tokenizer: PublishedTokenizer, config: dict[str, Any]) -> None:
+    """With what came with it: the base's defaults for sampling, and Ouro's or Nanbeige's code if that is to run it."""
+    tokenizer.save(folder)
+    defaults = json.loads(tokenizer.files.get("generation_config.json", "{}"))
+    defaults.pop("_from_model_config", None)  # with that, transformers would let config.json replace them
+    ids = {"bos_token_id": config["bos_token_id"]} | defaults | {"eos_token_id": sorted(tokenizer.stop_ids)}
+    write_json(folder / "generation_config.json", ids)
+    for name in hub.THEIR_CODE:
+        if not name.endswith(f"_{config['model_type']}.py"):
+            (folder / name).unlink(missing_ok=True)
+        elif not (folder / name).exists():
+            note(f"the base had no {name}, which transformers needs; copy it from the model's own repository")
+
+
+def _say_what_is_rounded_away(stored: Stored, dtype: str) -> None:
+    """A short fine-tune moves many weights by less than a step of 16 bits."""
+    advice = "--dtype=float32 keeps all of it"
+    if not stored.base_weights:
+        if stored.data:
+            note(f"the run's weights were float32, so {dtype} may round away part of what it learned; {advice}")
+        return
+    before, after = stored.base_weights(), stored.weights()
+    update = error = 0.0
+    for name in before.keys() & after.keys():
+        if after[name] is not before[name] and (new := after[name]()).is_floating_point():
+            update += float((new - before[name]()).square().sum())
+            error += float((new - new.to(getattr(torch, dtype))).square().sum())
+    if update:
+        note(f"rounding to {dtype} is an error of {(error / update) ** 0.5:.1%} of the fine-tune's update; {advice}")
 
 
 if __name__ == "__main__":

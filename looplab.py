@@ -35,11 +35,16 @@ _LIBRARY = ["support", "model", "ultron", "looped_qwen", "repeated", "tasks", "c
 
 
 def load(
-    place: str | PathLike[str], device: str | torch.device = "auto", dtype: str | torch.dtype = "auto", **keys: Any
+    place: str | PathLike[str],
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    base: str | PathLike[str] | None = None,
+    **keys: Any,
 ) -> tuple[LanguageModel, Tokenizer]:
     """The model in any place that --model takes, frozen and in eval mode, and its tokenizer.
 
-    `keys` are those of the model that leave the shapes of its weights alone, such as n_loops or act_threshold.
+    `keys` are those of the model that leave the shapes of its weights alone, such as n_loops or loop_layers.
+    `base` is where an adapter's base model is, if not where the adapter says.
     """
     _import_library()
     from configurator import Arguments
@@ -54,7 +59,7 @@ def load(
         raise UserError(f"dtype takes auto, float32, bfloat16, float16 or float64, but got {dtype!r}")
     arguments = Arguments([f"--{key}={value}" for key, value in keys.items()])
     arguments.check(None, archs.schemas())
-    stored = with_model_keys(open_model(str(place)), arguments)
+    stored = with_model_keys(open_model(str(place), base=str(base) if base else None), arguments)
     return stored.load(World.detect(str(device), dtype)), stored.read_tokenizer()
 
 

@@ -44,7 +44,7 @@ def layers(text: str, tests: list[str], flags: list[str]) -> None:
 
     best = min(loops, key=lambda loop: untrained[loop][0])
     settings = [*SETTINGS, f"--data={text}", "--batch_size=1", "--warmup_steps=2", "--keep_last=1", *flags]
-    looped = tuned("looped", RATES, *settings, *best, "--max_steps=18")
+    looped = tuned("looped", RATES, *settings, *best, "--max_steps=9")
     unlooped = tuned("unlooped", RATES, *settings, f"--max_flops={looped['flops']}")
     rows = [
         [name, run["steps"], f"{run['flops']:.3g}", f"{run['lr']:g}", *losses(run["folder"], tests, 4096)]

@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any, get_type_hints
 
 from model import LanguageModel
+from support.errors import UserError
 
 
 def _from_file(module: str, name: str) -> tuple[Any, type[LanguageModel]]:
@@ -45,3 +46,12 @@ def stored_config(arch: str, values: dict[str, Any]) -> Any:
     """From all its fields, as a checkpoint has them, of which it may compute some itself."""
     schema = classes(arch)[0]
     return schema(**{field.name: values[field.name] for field in fields(schema) if field.init and field.name in values})
+
+
+def checked_config(arch: str, values: dict[str, Any], place: object) -> Any:
+    """The same, from a place that another checkout may have written."""
+    if arch not in ARCHS | PUBLISHED_ONLY:
+        raise UserError(f"{place} holds a model of arch={arch}, which this checkout does not have")
+    if unknown := set(values) - {field.name for field in fields(classes(arch)[0])}:
+        raise UserError(f"{place} has the keys {', '.join(sorted(unknown))}, which this version does not know")
+    return stored_config(arch, values)

@@ -100,7 +100,7 @@ def test_help_gives_every_key_with_its_remark(script, capsys):
         (train, "n_turns", "--help lists the keys"),
         (train, "lora_r", "it is a key of sft_lora.py; did you mean lora_rank?"),
         (train, "temperature", "it is a key of sample.py"),
-        (export, "n_loops", "it is a key of train.py, sample.py, eval.py"),
+        (export, "top_k", "it is a key of sample.py"),
         (sample, "learning_rate", "that is lr, a key of train.py, sft_lora.py"),
     ],
 )

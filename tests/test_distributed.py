@@ -72,6 +72,10 @@ def test_ranks_and_sharding_change_nothing(corpus):
             [*IDLE, f"--data={corpus}", "--act_threshold=0", "--backprop_loops=2", "--gradient_checkpointing"],
         ),
         "task": ("train", [*TASK, "--data=task:s3", "--n_experts=4", "--micro_batch=2"]),
+        "repeated": (
+            "train",
+            [*continued, "--loop_layers=1:", "--between_loops=damped", "--depth_sampling=poisson", "--loops_from=1"],
+        ),
         "dense": ("train", [*continued, "--optimizer=muon"]),
         "looped": ("train", [*continued, "--arch=looped_qwen", "--lr=1e-2"]),
         "lora": ("sft_lora", tuned),

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, TRANSFORMER
 
-SCRIPTS = {"train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot"}
+SCRIPTS = {"train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot", "sweep"}
 REFERENCES = {"transformers", "peft", "trl", "accelerate", "bitsandbytes"}
+WRAPPER = "support.published.modeling_looplab"  # runs only in the transformers of whoever loads an export
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for path in [*ROOT.glob("*.py"), *ROOT.glob("support/**/*.py")]
@@ -40,10 +41,11 @@ def test_what_may_import_what():
     graph = {module: imports(module) for module in FILES}
     graphlib.TopologicalSorter(graph).prepare()  # raises if there is a cycle
     for module, imported in graph.items():
-        assert not {name.partition(".")[0] for name in imported} & REFERENCES, module
-        assert imported & SCRIPTS <= ({"train"} if module in ("sft_lora", "prepare_data") else set()), module
+        allowed = {"transformers"} if module == WRAPPER else set()
+        assert {name.partition(".")[0] for name in imported} & REFERENCES <= allowed and WRAPPER not in imported, module
+        assert imported & SCRIPTS <= ({"train"} if module in ("sft_lora", "prepare_data", "sweep") else set()), module
         assert not module.startswith("support") or max(map(layer, imported), default=0) <= layer(module), module
-    for module in ("model", "ultron", "looped_qwen", "tasks"):
+    for module in ("model", "ultron", "looped_qwen", "repeated", "tasks"):
         outside = {name for name in graph[module] if name.partition(".")[0] not in {"torch", *sys.stdlib_module_names}}
         assert outside <= {"model", "support.kernels"}, module
 

@@ -199,12 +199,6 @@ def test_an_exported_run_has_the_same_loss_in_transformers(corpus, flags):
         export.main(["--model=run", "--out_dir=out"])
 
 
-def test_a_looped_model_has_no_hugging_face_form(corpus):
-    pretrain(corpus, ULTRON)
-    with pytest.raises(UserError, match="no Hugging Face form"):
-        export.main(["--model=run", "--out_dir=out"])
-
-
 @pytest.mark.parametrize(
     ("family", "flag", "message"), [("gpt2", "--seed=1", "is a gpt2 model"), ("llama", "--n_loops=3", "repeats")]
 )

@@ -256,5 +256,7 @@ def test_a_windowed_control_is_exported_with_its_window(qk_norm):
     assert tokens.tolist() == [[6, 3, 1, 0, 4, 2, 5, 1]]
     with torch.no_grad():
         assert_close(reload("out")(tokens).logits, logits_of(run, tokens))
-    with pytest.raises(UserError, match="rope_theta=0 has no Hugging Face form"):
-        export.main([f"--model={pretrain('task:s3', TASK, *flags, out='unrotated')}", "--out_dir=other"])
+    export.main([f"--model={pretrain('task:s3', TASK, *flags, out='unrotated')}", "--out_dir=other"])
+    assert torch.equal(
+        logits_of("other", tokens), logits_of("unrotated", tokens)
+    )  # with our code: Llama always rotates

@@ -6,7 +6,8 @@ special token as ordinary text.
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,16 @@ import tiktoken
 
 from support.errors import UserError, optional
 from support.published import hub
+from support.published.tokenizer_config import overrule
 
 _END_OF_TEXT = "<|endoftext|>"
 _OURS = "looplab_tokenizer.json"
 _PUBLISHED = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 _GPT2_FILES = ["vocab.json", "merges.txt"]
-TOKENIZER_FILES = [_OURS, *_PUBLISHED, *_GPT2_FILES, "generation_config.json"]  # all that `save` can write
+_GENERATION = "generation_config.json"
+_HANDED_ON = ["tokenizer.model", *hub.THEIR_CODE]  # we use none, but an export needs them, and so a checkpoint has them
+TOKENIZER_FILES = [_OURS, *_PUBLISHED, *_GPT2_FILES, _GENERATION, *_HANDED_ON]  # all that `save` can write
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")  # in the config.json of older models
 _GPT2_WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
@@ -172,7 +177,7 @@ class PublishedTokenizer(Tokenizer):
         self.config = json.loads(files.get("special_tokens_map.json", "{}"))
         self.config |= {k: v for k, v in json.loads(files.get("tokenizer_config.json", "{}")).items() if v is not None}
         self.name = self.config.get("name_or_path", "char" if self.alphabet else "published")
-        self._stops = np.ravel(json.loads(files.get("generation_config.json", "{}")).get("eos_token_id", [])).tolist()
+        self._stops = np.ravel(json.loads(files.get(_GENERATION, "{}")).get("eos_token_id", [])).tolist()
         named = self.backend.token_to_id(self.special("eos_token"))
         self.eos = named if named is not None else next(iter(self._stops), None)
         bare, full = (self.backend.encode("a", add_special_tokens=add).ids for add in (False, True))
@@ -208,11 +213,15 @@ class PublishedTokenizer(Tokenizer):
             return self.files["chat_template.jinja"].decode()
         return template_in(self.config)
 
-    def with_template(self, template: str) -> "PublishedTokenizer":
-        config = json.dumps(self.config | {"chat_template": template}, indent=2).encode()
-        return PublishedTokenizer(
-            self.files | {"chat_template.jinja": template.encode(), "tokenizer_config.json": config}
-        )
+    @property
+    def named_templates(self) -> dict[str, str]:
+        """Those besides the default, such as `tool_use`."""
+        listed = self.config.get("chat_template")
+        named = {t["name"]: t["template"] for t in listed} if isinstance(listed, list) else {}
+        return {name: template for name, template in named.items() if name != "default"}
+
+    def with_template(self, template: str, named: dict[str, str] | None = None) -> "PublishedTokenizer":
+        return PublishedTokenizer(_with_templates(self.files, self.config, {"default": template} | (named or {})))
 
     @cached_property
     def alphabet(self) -> set[str]:
@@ -233,6 +242,15 @@ class PublishedTokenizer(Tokenizer):
 
     def published(self) -> "PublishedTokenizer":
         return self
+
+
+def _with_templates(files: dict[str, bytes], config: dict[str, Any], templates: dict[str, str]) -> dict[str, bytes]:
+    """Several templates all go into the config, since transformers would let a .jinja file hide them."""
+    files = {name: content for name, content in files.items() if name != "chat_template.jinja"}
+    entry: Any = [{"name": name, "template": template} for name, template in templates.items()]
+    if list(templates) == ["default"]:
+        files["chat_template.jinja"], entry = templates["default"].encode(), templates["default"]
+    return files | {"tokenizer_config.json": json.dumps(config | {"chat_template": entry}, indent=2).encode()}
 
 
 def template_in(config: dict[str, Any]) -> str | None:
@@ -281,28 +299,50 @@ def task_tokenizer(name: str, chars: str) -> TaskTokenizer:
     return TaskTokenizer({_OURS: json.dumps({"kind": "task", "task": name, "chars": chars}).encode()})
 
 
-def read_tokenizer(folder: Path, name: str | None = None) -> Tokenizer:
-    """The tokenizer that was saved, by us or by transformers, in a folder."""
+def read_tokenizer(folder: Path, name: str | None = None, base: Callable[[], Tokenizer] | None = None) -> Tokenizer:
+    """The tokenizer that was saved, by us or by transformers, in a folder. An adapter's `base` has what that lacks."""
     try:
         if files := _read(folder, [_OURS]):
             return _ours(json.loads(files[_OURS])["kind"], files | _read(folder, _GPT2_FILES))
-        files = _read(folder, _PUBLISHED)
+        files = _read(folder, [*_PUBLISHED, *_HANDED_ON]) | _generation_config(folder)
+        if base:
+            with suppress(UserError):
+                files = {key: value for key, value in base().files.items() if key in (_GENERATION, *_HANDED_ON)} | files
         if "tokenizer.json" not in files:
             if len(pair := _read(folder, _GPT2_FILES)) < 2 or _END_OF_TEXT.encode() not in pair["vocab.json"]:
                 raise UserError(f"{name or folder} has no tokenizer.json, nor GPT-2's vocab.json and merges.txt")
             files = _publish_gpt2(pair).files | files
-        settings = _read(folder, ["generation_config.json"]) or _read(folder, ["config.json"])
-        if settings:  # a model's stop tokens stand in one of these
-            stops = json.loads(next(iter(settings.values()))).get("eos_token_id", [])
-            files["generation_config.json"] = json.dumps({"eos_token_id": stops}).encode()
-        tokenizer = PublishedTokenizer(files)
-        if not tokenizer.special("eos_token") and tokenizer.backend.token_to_id(_END_OF_TEXT) is not None:
-            config = json.dumps(tokenizer.config | {"eos_token": _END_OF_TEXT}).encode()  # GPT-2's files omit it
-            tokenizer = PublishedTokenizer(files | {"tokenizer_config.json": config})
+        tokenizer = _as_transformers_reads(PublishedTokenizer(files), folder)
     except (ValueError, KeyError) as error:
         raise UserError(f"the tokenizer in {folder} is damaged: {error}") from None
     tokenizer.name = name or tokenizer.name
     return tokenizer
+
+
+def _generation_config(folder: Path) -> dict[str, bytes]:
+    """A model's stop tokens and its defaults for sampling."""
+    if files := _read(folder, [_GENERATION]):
+        return files
+    for content in _read(folder, ["config.json"]).values():
+        kept = {key: value for key, value in json.loads(content).items() if key in ("eos_token_id", *_SAMPLING)}
+        return {_GENERATION: json.dumps({key: value for key, value in kept.items() if value is not None}).encode()}
+    return {}
+
+
+def _as_transformers_reads(tokenizer: PublishedTokenizer, folder: Path) -> PublishedTokenizer:
+    """It lets the other files overrule tokenizer.json. Here that is written into the files that we keep."""
+    files, config = tokenizer.files, tokenizer.config
+    if not tokenizer.special("eos_token") and tokenizer.backend.token_to_id(_END_OF_TEXT) is not None:
+        config = config | {"eos_token": _END_OF_TEXT}  # GPT-2's files omit it
+        files = files | {"tokenizer_config.json": json.dumps(config).encode()}
+    if named := {
+        path.stem: path.read_text("utf-8") for path in sorted(folder.glob("additional_chat_templates/*.jinja"))
+    }:
+        files = _with_templates(files, config, ({"default": own} if (own := tokenizer.chat_template) else {}) | named)
+    added = json.loads(_read(folder, ["added_tokens.json"]).get("added_tokens.json", "{}"))
+    if mended := overrule(tokenizer.backend, config, added):
+        files = files | {"tokenizer.json": mended.encode()}
+    return tokenizer if files is tokenizer.files else PublishedTokenizer(files)
 
 
 def saved_files(folder: Path, recorded: list[str] | None) -> list[str]:

@@ -1,9 +1,9 @@
 """Hugging Face's config.json, to and from our configs. A setting that we don't implement is refused by name."""
 
+import dataclasses
 import re
 from typing import Any
 
-from model import Transformer
 from support import archs
 from support.errors import UserError
 
@@ -15,7 +15,10 @@ _FAMILIES = {  # model_type: its class in transformers
     "gpt2": "GPT2LMHeadModel",
     "deepseek_v2": "DeepseekV2ForCausalLM",
     "deepseek_v3": "DeepseekV3ForCausalLM",
+    "ouro": "OuroForCausalLM",  # these two are not in transformers, and bring their own code
+    "nanbeige": "NanbeigeForCausalLM",
 }
+LOOPED_FAMILIES = ("ouro", "nanbeige")
 _SHAPE = {  # ours: theirs
     "vocab_size": "vocab_size",
     "dim": "hidden_size",
@@ -29,12 +32,17 @@ _ROPE = {  # the kinds of scaling: what they must say, and what they may
     "yarn": ("factor original_max_position_embeddings", "beta_fast beta_slow mscale mscale_all_dim attention_factor"),
 }
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")
+_NANBEIGE_OPTIONS = (  # of switches that are refused when on, and a second name for head_dim that its code never reads
+    *("ngram_fused_mode", "num_residual_streams", "mhc_sinkhorn_iterations", "mhc_init_gating_factor"),
+    *("depth_attention_static_anchor_once", "kv_channels"),
+)
 _NO_BEARING = re.compile(  # on the logits: provenance, generation defaults, other heads, training and memory options
     r"_.*|.*_token_id|.*version|unsloth.*|transformers\..*|(torch_)?dtype|architectures|auto_map|.*_class|is_llama_config"
     r"|initializer_range|use_cache|pretraining_tp|ep_size|gradient_checkpointing|.*_pdrop|attention_dropout|summary_.*"
     r"|task_specific_params|id2label|label2id|num_labels|return_dict|output_.*|chunk_size_feed_forward|n_ctx|use_bfloat16"
     r"|do_sample|temperature|top_[kp]|typical_p|m(ax|in)_length|num_beam.*|num_return_sequences|.*_penalty|early_stopping"
     r"|reorder_and_upcast_attn|max_window_layers|.*aux.*|num_nextn_predict_layers|num_mtp_layers|qk_head_dim"
+    r"|predict_special_tokens"
 )
 
 
@@ -138,6 +146,20 @@ def _deepseek(read: _Reader, v3: bool) -> dict[str, Any]:
     }
 
 
+def _ouro(read: _Reader) -> dict[str, Any]:
+    read.only("early_exit_threshold", None, 1)  # below 1 its gate may end the passes early
+    read.only("early_exit_step", None)
+    return {"n_loops": read("total_ut_steps", 4), "between_loops": "norm", "is_ouro": True}
+
+
+def _nanbeige(read: _Reader) -> dict[str, Any]:
+    for key in _NANBEIGE_OPTIONS:
+        read(key, None)
+    n_loops, weights = read("num_loops", 1), read("loop_loss_weights", None)
+    between_loops = "identity" if read("skip_loop_final_norm", False) else "norm"
+    return {"n_loops": len(weights) + 1 if weights else n_loops, "between_loops": between_loops}
+
+
 def from_hf(raw: dict[str, Any], name: str) -> tuple[str, Any]:
     """Our `arch` and config for a published model."""
     read = _Reader(raw)
@@ -153,6 +175,8 @@ def from_hf(raw: dict[str, Any], name: str) -> tuple[str, Any]:
         arch, values = ("gpt2", _gpt2(read)) if family == "gpt2" else ("transformer", _llama_like(read, family))
         if family.startswith("deepseek"):
             arch, values = "deepseek", values | _deepseek(read, v3=family.endswith("3"))
+        if family in LOOPED_FAMILIES:
+            arch, values = "repeated", values | (_ouro if family == "ouro" else _nanbeige)(read)
         if unread := [
             f"{key}={value!r}" for key, value in read.left.items() if value and not _NO_BEARING.fullmatch(key)
         ]:
@@ -164,26 +188,45 @@ def from_hf(raw: dict[str, Any], name: str) -> tuple[str, Any]:
 
 
 def to_hf(arch: str, config: Any) -> dict[str, Any]:
-    """The config.json under which transformers computes what this model does."""
-    if config.n_loops > 1 or not issubclass(archs.classes(arch)[1], Transformer):
-        raise UserError(
-            f"this {arch} model has no Hugging Face form that loads without custom code; share its run folder"
-        )
-    if not config.rope_theta:
-        raise UserError("rope_theta=0 has no Hugging Face form that loads without custom code; share the run folder")
-    raw = config.published or _from_scratch(config)
-    raw = {key: value for key, value in raw.items() if key not in ("auto_map", "torch_dtype")}
+    """The config.json under which transformers, or Ouro's or Nanbeige's own code, computes what this model does."""
+    arch = "transformer" if arch == "looped_qwen" and config.n_loops == 1 else arch
+    refusal = f"this {arch} model has no Hugging Face form that loads without custom code"
+    if arch not in (*archs.REPEATED, "repeated") or not config.rope_theta:
+        raise UserError(refusal if config.rope_theta else f"{refusal}, since it has rope_theta=0")
+    raw = dict(config.published or _from_scratch(config))
+    if raw["model_type"] not in LOOPED_FAMILIES:
+        raw.pop("auto_map", None)
+    raw.pop("torch_dtype", None)
+
+    # What was changed since it was published
     _, described = from_hf(raw, "the base")
+    if config.n_layers != described.n_layers:
+        raw["n_layer" if arch == "gpt2" else "num_hidden_layers"] = config.n_layers
+        raw |= {"layer_types": raw["layer_types"][:1] * config.n_layers} if raw.get("layer_types") else {}
     if config.rope_theta != described.rope_theta:
         raw |= {key: raw[key] | {"rope_theta": config.rope_theta} for key in _ROPE_KEYS if raw.get(key)}
         raw["rope_theta"] = config.rope_theta
     if config.sliding_window != described.sliding_window:
         raw |= _window(raw["model_type"], config)
-    _, described = from_hf(raw, "the export")
-    for key in ("n_heads", "n_kv_heads", "head_dim", "rope_theta", "sliding_window"):
-        if getattr(config, key) != getattr(described, key):
+    if arch == "repeated":
+        raw |= _loops(raw, config, described)
+
+    # Read back, it must be this very model
+    described_arch, described = from_hf(raw, "the export")
+    if described_arch != arch or (arch == "repeated" and config.looped() != described.looped()):
+        raise UserError(refusal)
+    no_bearing = ("seq_len", "max_positions", "published", "loop_layers", "inject_alpha", *config.training_keys)
+    for key, value in dataclasses.asdict(described).items():
+        if key not in no_bearing and getattr(config, key) != value:
             raise UserError(f"{key}={getattr(config, key)} has no form in a config of {raw['model_type']}")
     return raw
+
+
+def _loops(raw: dict[str, Any], config: Any, described: Any) -> dict[str, Any]:
+    if raw["model_type"] != "nanbeige":
+        return {"total_ut_steps": config.n_loops} if raw["model_type"] == "ouro" else {}
+    depth = {} if config.n_loops == described.n_loops else {"num_loops": config.n_loops, "loop_loss_weights": []}
+    return depth | {"skip_loop_final_norm": config.between_loops == "identity"}
 
 
 def _window(family: str, config: Any) -> dict[str, Any]:
@@ -207,5 +250,5 @@ def _from_scratch(config: Any) -> dict[str, Any]:
         "rms_norm_eps": config.norm_eps,
         "rope_theta": config.rope_theta,
         "tie_word_embeddings": config.tie_embeddings,
-        "max_position_embeddings": config.seq_len,
+        "max_position_embeddings": config.max_positions or config.seq_len,
     }

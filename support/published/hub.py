@@ -9,7 +9,8 @@ from typing import Any
 from support.errors import UserError
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-SMALL_FILES = ["*.json", "merges.txt", "*.jinja"]  # all but the weights
+THEIR_CODE = [f"{kind}_{family}.py" for family in ("ouro", "nanbeige") for kind in ("configuration", "modeling")]
+SMALL_FILES = ["*.json", "merges.txt", "*.jinja", "tokenizer.model", *THEIR_CODE]  # all but the weights. No code is run
 _PAUSES = (1, 2, 4, 8)  # seconds between tries, unless the Hub asks for more, up to a minute
 
 
@@ -79,7 +80,8 @@ def fetch(name: str, patterns: list[str], revision: str | None = None, cache_fir
         cached = [try_to_load_from_cache(name, file) for file in patterns]
         if all(isinstance(path, str) for path in cached):
             return Path(str(cached[0])).parent
-    ignored = ["*/optimizer.pt"] if any("/" in pattern for pattern in patterns) else ["*/*"]
+    in_folders = [f"*/{pattern}" for pattern in patterns if pattern != "*.jinja"]  # named templates lie in one
+    ignored = ["*/optimizer.pt"] if any("/" in pattern for pattern in patterns) else in_folders
     options = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": ignored, "tqdm_class": Bar}
     try:
         return Path(retried(snapshot_download, name, **options))

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,16 @@ from support.data.tokenizer import Tokenizer, read_tokenizer
 from support.errors import UserError, note
 from support.files import digest, file_digest, read_json, same_content, with_more_files
 from support.hardware import World
+from support.hf_names import WRAPPED
 from support.lora import LoRA, merge
 from support.parallel import Weights, place
-from support.published import adapter, hf, hub
+from support.published import adapter, hf, hub, wrapped
 from support.published.hf_config import from_hf
 from support.runs import checkpoint
 from support.runs.provenance import note_changed_source, source_digests
 from support.skeleton import skeleton
+
+_ANOTHER_BASE = "--base names another copy, for eval.py, sample.py and export.py"
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Stored:
     seed: int = 0  # under which the model was first built
     source: dict[str, str] = field(default_factory=dict)  # hashes of the files that defined it in training
     answers_rows: bool = False  # we trained it on rows with answers, through the chat template that it has now
+    base_weights: Callable[[], Weights] | None = None  # if it holds only what was trained on top of those
 
     def check_depths(self, depths: Iterable[int]) -> None:
         model = self.skeleton()
@@ -85,10 +89,16 @@ def _local(folder: Path, revision: str) -> dict[str, Any]:
     return {"name": str(folder.resolve()), "revision": revision, "hub": False}
 
 
-def _open_base(origin: dict[str, Any], beside: Path) -> Stored:
+def _open_base(origin: dict[str, Any], beside: Path, instead: str | None) -> Stored:
     """The model that a fine-tune started from. A local one may have been moved together with the fine-tune."""
+    if instead:
+        note(f"base: {instead} stands in for {origin['name']}")
+        return open_model(instead)
     if origin["hub"]:
-        return open_model(origin["name"], origin["revision"])
+        try:
+            return open_model(origin["name"], origin["revision"])
+        except UserError as error:
+            raise UserError(f"the base of {beside} can't be opened: {error}. {_ANOTHER_BASE}") from None
     path = Path(origin["name"])
     tails = [Path(*path.parts[-n:]) for n in (1, 2, 3)]
     for folder in [path, *(parent / tail for parent in beside.resolve().parents[:3] for tail in tails)]:
@@ -96,44 +106,51 @@ def _open_base(origin: dict[str, Any], beside: Path) -> Stored:
             other = folder.is_dir() and not beside.resolve().is_relative_to(folder)
             if other and same_content(origin["revision"], (base := open_model(str(folder))).origin["revision"]):
                 return base
-    raise UserError(f"{beside} holds only what was trained on top of {path}, which is gone or has changed")
+    raise UserError(
+        f"{beside} holds only what was trained on top of {path}, which is gone or has changed. {_ANOTHER_BASE}"
+    )
 
 
-def _checkpoint(folder: Path, state: dict[str, Any]) -> Stored:
-    if state["arch"] not in archs.ARCHS | archs.PUBLISHED_ONLY:
-        raise UserError(f"{folder} holds a model of arch={state['arch']}, which this checkout does not have")
-    schema = archs.classes(state["arch"])[0]
-    if unknown := set(state["model"]) - {field.name for field in dataclasses.fields(schema)}:
-        raise UserError(f"{folder} has the keys {', '.join(sorted(unknown))}, which this version does not know")
+def _checkpoint(folder: Path, state: dict[str, Any], other_base: str | None) -> Stored:
+    config = archs.checked_config(state["arch"], state["model"], folder)
+
+    @cache
+    def base_weights() -> Weights:
+        return _open_base(state["base"], folder, other_base).weights()
 
     def weights() -> Weights:
-        tensors = checkpoint.read_tensors(folder, "model")
-        base = _open_base(state["base"], folder).weights() if state["base"] else {}
+        tensors, base = checkpoint.read_tensors(folder, "model"), base_weights() if state["base"] else {}
         return merge(stored.skeleton(), base, tensors, LoRA(**state["lora"])) if state["lora"] else base | lazy(tensors)
 
     origin = _local(folder, digest(state["files"]["model.pt"]))
     run = folder.parents[1] if folder.resolve().parent.name == "checkpoints" else None
-    config, tokenizer = (
-        archs.stored_config(state["arch"], state["model"]),
-        partial(read_tokenizer, folder / "tokenizer"),
-    )
+    tokenizer = partial(read_tokenizer, folder / "tokenizer")
     stored = Stored(state["arch"], config, tokenizer, weights, origin, run, state["experiment"]["data"])
+    stored.base_weights = base_weights if state["base"] else None
     stored.seed, stored.source = state.get("seed", state["experiment"]["seed"]), state["source"]
     stored.answers_rows = state["experiment"].get("train_on", "text") != "text"
     return stored
 
 
-def _adapter(folder: Path, name: str, revision: str | None) -> Stored:
-    base, ours = _open_base(adapter.base_of(folder), folder), adapter.our_record(folder)
+def _adapter(folder: Path, name: str, revision: str | None, other_base: str | None) -> Stored:
+    base, ours = _open_base(adapter.base_of(folder), folder, other_base), adapter.our_record(folder)
+
+    base_weights = cache(base.weights)
 
     def weights() -> Weights:
         hub.fetch(name, ["adapter_model.*"], revision)
-        return merge(base.skeleton(), base.weights(), *adapter.read_adapter(folder, base.skeleton(), base.arch))
+        return merge(base.skeleton(), base_weights(), *adapter.read_adapter(folder, base.skeleton(), base.arch))
+
+    def tokenizer() -> Tokenizer:
+        if not (folder / "tokenizer.json").exists():
+            return base.read_tokenizer()
+        return read_tokenizer(folder, base=None if ours else base.read_tokenizer)
 
     return dataclasses.replace(
         base.run_as(ours.get("arch", base.arch), **ours.get("model_keys", {})),
-        read_tokenizer=partial(read_tokenizer, folder) if (folder / "tokenizer.json").exists() else base.read_tokenizer,
+        read_tokenizer=tokenizer,
         weights=weights,
+        base_weights=base_weights,
         origin=_origin(folder, name, "adapter_*"),
         run=None,
         data=None,
@@ -150,24 +167,35 @@ def _origin(folder: Path, name: str, files: str) -> dict[str, Any]:
     return _local(folder, with_more_files(first, more_weights))
 
 
-def open_model(name: str, revision: str | None = None) -> Stored:
+def open_model(name: str, revision: str | None = None, base: str | None = None) -> Stored:
+    """`base` is where an adapter's base model is, if not where the adapter says."""
+    stored = _open(name, revision, base)
+    if base and not stored.base_weights:
+        raise UserError(f"base has no effect on {name}, which holds all its weights itself")
+    return stored
+
+
+def _open(name: str, revision: str | None, base: str | None) -> Stored:
     folder = replacing.current(hub.fetch(name, hub.SMALL_FILES, revision), "run")
     on_hub = not Path(name).expanduser().is_dir()
     revision = folder.name if on_hub else None
     if (folder / "state.json").exists():
-        return _checkpoint(folder.resolve(), checkpoint.read_state(folder, skip="optimizer.pt"))
+        return _checkpoint(folder.resolve(), checkpoint.read_state(folder, skip="optimizer.pt"), base)
     if (folder / adapter.CONFIG).exists():
-        return _adapter(folder, name, revision)
+        return _adapter(folder, name, revision, base)
     if not (folder / "config.json").exists():
         raise UserError(f"{name} is no run, checkpoint, adapter or Hugging Face model: it has no config.json")
     raw = read_json(folder / "config.json")
     if "out_dir" in raw and "model_type" not in raw:
-        stored = _checkpoint(*checkpoint.final(replacing.current(hub.fetch(name, ["checkpoints/*"], revision), "run")))
+        run = replacing.current(hub.fetch(name, ["checkpoints/*"], revision), "run")
+        stored = _checkpoint(*checkpoint.final(run), base)
         return dataclasses.replace(stored, origin=_origin(folder, name, "")) if on_hub else stored
-    arch, config = from_hf(raw, name)
+    is_ours = wrapped.is_wrapped(raw)
+    arch, config = wrapped.from_config(raw, name) if is_ours else from_hf(raw, name)
 
     def weights() -> Weights:
-        return hf.read_weights(hf.weight_files(name, revision), arch, stored.skeleton(), name)
+        return hf.read_weights(hf.weight_files(name, revision), WRAPPED if is_ours else arch, stored.skeleton(), name)
 
     stored = Stored(arch, config, partial(read_tokenizer, folder, name), weights, _origin(folder, name, "*model*"))
+    stored.seed = raw.get("seed", 0) if is_ours else 0
     return stored
