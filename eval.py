@@ -73,7 +73,7 @@ class Settings:
     trace: bool = False  # a line for each loop: the loss, the change of the state, and the share of tokens stopped
     difficulty: tuple[int, ...] = ()  # of a task's problems, which may be longer than any in training
     generate: bool = False  # answer each row greedily, and compare with its reference
-    max_new_tokens: int = 256  # of an answer
+    max_new_tokens: int = 256  # of an answer; if it is given, also of those of lm-eval's tasks
     extract: str | None = None  # compare only this regular expression's last match, or its group
     by: str | None = None  # also score the rows of each value of this column
     out: str | None = None  # write every answer to this file of JSON lines
@@ -82,6 +82,7 @@ class Settings:
     split: Literal["val", "test"] | None = None  # none: the run's val, or the test split of data that has one
     chat: bool = False  # put lm-eval's tasks through the chat template
     base: str | None = None  # where an adapter's base model is, if not where the adapter says
+    guess_splits: bool = True  # by the names of a folder's files, such as test.txt; false: score them all
 
     def __post_init__(self) -> None:
         require(bool(self.model), "model is not set: give --model=RUN")
@@ -108,7 +109,8 @@ def main(argv: list[str]) -> None:
     arguments = configurator.Arguments(argv)
     arguments.check(__doc__, [Settings], unlisted=archs.schemas())
     s = arguments.build(Settings)
-    arguments.refuse_inert({} if s.generate else {"max_new_tokens": "generate=False"})
+    arguments.refuse_inert({} if s.generate or s.tasks else {"max_new_tokens": "generate=False"})
+    arguments.refuse_inert({} if s.data else {"guess_splits": "no data"})
     if s.extract:
         compile_pattern(s.extract)
     world, trained = World.detect(s.device, s.dtype), open_model(s.model, base=s.base)
@@ -121,7 +123,7 @@ def main(argv: list[str]) -> None:
     stored.check_depths(s.n_loops)
     depths = s.n_loops or (stored.config.n_loops,)
     if s.tasks:
-        _tasks(s, stored, world, depths)
+        _tasks(s, stored, world, depths, s.max_new_tokens if "max_new_tokens" in arguments.given else None)
         return
 
     tokenizer, seq_len = stored.read_tokenizer(), s.seq_len or stored.config.seq_len
@@ -263,7 +265,7 @@ class _Examiner:
             yield Response(question.row, answer.text.strip(), answer.cut_off, verdict)
 
 
-def _tasks(s: Settings, stored: Stored, world: World, depths: Sequence[int]) -> None:
+def _tasks(s: Settings, stored: Stored, world: World, depths: Sequence[int], max_new_tokens: int | None) -> None:
     optional("lm_eval", "--tasks", "lm-eval")
     from support.harness import run_tasks
 
@@ -276,7 +278,7 @@ def _tasks(s: Settings, stored: Stored, world: World, depths: Sequence[int]) -> 
     for n_loops in depths:
         try:
             with contextlib.redirect_stdout(sys.stderr):
-                results = run_tasks(model, tokenizer, layout, n_loops, s.tasks, s.limit, chat)
+                results = run_tasks(model, tokenizer, layout, n_loops, s.tasks, s.limit, chat, max_new_tokens)
         except Rejected as error:
             raise UserError(f"the chat template refuses a task's conversation: {error}") from None
         for task, metrics in results["results"].items():

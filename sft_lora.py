@@ -123,7 +123,7 @@ def main(argv: list[str]) -> None:
     torch.manual_seed(s.seed)
     add_lora(model, lora)
     job = Job(arch, model, data.tokenizer, data.train, data.val, data.fingerprint, model_keys, base, lora, data.packing)
-    job.lora_draws_depths = draws_depths
+    job.lora_draws_depths, job.report = draws_depths, data.report
     job.finish = lambda run, score: finish(run, score, data.test)
     train(s, job, world)
 

@@ -162,7 +162,7 @@ def make_job(arguments: configurator.Arguments, with_weights: bool = True) -> tu
     config.vocab_size = config.vocab_size if base else data.tokenizer.vocab_size
     model = build_model(arch, config, base, s.seed, with_weights and not s.dry_run)
     job = Job(arch, model, data.tokenizer, data.train, data.val, data.fingerprint, model_keys, base)
-    job.packing = data.packing
+    job.packing, job.report = data.packing, data.report
     if data.test:
         job.finish = lambda _, score: score_test_split(score, data.test)
     return s, job, data, world

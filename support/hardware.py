@@ -5,6 +5,7 @@ import importlib.util
 import math
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -29,9 +30,10 @@ Precision = Literal["auto", "float32", "bfloat16", "float16"]
 _PATIENCE = timedelta(hours=6)  # for a rank that prepares data, or moves a checkpoint; torchrun notices one that died
 _HUNG = timedelta(minutes=30)  # for any other collective; enough for a rank that is still compiling
 
-# Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches counts.
+# Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches as whole words counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312}
-_PEAKS |= {"L40S": 362, "RTX 4090": 165, "RTX 3090": 71, "V100": 125, "Tesla T4": 65}
+_PEAKS |= {"L40S": 362, "RTX 4090": 165, "RTX 3090": 71, "V100": 125, "Tesla T4": 65, "GH200": 989}
+_ANOTHER_CHIP = r" (Ti|D|Laptop)\b"  # under nearly the same name
 
 
 def _unusable_gpu() -> bool:
@@ -201,7 +203,8 @@ class World:
     @property
     def peak_flops(self) -> float | None:
         """Of all ranks together, where it is known."""
-        peak = next((peak for name, peak in _PEAKS.items() if name in self.name), None)
+        peaks = (peak for name, peak in _PEAKS.items() if re.search(rf"\b{name}\b(?!{_ANOTHER_CHIP})", self.name))
+        peak = next(peaks, None)
         return peak * 1e12 * self.size if peak and self.dtype != torch.float32 else None
 
     def memory(self) -> float:

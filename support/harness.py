@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from model import LanguageModel
 from support.batches import Layout
-from support.errors import UserError
+from support.errors import UserError, note
 from support.generate import Decoding, complete_all
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class _Harness(TemplateLM):
         super().__init__()
         self._model, self._tokenizer, self._layout, self._n_loops = model, tokenizer, layout, n_loops
         self._chat = chat
+        self.max_new_tokens: int | None = None  # the user's, in place of each task's own
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         assert self._chat
@@ -84,15 +85,26 @@ class _Harness(TemplateLM):
         for options, alike in itertools.groupby(requests, key=lambda request: request.args[1]):  # a task's
             how = self._decoding(normalize_gen_kwargs(options))
             prompts = [self.tok_encode(request.args[0]) or [self.eot_token_id] for request in alike]
+            prompts = self._with_room(prompts, how.max_new_tokens)
             with self._layout.world.autocast():
                 answers = complete_all(self._model, self._tokenizer, prompts, how, self._layout.micro_batch)
             texts += [answer.text for answer in answers]
         return texts
 
+    def _with_room(self, prompts: list[list[int]], for_the_answer: int) -> list[list[int]]:
+        """As in lm-eval's own back end, a prompt loses its beginning so that the longest answer fits after it."""
+        if (room := self._layout.seq_len - for_the_answer) <= 0:
+            note(f"an answer of {for_the_answer:,} tokens leaves no room for a prompt; give a lower max_new_tokens")
+            return prompts
+        if too_long := sum(len(prompt) > room for prompt in prompts):
+            note(f"{too_long:,} prompts are cut to their last {room:,} tokens, to leave room for the answer")
+        return [prompt[-room:] for prompt in prompts]
+
     def _decoding(self, options: Any) -> Decoding:
         temperature = options.get("temperature", 1.0) if options["do_sample"] else 0
         drawing = temperature, options.get("top_k", 0), options.get("top_p", 1.0)
-        return Decoding(options["max_gen_toks"], *drawing, self._n_loops, options["until"], spells_special=False)
+        length = self.max_new_tokens or options["max_gen_toks"]
+        return Decoding(length, *drawing, self._n_loops, options["until"], spells_special=False)
 
 
 def run_tasks(
@@ -103,11 +115,13 @@ def run_tasks(
     tasks: Sequence[str],
     limit: int | None,
     chat: "Chat | None" = None,
+    max_new_tokens: int | None = None,
 ) -> Any:
     manager = TaskManager(include_defaults=not all(Path(task).is_file() for task in tasks))
     if unknown := [task for task in tasks if task not in manager.all_tasks and not Path(task).is_file()]:
         raise UserError(f"tasks: lm-eval has no task {unknown[0]}; `lm-eval ls tasks` lists them")
     harness = _Harness(model, tokenizer, layout, n_loops, chat)
+    harness.max_new_tokens = max_new_tokens
     return lm_eval.simple_evaluate(
         harness,
         tasks=list(tasks),

@@ -12,6 +12,7 @@ import numpy as np
 
 from support.batches import Example
 from support.data.conversations import Conversation, Message
+from support.data.omissions import omissions
 from support.data.templates import Rejected as Rejected
 from support.data.templates import compile_template, find_template
 from support.data.tokenizer import Tokenizer
@@ -68,9 +69,12 @@ class Chat:
         own = None if chat_template else source.chat_template
         template = own or find_template(chat_template or "plain", has_bos=bool(self._bos))
         try:
-            self._template = compile_template(template)
+            self._template = self._for_tools = compile_template(template)
             one_round = self.render(Conversation([_USER, _ASSISTANT]))
-            template = self._fit_end_of_turn(template, one_round, is_foreign=bool(chat_template))
+            templates = {"default": template} | ({} if chat_template else source.named_templates)
+            templates = self._fit_end_of_turn(templates, one_round, is_foreign=bool(chat_template))
+            self._template = compile_template(template := templates.pop("default"))
+            self._for_tools = compile_template(templates.get("tool_use", template))
             self._header, self._framing = self._find_framing(one_round, added, special)
         except (Rejected, jinja2.TemplateError) as error:
             whose = f"chat_template={chat_template}" if chat_template else "the model's chat template"
@@ -79,10 +83,10 @@ class Chat:
         if foreign and chat_template:
             listed = " ".join(dict.fromkeys(foreign))
             self.notes.append(f"chat_template: these are not in the tokenizer, and are spelled out as text: {listed}")
-        self.tokenizer = source.with_template(template)
+        self.tokenizer = source.with_template(template, templates)
         self.tokenizer.name = tokenizer.name
 
-    def _fit_end_of_turn(self, template: str, one_round: str, is_foreign: bool) -> str:
+    def _fit_end_of_turn(self, templates: dict[str, str], one_round: str, is_foreign: bool) -> dict[str, str]:
         """Find the token after what the assistant says. If the model would not stop at it, its EOS takes its place."""
         if _MARK not in one_round:
             raise Rejected("it prints none of `messages`")
@@ -97,9 +101,8 @@ class Chat:
         if self.tokenizer.backend.token_to_id(end[0]) not in self.tokenizer.stop_ids:
             # A base model never learned the template's end token, and LoRA leaves its head frozen.
             self.notes.append(f"the template's {end[0]} is no stop token of this model, so {self._eos} takes its place")
-            template = template.replace(end[0], self._eos)
-            self._template, self.end_of_turn = compile_template(template), self._eos
-        return template
+            self.end_of_turn = self._eos
+        return {name: template.replace(end[0], self.end_of_turn) for name, template in templates.items()}
 
     def _find_framing(self, one_round: str, added: list[Any], special: set[str]) -> tuple[str, re.Pattern[str]]:
         """The text that opens the assistant's turn, and the tokens that only the template may spell."""
@@ -113,11 +116,12 @@ class Chat:
         """With `prompt`, up to where the assistant's next turn begins."""
         messages, tools = conversation
         options = {"tools": tools, "add_generation_prompt": prompt, "eos_token": self._eos, **self._names}
+        template, messages = self._for_tools if tools else self._template, list(map(_with_all_names, messages))
         try:
             try:
-                return self._template.render(messages=messages, **options)
+                return template.render(messages=messages, **options)
             except TypeError:  # some templates want a call's arguments as JSON text
-                return self._template.render(messages=[_spelled_out(message) for message in messages], **options)
+                return template.render(messages=[_spelled_out(message) for message in messages], **options)
         except (jinja2.TemplateError, TypeError, ValueError, OverflowError) as error:
             raise Rejected(str(error)) from None
 
@@ -143,24 +147,25 @@ class Chat:
             return self.render(Conversation([*messages[:-1], _marked(messages[-1])], tools)).rpartition(_MARK)[0]
         text = self.render(Conversation(messages, tools), prompt=True)
         for message in messages:
-            if message["role"] == "assistant":
-                self._remark(message, text)
-        self._remark_tools(tools, text)
+            _require_calls(message, text)
+        self.remarks.update(omissions(Conversation(messages, tools), text))
         return text
 
     def spelling(self, prompt: Conversation, answer: Message) -> str:
         """What the model is trained to write for this answer, without the end of the turn."""
-        text, spans = self._spans(self._escaped(Conversation([*prompt.messages, answer | {"weight": 1}], prompt.tools)))
+        text, spans, _ = self._spans(
+            self._escaped(Conversation([*prompt.messages, answer | {"weight": 1}], prompt.tools))
+        )
         return text[slice(*spans[-1])].removesuffix(self.end_of_turn).replace(_BREAK, "")
 
-    def _spans(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
-        """The rendering, and the characters of each assistant turn in it.
+    def _spans(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]], list[tuple[int, int]]]:
+        """The rendering, the characters of the assistant's trained turns in it, and those of turns marked as not.
 
         Templates rewrite earlier turns, so a prefix's rendering need not be a prefix of the whole. Instead the turn
         before the assistant's is marked in both, and what the prompt shares with the whole after that mark is framing.
         """
         messages, tools = conversation
-        text, spans, end = self.render(conversation), [], 0
+        text, spans, marked, end = self.render(conversation), [], [], 0
         answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         answered = {i - 1 for i in answers if i and messages[i - 1]["role"] != "assistant"}
         marks = self._find_ends(conversation, text, answered)
@@ -179,10 +184,13 @@ class Chat:
             start = at + _shared(header, text, at)
             if (end := text.find(self.end_of_turn, start) + len(self.end_of_turn)) < start + len(self.end_of_turn):
                 raise Rejected(f"it does not end a turn with {self.end_of_turn}")
-            self._remark(messages[i], text[start:end])
-            spans += [] if messages[i].get("weight") == 0 else [(start, end)]
-        self._remark_tools(tools, text)
-        return text, spans
+            _require_calls(messages[i], text[start:end])
+            if messages[i].get("weight") != 0:
+                spans.append((start, end))
+            elif not messages[i].get("is_history"):
+                marked.append((start, end))
+        self.remarks.update(omissions(conversation, text))
+        return text, spans, marked
 
     def _find_ends(self, conversation: Conversation, text: str, turns: set[int]) -> dict[int, int]:
         """Where in the rendering the content of each of these turns ends."""
@@ -194,35 +202,25 @@ class Chat:
             raise Rejected(f"it leaves out or rewrites a turn of the {roles}")
         return dict(zip(sorted(turns), itertools.accumulate(map(len, parts)), strict=False))
 
-    def _remark(self, message: Message, rendered: str) -> None:
-        if any(call["function"]["name"] not in rendered for call in message.get("tool_calls", [])):
-            raise Rejected("it has no form for tool calls")
-        inline = message["content"].rpartition("</think>")[0].replace("<think>", "")
-        if (message.get("reasoning_content") or inline).strip() not in rendered:
-            self.remarks["turns whose thinking the template drops"] += 1
-
-    def _remark_tools(self, tools: list[Any] | None, rendered: str) -> None:
-        if tools and not any(str(tool["function"].get("name")) in rendered for tool in tools):
-            self.remarks["conversations whose tool definitions the template leaves out"] += 1
-
-    def encode(self, example: Conversation | str, enough: int | None = None) -> Example:
+    def encode(self, example: Conversation | str, enough: int | None = None, train_all: bool = False) -> Example:
         """Ids, and which of them the assistant wrote. A plain text is all trained, between one BOS and one EOS.
 
-        Of a text with more than `enough` tokens, only a beginning that has more is encoded.
+        Of a text with more than `enough` tokens, only a beginning that has more is encoded. With `train_all`, all is
+        trained but the turns that are marked as not to be.
         """
         if isinstance(example, str):
             ending = "" if example.rstrip().endswith((self._eos, self.end_of_turn)) else self._eos
             ids = self._tokenize_start(self._bos + example.removeprefix(self._bos) + ending, enough).ids
             return np.array(ids, np.int32), np.ones(len(ids), bool)
-        text, spans = self._spans(self._escaped(example))
+        text, spans, marked = self._spans(self._escaped(example))
         encoding = self._tokenize_start(text, enough)
         starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
-        span_starts, span_ends = np.array([*spans, (len(text), len(text) + 1)]).T
+        span_starts, span_ends = np.array([*(marked if train_all else spans), (len(text), len(text) + 1)]).T
         following = np.searchsorted(span_ends, starts, side="right")  # the first span that ends after a token starts
-        trained = span_starts[following] < ends
-        if mixed := int((trained & (starts < span_starts[following])).sum()):
+        in_a_span = span_starts[following] < ends
+        if mixed := 0 if train_all else int((in_a_span & (starts < span_starts[following])).sum()):
             self.remarks["answers whose first token also holds the end of the prompt"] += mixed
-        return np.array(encoding.ids, np.int32), trained
+        return np.array(encoding.ids, np.int32), in_a_span ^ train_all
 
     def _tokenize_start(self, text: str, enough: int | None) -> Any:
         """The tokenizer needs some hundred bytes a character. A cut can only change the last few tokens before it."""
@@ -232,6 +230,19 @@ class Chat:
             if length >= len(text) or len(encoding) >= (enough or 0) + _SPARE_TOKENS:
                 return encoding
             length *= 2
+
+
+def _require_calls(message: Message, rendered: str) -> None:
+    if message["role"] == "assistant" and any(
+        c["function"]["name"] not in rendered for c in message.get("tool_calls", [])
+    ):
+        raise Rejected("it has no form for tool calls")
+
+
+def _with_all_names(message: Message) -> Message:
+    """Templates differ in where they look for the thinking."""
+    thinking = message.get("reasoning_content")
+    return message | {"thinking": thinking, "reasoning": thinking} if thinking else message
 
 
 def _shared(header: str, text: str, at: int) -> int:

@@ -1,28 +1,25 @@
 """From a row of fine-tuning data, in any of the usual shapes, to a conversation or a plain text."""
 
 import itertools
-import json
+import operator
 from typing import Any, NamedTuple
 
-from support.data.records import Row, as_text, normalized_name
+from support.data.ledger import Ledger, Unread
+from support.data.records import Row, as_text, normalized_name, without_fillers
+from support.data.turns import Message as Message
+from support.data.turns import TurnReader, as_turns, is_marked_untrained, listed, parsed, role_of
 from support.errors import UserError
 
-_TURNS = ("messages", "conversations", "conversation")
+_TURNS = ("messages", "conversations", "conversation", "contents")
 _PROMPTS = ("instruction", "prompt", "question", "input")
 RESPONSES = ("output", "response", "completion", "answer")
-_ROLES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call", "tool_call"),
-    "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
-}
-_ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
-
-Message = dict[str, Any]
+_ANSWERS = (*RESPONSES, "chosen")
+_SYSTEM = ("system", "system_prompt", "system_instruction", "systeminstruction")
+_LABELS = ("label", "kto_tag")
 
 
 class Conversation(NamedTuple):
-    messages: list[Message]
+    messages: list[Message]  # an assistant's turn with weight 0 is no target; with `is_history`, unless all is trained
     tools: list[Any] | None = None
 
 
@@ -34,123 +31,153 @@ class Columns(NamedTuple):
     text: str | None = None
 
     def names(self) -> list[str]:
-        return [normalized_name(name) for name in self if name] or [*_TURNS, *_PROMPTS, *RESPONSES, "text"]
+        return [normalized_name(name) for name in self if name] or [*_TURNS, *_PROMPTS, *_ANSWERS, "text"]
 
 
-def _parsed(value: Any, where: str, what: str) -> Any:
-    """Tables hold nested values as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise UserError(f"{where}: {what} should be JSON, but is {value[:60]!r}") from None
+class MarkedBad(UserError):
+    """The row itself says that it is not to be trained on."""
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def read_row(
+    row: Row, columns: Columns, may_lack_answer: bool = False, ledger: Ledger | None = None
+) -> Conversation | str:
+    """Each row is read by its own columns, so one file may hold several shapes. An answer that it lacks is empty.
+
+    With a ledger, which gets all that is not used, the row is read for training: one that is marked as bad raises.
+    """
+    if missing := [name for name in columns if name and normalized_name(name) not in row.fields]:
+        raise UserError(f"{row.where}: no column '{missing[0]}' among {list(row.fields)}")
+    accounts = ledger or Ledger()
+    with row.reading(accounts) as fields:
+        reader = _RowReader(fields, row.where, accounts)
+        content = reader.content(columns, may_lack_answer)
+        if ledger and (is_marked_untrained(fields) or (isinstance(content, Conversation) and _is_labelled_bad(fields))):
+            raise MarkedBad("that are marked as bad, or as not to be trained")
+    return content
 
 
-def _tool_call(call: Any, where: str) -> dict[str, Any]:
-    function = (call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not function.get("name"):
-        raise UserError(f"{where}: a tool call has no name: {str(call)[:60]}")
-    arguments = _parsed(function.get("arguments") or {}, where, "a tool call's arguments")
-    kept = {"id": call["id"]} if call.get("id") else {}
-    return kept | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def _is_labelled_bad(fields: Unread) -> bool:
+    """By true or false only, since 0 and 1 may be the numbers of classes."""
+    names = [name for name in _LABELS if str(fields.get(name)).strip().lower() in ("true", "false")]
+    return "false" in [str(fields.pop(name)).strip().lower() for name in names]
 
 
-def _message(turn: Any, where: str) -> Message:
-    if not isinstance(turn, dict):
-        raise UserError(f"{where}: a turn should be an object with a role and content, not {str(turn)[:60]!r}")
-    turn = {normalized_name(key): value for key, value in turn.items() if value is not None}
-    spelling, content = (
-        normalized_name(turn.get("role", turn.get("from"))),
-        turn.get("content", turn.get("value", turn.get("text"))),
-    )
-    if spelling not in _ROLE_OF:
-        raise UserError(f"{where}: unknown role {spelling!r}; there are {', '.join(_ROLES)}")
-    message: Message = {"role": _ROLE_OF[spelling], "content": ""}
-    calls = _listed(_parsed(turn.get("tool_calls") or turn.get("function_call") or [], where, "tool_calls")).copy()
-    for part in _listed(content):
-        kind, value = "tool_call" if spelling.endswith("_call") else "text", part
-        if isinstance(part, dict) and kind == "text":
-            kind, value = (
-                part.get("type", "text"),
-                next((part[k] for k in ("text", "value") if part.get(k) is not None), ""),
-            )
-            value = json.dumps(part, ensure_ascii=False) if message["role"] == "tool" and "type" not in part else value
-        if kind == "tool_call":
-            calls += _listed(_parsed(value, where, "a tool call"))
-        elif kind in ("text", "input_text", "output_text"):
-            message["content"] += as_text(value, where, "content")
-        elif kind == "reasoning":
-            message["reasoning_content"] = as_text(value, where, "content")
+class _RowReader(TurnReader):
+    def __init__(self, fields: Unread, where: str, ledger: Ledger) -> None:
+        super().__init__(where, ledger)
+        self.fields = fields
+
+    def content(self, columns: Columns, may_lack_answer: bool) -> Conversation | str:
+        fields = self.fields
+        prompt, answer = fields.first(*_PROMPTS), fields.first(*_ANSWERS)
+        if columns.text:
+            return as_text(fields.pop(normalized_name(columns.text)), self.where, columns.text)
+        if columns.prompt:
+            context = self._cell(normalized_name(columns.prompt), "user")
+            messages = self._answered(context, normalized_name(columns.response) if columns.response else answer)
+        elif name := self._column_of_turns():
+            messages = [self.message(turn) for turn in listed(parsed(fields.pop(name), self.where, f"'{name}'"))]
+            if answer and not (messages and messages[-1]["role"] == "assistant"):
+                messages = self._answered(messages, answer)
+        elif answer and self._is_a_whole_conversation(answer):
+            messages = self._answered([], answer)
+        elif not fields.first(*fields) or (fields.first("text") and not (prompt and (answer or may_lack_answer))):
+            self._refuse_a_lone_message()
+            return as_text(fields.take("text"), self.where, "text")
+        elif fields.keys() & _PROMPTS and (fields.keys() & _ANSWERS or may_lack_answer):
+            messages = self._history() + self._answered(self._prompt(prompt), answer)
+        elif fields.keys() & {*_TURNS, "text"} - {"contents"}:
+            return ""
         else:
-            raise UserError(f"{where}: content of type {kind!r} is not text")
-    message |= {key: turn[key] for key in ("name", "tool_call_id", "reasoning_content") if turn.get(key)}
-    if turn.get("weight", turn.get("loss_weight", 1)) == 0 and message["role"] == "assistant":
-        message["weight"] = 0
-    return message | ({"tool_calls": [_tool_call(call, where) for call in calls]} if calls else {})
+            self._refuse_a_lone_message()
+            raise UserError(f"{self.where}: {_no_such_columns(list(fields), may_lack_answer)}")
+
+        if messages and messages[-1]["role"] == "assistant":
+            self.add_thinking(messages[-1], fields)
+        if (system := fields.first(*_SYSTEM)) and not any(message["role"] == "system" for message in messages):
+            messages = self._cell(system, "system") + messages
+        tools = self.tool_definitions(fields) + self.tools
+        if any(None in _parameters(tool).values() for tool in tools):  # no schema says that: it has been through Arrow
+            messages, tools = without_fillers(messages), without_fillers(tools)
+        arguments = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", [])]
+        if nulls := sum(isinstance(each, dict) and None in each.values() for each in arguments):
+            self.ledger.add("kept as they are: null arguments in", "tool calls", self.where, nulls)
+        return Conversation(messages, tools or None)
+
+    def _column_of_turns(self) -> str | None:
+        name = self.fields.first(*_TURNS)
+        is_a_text = name == "contents" and not as_turns(self.fields[name], self.where, name)
+        return None if is_a_text else name
+
+    def _cell(self, name: str | None, role: str) -> list[Message]:
+        """A column that holds one turn's text, or a turn, or a list of turns."""
+        value = self.fields.pop(name, None) if name else None
+        if turns := as_turns(value, self.where, str(name)):
+            has_role = {"role", "from"} & set(map(normalized_name, turns[0]))
+            return [self.message(turn) for turn in turns] if has_role else [self._roleless(value, role)]
+        return [{"role": role, "content": as_text(value, self.where, str(name))}]
+
+    def _roleless(self, value: Any, role: str) -> Message:
+        """A list of parts, or a turn whose role goes without saying."""
+        is_a_turn = isinstance(value, dict) and value.keys() & {"content", "parts"}
+        if isinstance(value, dict) and not is_a_turn:
+            raise UserError(f"{self.where}: the {role}'s column should be text or turns, but is {str(value)[:60]}")
+        return self.message((value if is_a_turn else {"content": value}) | {"role": role})
+
+    def _prompt(self, name: str | None) -> list[Message]:
+        """With every further part of the prompt after it, but a copy of the first one not twice."""
+        first, messages = self.fields.get(name or ""), self._cell(name, "user")
+        while other := self.fields.first(*_PROMPTS, "context"):
+            if (value := self.fields.pop(other)) != first:
+                messages[-1]["content"] += "\n\n" + as_text(value, self.where, other)
+        return messages
+
+    def _history(self) -> list[Message]:
+        """Alpaca's earlier rounds, which are trained."""
+        rounds = listed(parsed(self.fields.take("history"), self.where, "'history'"))
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in rounds):
+            raise UserError(f"{self.where}: 'history' should be a list of [prompt, response] pairs")
+        roles = itertools.cycle(["user", "assistant"])
+        return [self.message({"role": next(roles), "content": text}) for pair in rounds for text in pair]
+
+    def _is_a_whole_conversation(self, name: str) -> bool:
+        turns = as_turns(self.fields[name], self.where, name) or [None]
+        return role_of(turns[0]) in ("system", "user") and not as_turns(self.fields.get("prompt"), self.where, "prompt")
+
+    def _answered(self, context: list[Message], column: str | None) -> list[Message]:
+        """Only the answer is trained: what the assistant said within a prompt is history."""
+        rejected = as_turns(self.fields.get("rejected"), self.where, "rejected") if column == "chosen" else None
+        own = as_turns(self.fields.get(column or ""), self.where, str(column)) or []
+        shared = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, own[:-1], rejected or [])))
+        answer = self._cell(column, "assistant")
+        if answer[: len(context)] == context and len(answer) > len(context):  # it repeats its prompt
+            shared = max(shared, len(context))
+        else:
+            answer, shared = context + answer, len(context) + shared
+        for message in answer[:shared]:
+            if message["role"] == "assistant" and "weight" not in message:
+                message |= {"weight": 0, "is_history": True}
+                self.ledger.add("read as history, and not as answers:", "turns within prompts", self.where)
+        return answer
+
+    def _refuse_a_lone_message(self) -> None:
+        if role_of(self.fields):
+            raise UserError(
+                f"{self.where}: this row is one message. Join each conversation's messages into one row, as "
+                '{"messages": [...]}; or --text_column would train each as a text of its own'
+            )
 
 
-def _tool(tool: Any, where: str) -> dict[str, Any]:
-    if not isinstance(tool, dict) or not isinstance(tool.get("function", tool), dict):
-        raise UserError(f"{where}: a tool should be an object, not {str(tool)[:60]!r}")
-    return tool if "function" in tool else {"type": "function", "function": tool}
+def _parameters(tool: Any) -> dict[str, Any]:
+    for key in ("function", "parameters", "properties"):
+        tool = tool[key] if isinstance(tool.get(key), dict) else {}
+    return tool
 
 
-def _turns(fields: dict[str, Any], name: str | None, role: str, where: str) -> list[Message]:
-    """A column that holds either one turn's text, or a list of turns."""
-    value = fields.get(name) if name else None
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return [_message(turn, where) for turn in value]
-    return [{"role": role, "content": as_text(value, where, str(name))}]
-
-
-def _history(value: Any, where: str) -> list[Message]:
-    """Alpaca's earlier rounds."""
-    rounds = _listed(_parsed(value, where, "'history'"))
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in rounds):
-        raise UserError(f"{where}: 'history' should be a list of [prompt, response] pairs")
-    roles = itertools.cycle(["user", "assistant"])
-    return [_message({"role": next(roles), "content": text}, where) for pair in rounds for text in pair]
-
-
-def read_row(row: Row, columns: Columns, may_lack_answer: bool = False) -> Conversation | str:
-    """Each row is read by its own columns, so one file may hold several shapes. An answer that it lacks is empty."""
-    where, fields = row
-    filled = {name: value for name, value in fields.items() if value not in (None, "", [])}
-
-    def first(*names: str) -> str | None:
-        return next((name for name in names if name in filled), None)
-
-    if missing := [name for name in columns if name and normalized_name(name) not in fields]:
-        raise UserError(f"{where}: no column '{missing[0]}' among {list(fields)}")
-    if columns.text:
-        return as_text(fields[normalized_name(columns.text)], where, columns.text)
-    prompt, response = first(*_PROMPTS), first(*RESPONSES)
-    if columns.prompt:
-        messages = _turns(fields, normalized_name(columns.prompt), "user", where)
-        messages += _turns(fields, normalized_name(columns.response or response or ""), "assistant", where)
-    elif listed := first(*_TURNS):
-        messages = [_message(turn, where) for turn in _listed(_parsed(filled[listed], where, f"'{listed}'"))]
-    elif not filled or ("text" in filled and not (prompt and (response or may_lack_answer))):
-        return as_text(filled.get("text"), where, "text")
-    elif fields.keys() & _PROMPTS and (fields.keys() & RESPONSES or may_lack_answer):
-        messages = _history(filled.get("history", []), where) + _turns(filled, prompt, "user", where)
-        for name in (*_PROMPTS, "context"):  # every part of the prompt, and a copy of the first one not twice
-            if name in filled and filled[name] != filled.get(prompt or ""):
-                messages[-1]["content"] += "\n\n" + as_text(filled[name], where, name)
-        messages += _turns(filled, response, "assistant", where)
-    elif fields.keys() & {*_TURNS, "text"}:
-        return ""
-    elif may_lack_answer:
-        raise UserError(f"{where}: no prompt among the columns {list(fields)}; name one with --prompt_column")
-    else:
-        raise UserError(
-            f"{where}: no prompt and response among the columns {list(fields)}; name them with --prompt_column and "
-            "--response_column, or name a --text_column"
-        )
-    if (system := first("system", "system_prompt")) and not any(m["role"] == "system" for m in messages):
-        messages = _turns(filled, system, "system", where) + messages
-    tools = [_tool(tool, where) for tool in _listed(_parsed(filled.get("tools", []), where, "'tools'"))]
-    return Conversation(messages, tools or None)
+def _no_such_columns(names: list[str], may_lack_answer: bool) -> str:
+    if may_lack_answer:
+        return f"no prompt among the columns {names}; name one with --prompt_column"
+    return (
+        f"no prompt and response among the columns {names}; name them with --prompt_column and --response_column, "
+        "or name a --text_column"
+    )

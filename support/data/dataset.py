@@ -69,6 +69,8 @@ def reopen_data(config: dict[str, Any], seq_len: int, tokenizer: Tokenizer) -> D
     s = construct(_AllSettings, {key: config[key] for key in keys(_AllSettings) if key in config})
     if s.train_on != "text":
         s.tokenizer = None
+    elif shards.find_shards(s.data):
+        s.tokenizer = tokenizer.name  # whatever their header says, it was trained on them with this one
     made_its_own = s.tokenizer == "char" and not config.get("init_from")  # and its shards are filed under that
     return open_data(s, Arguments([]), seq_len, None if made_its_own else tokenizer)
 

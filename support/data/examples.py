@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,8 +13,9 @@ from configurator import Arguments
 from model import require
 from support.batches import Example, Examples
 from support.data.chat import Chat, Rejected
-from support.data.conversations import Columns, Conversation, read_row
-from support.data.records import MAX_RECORD, Record, TextFile
+from support.data.conversations import Columns, Conversation, MarkedBad, read_row
+from support.data.ledger import Ledger
+from support.data.records import MAX_RECORD, Record, TextFile, where_is
 from support.data.sources import Reader
 from support.data.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
 from support.errors import UserError
@@ -63,7 +63,7 @@ class FineTuningData:
         self._readers = readers
         self._origins: dict[str, set[tuple[str, int]]] = {"train": set(), "val": set(), "test": set()}
         self._dropped: dict[str, list[str]] = {}  # by reason, where each row was
-        self._remarks: Counter[str] = Counter()
+        self._ledger = Ledger()
         keyed = {name: list(self._read(read, seed)) for name, read in readers.items()}
 
         # Examples are held out in the order of a seeded hash of their tokens, so copies go the same way.
@@ -96,19 +96,21 @@ class FineTuningData:
     def _read(self, read: Reader, seed: int) -> Iterator[_Entry]:
         for number, record in enumerate(tqdm(read(), "encoding", unit="row", delay=2, mininterval=1)):
             self.rows += 1
-            where = str(record.path) if isinstance(record, TextFile) else record.where
-            content = _read_whole(record) if isinstance(record, TextFile) else read_row(record, self._columns)
+            where = where_is(record)
             try:
-                example = self._encode(content)
-            except _Unusable as error:
+                example = self._encode(self._content(record), where)
+            except (_Unusable, MarkedBad) as error:
                 self._drop(str(error), where)
-            except UserError as error:
-                raise UserError(f"{where}: {error}") from None
             else:
                 key = hashlib.sha256(f"{seed}:".encode() + example[0].tobytes()).digest()[:12]
                 yield _Entry(key, where, number, example)
 
-    def _encode(self, content: Conversation | str) -> Example:
+    def _content(self, record: Record) -> Conversation | str:
+        if isinstance(record, TextFile):
+            return _read_whole(record)
+        return read_row(record, self._columns, ledger=self._ledger)
+
+    def _encode(self, content: Conversation | str, where: str) -> Example:
         if isinstance(content, Conversation):
             answers = [message for message in content.messages if message["role"] == "assistant"]
             if not answers or any(map(_is_empty, answers)):
@@ -119,17 +121,23 @@ class FineTuningData:
             raise _Unusable("that are empty")
         try:
             json.dumps(content, ensure_ascii=False, default=str).encode()
-            ids, trained = self._chat.encode(content, enough=self._seq_len + 1)
+            before = self._chat.remarks.copy()
+            ids, trained = self._chat.encode(content, self._seq_len + 1, self._train_all)
         except UnicodeEncodeError:
             raise _Unusable("with half of a surrogate pair") from None
         except Rejected as error:
             raise _Unusable(f"that the chat template can't render ({error})") from None
-        trained = trained | self._train_all
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        for remark, count in (self._chat.remarks - before).items():
+            self._ledger.add("", remark, where, count)
         trained[:1] = False  # nothing predicts the first token
         cut = self._seq_len + 1
         if not trained[:cut].any():
-            raise _Unusable(f"with no target within seq_len={self._seq_len}")
-        self._remarks[f"examples cut to seq_len={self._seq_len}"] += len(ids) > cut
+            is_cut = len(ids) > cut
+            raise _Unusable(f"with no target within seq_len={self._seq_len}" if is_cut else "with no turn to train")
+        if len(ids) > cut:
+            self._ledger.add("", f"examples cut to seq_len={self._seq_len}", where)
         return ids[:cut].copy(), trained[:cut].copy()
 
     def fingerprint(self) -> str:
@@ -161,7 +169,7 @@ class FineTuningData:
     def losses(self) -> list[str]:
         """All that was dropped, cut or changed."""
         lines = [f"dropped {len(at):,} rows {reason}; the first is {at[0]}" for reason, at in self._dropped.items()]
-        return lines + [f"{count:,} {remark}" for remark, count in (self._remarks + self._chat.remarks).items()]
+        return lines + self._ledger.lines()
 
     def show(self, example: Example) -> str:
         return show_example(example, self.tokenizer)

@@ -6,7 +6,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,9 @@ from support import replacing
 from support.data import corpus, shards
 from support.data.encoding import encode_documents
 from support.data.sources import Reader, Source, open_source, revision_of
+from support.data.splits import how_to_name
 from support.data.tokenizer import TOKENIZER_FILES, Tokenizer, char_tokenizer, load_tokenizer, saved_files
-from support.errors import UserError, printable
+from support.errors import UserError, note, printable
 from support.files import digest, has_keys, lock_for, read_json, remove, write_json
 
 MAX_VAL_TOKENS = 4_000_000
@@ -37,6 +38,7 @@ class SourceSettings:
     text_column: str | None = None  # the column that holds the text; none: text, content, document or body
     encoding: str | None = None  # of files that are neither UTF-8 nor UTF-16, such as cp1252
     data_dir: str = "data"  # where shards and downloads are kept
+    guess_splits: bool = field(default=True, kw_only=True)  # by the names of files and folders, such as valid.txt
 
     def __post_init__(self) -> None:
         require(bool(self.data), "data is not set: give --data=PATH, or a config file")
@@ -46,7 +48,9 @@ class SourceSettings:
         """`data`, and `val_data` if it is given. `revisions` are those of Hub datasets, by name."""
         named = [key for key in ("text_column", "prompt_column", "response_column") if getattr(self, key, None)]
         return [
-            open_source(name, columns, self.encoding, self.data_dir, (revisions or {}).get(name), named)
+            open_source(
+                name, columns, self.encoding, self.data_dir, (revisions or {}).get(name), named, self.guess_splits
+            )
             for name in (self.data, self.val_data)
             if name
         ]
@@ -55,9 +59,13 @@ class SourceSettings:
         """The splits that the data brings, with `val_data` in place of its validation split."""
         readers, *others = (source.splits() for source in sources)
         if "train" not in readers:
-            raise UserError(f"data={self.data} has no training split")
+            raise UserError(f"data={self.data} has no training split; {how_to_name(self.data)}")
         for own in others:
-            readers = readers | {"val": own.get("val") or own.get("train") or own["test"]}
+            taken = next(split for split in ("val", "train", "test") if split in own)
+            unused = [f"the {split} split of {self.val_data}" for split in own if split != taken]
+            if unused := unused + [f"the val split of {self.data}"] * ("val" in readers):
+                note(f"not used, since val_data is given: {', '.join(unused)}")
+            readers = readers | {"val": own[taken]}
         return readers
 
 
@@ -81,6 +89,8 @@ def _split(s: CorpusSettings, sources: list[Source], chars_per_token: int) -> di
     splits = {name: partial(corpus.documents, read, columns, s.min_chars) for name, read in readers.items()}
     keys = {document.key for name in splits if name != "train" for document in splits[name](Counter())}
     train: corpus.Documents = partial(corpus.without, splits["train"], keys)
+    if "test" in splits:
+        note(f"not used: the test split of {s.data}, which eval.py scores")
     if "val" in splits:
         return {"val": splits["val"], "train": train}
     train, val = corpus.hold_out(train, s.val_fraction, most, (s.max_tokens or math.inf) * chars_per_token)
@@ -163,9 +173,18 @@ def prepare(
         place = _claim(folder, key, overwrite)
         if not (place / "meta.json").exists():
             _make_shards(s, sources, tokenizer, place, key)
+        else:
+            _say_again(place)
         if place != folder:
             replacing.commit(folder, "shards", _written)
     return folder
+
+
+def _say_again(folder: Path) -> None:
+    if (not_used := read_json(folder / "meta.json").get("not_used")) is None:
+        note(f"{folder} was made by release 0.1, which kept no account of what it left out; delete it to have one")
+    elif not_used:
+        note("\n  ".join([f"as when {folder} was made:", *not_used]))
 
 
 def _make_shards(s: CorpusSettings, sources: list[Source], tokenizer: Tokenizer | None, folder: Path, key: str) -> None:
@@ -194,19 +213,20 @@ def _make_shards(s: CorpusSettings, sources: list[Source], tokenizer: Tokenizer 
     meta |= {"revisions": revisions, "tokenizer_files": list(tokenizer.files)}
     write_json(folder / "progress.json", meta)
     tokenizer.save(folder / "tokenizer")
-    skipped: Counter[str] = Counter()
+    skipped, cut = corpus.Skipped(), []
     for split, limit in (("train", s.max_tokens or math.inf), ("val", MAX_VAL_TOKENS)):
         arrays = encode_documents(splits[split](skipped), tokenizer, skip=meta["arrays"][split])
         _write_split(folder, split, arrays, meta, limit)
         arrays.close()
         if not meta[f"{split}_tokens"]:
             raise UserError(f"data={s.data} leaves no text for the {split} split (skipped: {dict(skipped)})")
+        if meta[f"{split}_tokens"] >= limit:
+            cut.append(f"not used: whatever follows the first {limit:,} tokens of the {split} split")
     del meta["arrays"]
-    write_json(folder / "meta.json", meta | {"skipped": skipped})
+    write_json(folder / "meta.json", meta | {"skipped": skipped, "not_used": skipped.lines() + cut})
     remove(folder / "progress.json")
-    reasons = "".join(f"\n  not trained on: {count:,} documents {reason}" for reason, count in skipped.items())
     counts = f"{meta['train_tokens']:,} training and {meta['val_tokens']:,} validation tokens"
-    tqdm.write(printable(counts + reasons), sys.stderr)
+    tqdm.write(printable("\n  ".join([counts, *skipped.lines(), *cut])), sys.stderr)
 
 
 def load_corpus(
@@ -215,7 +235,7 @@ def load_corpus(
     """The shards that `data` names or makes, and their tokenizer. A pretrained model's tokenizer is `required`."""
     if folder := shards.find_shards(s.data):
         made = ["val_data", "val_fraction", "text_column", "encoding", "max_tokens", "min_chars", "shard_tokens"]
-        arguments.refuse_inert(dict.fromkeys(made, "data that is in shards already"))
+        arguments.refuse_inert(dict.fromkeys([*made, "guess_splits"], "data that is in shards already"))
     found = shards.open_shards(folder or prepare(s, required))
     tokenizer = required or found.tokenizer or load_tokenizer(s.tokenizer or "gpt2")
     if found.tokenizer and found.tokenizer.fingerprint != tokenizer.fingerprint:
@@ -224,6 +244,8 @@ def load_corpus(
         )
     if required or (folder and found.tokenizer):
         refuse_another_tokenizer(s, arguments, tokenizer, "init_from" if required else "data")
+    if folder and not found.tokenizer:
+        shards.check_tokenizer(folder, tokenizer, is_named=bool(s.tokenizer))
     for split in (found.train, found.val):
         split.check(tokenizer.vocab_size)
     return tokenizer, found

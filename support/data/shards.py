@@ -11,13 +11,14 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from support import replacing
-from support.data.tokenizer import Tokenizer, char_tokenizer, read_tokenizer
-from support.errors import UserError
+from support.data.tokenizer import PublishedTokenizer, Tokenizer, char_tokenizer, read_tokenizer
+from support.errors import UserError, note
 from support.files import atomic_write, digest, file_digest, read_json, with_more_files
 
 FORMAT = 1
 _DTYPES = {"uint16": "<u2", "uint32": "<u4"}
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first number of the header
+_LLMC_TOKENIZERS = {"<u2": ("GPT-2", 262), "<u4": ("Llama 3", 279)}  # what that number promises, and its id of " the"
 _CHECKED_AHEAD = 1 << 25  # tokens of each split; the rest are checked as they are read
 
 
@@ -110,6 +111,28 @@ def _nanogpt_tokenizer(path: Path) -> Tokenizer:
         raise UserError(f"{path} is not a character vocabulary of nanoGPT's: {error}") from None
 
 
+def _is_uint32(path: Path) -> bool:
+    """For a shard that does not say. Read as 16 bits, every second id would be an upper half: 0 to 3, mostly 0."""
+    halves = np.fromfile(path, "<u2", 1 << 16)
+    lower, upper = halves[0::2], halves[1::2]
+    return path.stat().st_size % 4 == 0 and len(halves) >= 32 and upper.max() < min(lower.max() / 2, 4)
+
+
+def check_tokenizer(folder: Path, tokenizer: Tokenizer, is_named: bool) -> None:
+    """For shards that bring none. A user who names one is taken at their word."""
+    first = _describe(_foreign(folder, "train")[0], "<u2")
+    promised, the = _LLMC_TOKENIZERS[first.dtype] if first.offset else (None, 0)
+    if promised and tokenizer.pieces[the : the + 1] != [b" the"]:
+        clash = f"the header of {first.path} says that its ids are {promised}'s, but the tokenizer is {tokenizer.name}"
+        if not is_named and (isinstance(tokenizer, PublishedTokenizer) or promised != "GPT-2"):
+            raise UserError(
+                f"{clash}. Give the text itself as data, or name the shards' own tokenizer with --tokenizer"
+            )
+        note(f"warning: {clash}")
+    elif not promised and not is_named:
+        note(f"the shards in {folder} don't say which tokenizer made them; they are read as {tokenizer.name}'s")
+
+
 def _foreign(folder: Path, split: str) -> list[Path]:
     return sorted(path for path in folder.glob("*.bin") if split in path.stem.lower().replace("-", "_").split("_"))
 
@@ -156,12 +179,21 @@ def open_shards(folder: Path) -> Shards:
             listed = [meta["shards"][split] for split in ("train", "val")]
             files = [[_listed(folder, entry, dtype) for entry in split] for split in listed]
             fingerprint = digest([[s["sha256"] for s in split] for split in listed])
-            return Shards(Tokens(files[0]), Tokens(files[1]), read_tokenizer(folder / "tokenizer"), fingerprint)
+            own = read_tokenizer(folder / "tokenizer", as_trained=True)
+            return Shards(Tokens(files[0]), Tokens(files[1]), own, fingerprint)
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / 'meta.json'} is damaged: {error!r}") from None
     if not meta and (folder / "tokenizer").is_dir():
         raise UserError(f"the shards in {folder} have no meta.json; prepare them again")
-    files = [[_describe(path, dtype) for path in _foreign(folder, split)] for split in ("train", "val")]
+    paths = [_foreign(folder, split) for split in ("train", "val")]
+    if "dtype" not in meta and paths[0] and not _describe(paths[0][0], dtype).offset and _is_uint32(paths[0][0]):
+        note(f"the shards in {folder} look like uint32, and are read so; a dtype in a meta.json would overrule that")
+        dtype = _DTYPES["uint32"]
+    if unused := sorted(path.name for path in set(folder.glob("*.bin")) - {*paths[0], *paths[1]}):
+        note(
+            f"not used: {len(unused):,} shards in {folder} that are named neither train nor val: {', '.join(unused[:20])}"
+        )
+    files = [[_describe(path, dtype) for path in split] for split in paths]
     if not files[1]:
         raise UserError(f"data: {folder} has no validation shard (val.bin, or *_val_*.bin)")
     tokenizer = _nanogpt_tokenizer(folder / "meta.pkl") if (folder / "meta.pkl").exists() else None

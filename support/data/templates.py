@@ -1,6 +1,8 @@
 """Where a chat template comes from, and the sandbox that it runs in."""
 
 import json
+import re
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +16,7 @@ from support.errors import UserError
 from support.files import read_json
 from support.published import hub
 
+_TODAY = datetime(2024, 7, 26)  # the real date would change a run's data on resuming. This is Llama 3's own default
 BUILT_IN = {
     "plain": (  # "User: ...\n\nAssistant: ...<eos>\n\nUser: ..."
         "{% if tools %}{{ 'Tools: ' + tools | tojson + '\\n\\n' }}{% endif %}"
@@ -77,5 +80,7 @@ def compile_template(source: str) -> jinja2.Template:
     sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
         value, ensure_ascii=ensure_ascii, **options
     )
-    sandbox.globals["raise_exception"] = reject  # and no strftime_now: today's date would change the data on resuming
+    sandbox.globals["raise_exception"] = reject
+    if not re.search(r"strftime_now\s+is\s+(not\s+|un)?defined", source):  # else it has a date of its own
+        sandbox.globals["strftime_now"] = _TODAY.strftime
     return sandbox.from_string(source)

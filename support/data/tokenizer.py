@@ -299,8 +299,13 @@ def task_tokenizer(name: str, chars: str) -> TaskTokenizer:
     return TaskTokenizer({_OURS: json.dumps({"kind": "task", "task": name, "chars": chars}).encode()})
 
 
-def read_tokenizer(folder: Path, name: str | None = None, base: Callable[[], Tokenizer] | None = None) -> Tokenizer:
-    """The tokenizer that was saved, by us or by transformers, in a folder. An adapter's `base` has what that lacks."""
+def read_tokenizer(
+    folder: Path, name: str | None = None, base: Callable[[], Tokenizer] | None = None, as_trained: bool = False
+) -> Tokenizer:
+    """The tokenizer that was saved, by us or by transformers, in a folder.
+
+    An adapter's `base` has what the folder lacks. What we saved is read `as_trained`, with no other file's say.
+    """
     try:
         if files := _read(folder, [_OURS]):
             return _ours(json.loads(files[_OURS])["kind"], files | _read(folder, _GPT2_FILES))
@@ -312,7 +317,8 @@ def read_tokenizer(folder: Path, name: str | None = None, base: Callable[[], Tok
             if len(pair := _read(folder, _GPT2_FILES)) < 2 or _END_OF_TEXT.encode() not in pair["vocab.json"]:
                 raise UserError(f"{name or folder} has no tokenizer.json, nor GPT-2's vocab.json and merges.txt")
             files = _publish_gpt2(pair).files | files
-        tokenizer = _as_transformers_reads(PublishedTokenizer(files), folder)
+        tokenizer = PublishedTokenizer(files)
+        tokenizer = tokenizer if as_trained else _as_transformers_reads(tokenizer, folder)
     except (ValueError, KeyError) as error:
         raise UserError(f"the tokenizer in {folder} is damaged: {error}") from None
     tokenizer.name = name or tokenizer.name
@@ -350,7 +356,7 @@ def saved_files(folder: Path, recorded: list[str] | None) -> list[str]:
     if recorded is not None:
         return [name for name in TOKENIZER_FILES if name in recorded]
     try:
-        return list(read_tokenizer(folder).files)
+        return [name for name in read_tokenizer(folder, as_trained=True).files if name not in _HANDED_ON]
     except UserError:
         return []
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from support.errors import optional
+from support.errors import note, optional
 
 
 def overrule(backend: Any, config: dict[str, Any], added_tokens: dict[str, int]) -> str | None:
@@ -29,7 +29,7 @@ def overrule(backend: Any, config: dict[str, Any], added_tokens: dict[str, int])
         }
         backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
         if (found := backend.token_to_id(token["content"])) != i:
-            raise ValueError(f"the added token {token['content']!r} should have the id {i}, but would get {found}")
+            note(f"warning: the added token {token['content']!r} gets the id {found}, as in transformers, and not {i}")
     return backend.to_str()
 
 

@@ -1,8 +1,8 @@
 """What a stored model is scored on: a text, rows with answers, or the split that its own run held out."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,13 +40,13 @@ def open_held_out(s: Any, stored: Stored, tokenizer: Tokenizer, seq_len: int) ->
     if shards.find_shards(s.data):
         if s.generate or s.prompt_column:
             raise UserError(f"data={s.data} is in shards, so it has no rows with answers")
-        return _windows(s.data, load_corpus(CorpusSettings(s.data), Arguments([]), tokenizer)[1].val, seq_len)
+        return _windows(s.data, _val_shard(s.data, stored, tokenizer), seq_len)
 
     columns = Columns(s.prompt_column, s.response_column, s.text_column)
     text_columns = corpus.text_columns(s.text_column)
     wanted = columns.names() if s.generate or any(columns) else [*columns.names(), *text_columns]
     named = [key for key in ("text_column", "prompt_column", "response_column") if getattr(s, key)]
-    readers = open_source(s.data, wanted, s.encoding, s.data_dir or "data", column_keys=named).splits()
+    readers = open_source(s.data, wanted, s.encoding, s.data_dir or "data", None, named, s.guess_splits).splits()
     split = s.split or next(name for name in ("test", "val", "train") if name in readers)
     if split not in readers:
         raise UserError(f"data={s.data} has no {split} split")
@@ -55,11 +55,18 @@ def open_held_out(s: Any, stored: Stored, tokenizer: Tokenizer, seq_len: int) ->
     if s.generate or s.prompt_column or not _is_text(readers[split](), text_columns, columns):
         return _answered(s, readers[split], columns, tokenizer, seq_len)
 
-    skipped = Counter[str]()
+    skipped = corpus.Skipped()
     arrays = list(encode_documents(corpus.documents(readers[split], text_columns, 0, skipped), tokenizer))
-    for reason, count in skipped.items():
-        note(f"left out {count:,} documents {reason}")
+    for line in skipped.lines():
+        note(line)
     return _windows(s.data, np.concatenate(arrays or [np.zeros(0, int)]), seq_len)
+
+
+def _val_shard(data: str, stored: Stored, tokenizer: Tokenizer) -> Any:
+    """A run's own shards are in its tokenizer's ids, whatever their header says."""
+    is_its_own = any(name and Path(name).resolve() == Path(data).resolve() for name in stored.data_names())
+    s = CorpusSettings(data, tokenizer=tokenizer.name if is_its_own else None)
+    return load_corpus(s, Arguments([]), tokenizer)[1].val
 
 
 def _is_text(records: Iterator[Record], text_columns: tuple[str, ...], columns: Columns) -> bool:

@@ -42,6 +42,7 @@ class Job:
     packing: bool = False
     finish: Callable[..., dict[str, Any]] | None = None  # gets (run, score) after the last step; adds to the summary
     lora_draws_depths: bool = False  # else an adapter is trained at the one depth that it will be used at
+    report: str = ""  # on the reading of the data
     params: dict[str, int] = field(init=False)
 
     def __post_init__(self) -> None:

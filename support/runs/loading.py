@@ -124,7 +124,7 @@ def _checkpoint(folder: Path, state: dict[str, Any], other_base: str | None) -> 
 
     origin = _local(folder, digest(state["files"]["model.pt"]))
     run = folder.parents[1] if folder.resolve().parent.name == "checkpoints" else None
-    tokenizer = partial(read_tokenizer, folder / "tokenizer")
+    tokenizer = partial(read_tokenizer, folder / "tokenizer", as_trained=True)
     stored = Stored(state["arch"], config, tokenizer, weights, origin, run, state["experiment"]["data"])
     stored.base_weights = base_weights if state["base"] else None
     stored.seed, stored.source = state.get("seed", state["experiment"]["seed"]), state["source"]
@@ -144,7 +144,7 @@ def _adapter(folder: Path, name: str, revision: str | None, other_base: str | No
     def tokenizer() -> Tokenizer:
         if not (folder / "tokenizer.json").exists():
             return base.read_tokenizer()
-        return read_tokenizer(folder, base=None if ours else base.read_tokenizer)
+        return read_tokenizer(folder, as_trained=True) if ours else read_tokenizer(folder, base=base.read_tokenizer)
 
     return dataclasses.replace(
         base.run_as(ours.get("arch", base.arch), **ours.get("model_keys", {})),

@@ -176,7 +176,7 @@ class Run:
     def _starting_point(self, overwrite: bool) -> tuple[Path, dict[str, Any]] | None:
         if found := None if overwrite else checkpoint.latest(self.folder):
             state = self._with_defaults(found[1])
-            run_folder.check_same(self.folder, state, self._experiment(), self._steps_after(state))
+            run_folder.check_same(self.folder, state, self._experiment(), self._steps_after(state), self.job.report)
             return found
         if not (name := self.settings.branch_from):
             return None
@@ -410,6 +410,7 @@ class Run:
                 "progress": dataclasses.asdict(progress),
                 "experiment": self._experiment(),
                 "source": self._source,
+                "reading": run_folder.READING,
                 "seed": job.base.seed if job.base else self.settings.seed,
                 "earlier_budgets": list(self.settings.earlier_budgets),
                 **self._versions,
@@ -440,6 +441,7 @@ class Run:
             health = {"skipped_updates": progress.skipped, "worse_than_start": worse}
             run_folder.finish(self.folder, summary | totals | health | self.job.params | self._versions)
         shown = ", ".join(f"{key} {value:.4f}" for key, value in summary.items() if isinstance(value, float))
+        shown += " (accuracy is by token; eval.py --generate=True scores whole answers)" * ("test_accuracy" in summary)
         self.say(f"finished {self.folder} in {progress.train_seconds:.1f} s of training: {shown}")
         if progress.skipped:
             note(f"warning: {progress.skipped} of {progress.steps} updates were not finite, and were skipped")

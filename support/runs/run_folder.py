@@ -21,6 +21,7 @@ from support.published import adapter
 from support.runs import checkpoint
 
 COMPLETE = "TRAINING_COMPLETE"
+READING = 2  # of users' data. A checkpoint of release 0.1 has no such number
 _PINNED = "PINNED"
 _KEYS = {  # by which each of our JSON files is known
     "config.json": {"out_dir", "data_dir", "muon_lr", "eval_tokens", "save_interval", "keep_last", "trackio_space"},
@@ -30,6 +31,12 @@ _TABLES = {"depths.json": "sweep", "trace.json": "trace", "grid.json": "grid"}  
 RESULTS = [COMPLETE, "summary.json", *_TABLES]
 _LOG_LINE = re.compile(rb'{"step": \d+, "tokens": \d+, "flops": [^,]+, "train_seconds": ')
 _WHERE = ("step", "tokens", "flops", "train_seconds")  # in every line of the log
+_READ_ANEW = ("read as", "not trained", "dropped")
+_MENDED = (
+    "If your files are the same, they are now read differently. Release 0.1, which began this run, misread marks "
+    "such as train: false, history in a prompt, chosen answers, thinking, tools, the splits of folders and datasets, "
+    "compressed files, uint32 shards and some tokenizers' files (docs/data.md)"
+)
 _WAYS_OUT = "Choose another --out_dir (with --init_from={} to start from its weights), or pass --overwrite=True"
 
 
@@ -155,9 +162,13 @@ def differences(state: dict[str, Any], experiment: dict[str, Any], steps: int) -
     return changes
 
 
-def check_same(run: Path, state: dict[str, Any], experiment: dict[str, Any], steps: int) -> None:
+def check_same(run: Path, state: dict[str, Any], experiment: dict[str, Any], steps: int, report: str = "") -> None:
+    """`report` is the one on the data, as it has just been read."""
     if changes := differences(state, experiment, steps):
-        raise UserError(f"{run} holds another experiment: {'; '.join(changes)}. {_WAYS_OUT.format(run)}")
+        may_be_us = "reading" not in state and any(text.startswith(("the data", "tokenizer")) for text in changes)
+        now = "".join(f"\n{line}" for line in report.splitlines() if line.lstrip().startswith(_READ_ANEW))
+        why = f"\n{_MENDED}{now}" if may_be_us else ""
+        raise UserError(f"{run} holds another experiment: {'; '.join(changes)}. {_WAYS_OUT.format(run)}{why}")
 
 
 def begin(run: Path, config: dict[str, Any], step: int) -> None:
