@@ -1,15 +1,17 @@
-"""Draw one or more runs into one picture.
+"""Draw runs, or a sweep, into one picture.
 
     python plot.py runs/ultron_small runs/transformer --out=comparison.png
+    python plot.py runs/my_sweep --panels=val_loss:flops,val_loss:lr --log=flops --size=5.5x2.4 --out=figure.pdf
 
-Validation loss against tokens, FLOPs and seconds; whatever else the models logged; and what eval.py has left in the
-runs: loss against test-time depth, a trace of the loops, and a task's grid as a heat map. Runs whose names differ only
-in a final -seedN share a colour and a label.
+By default: validation loss against tokens, FLOPs and seconds; whatever else the models logged; the final loss against
+each swept key; and what eval.py has left in the runs. Of a sweep's arms, the best settings are drawn. Seeds are one
+curve, their mean, in a band from the least to the greatest; so are runs whose names differ only in a final -seedN.
 """
 
 if __name__ == "__main__":
     import support.starting  # noqa: F401
 
+import csv
 import math
 import re
 import statistics
@@ -20,15 +22,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import configurator
-from support import replacing
+from model import require
 from support.errors import UserError, note, optional, printable, run_script
-from support.files import atomic_write, read_json
-from support.runs.run_folder import is_ours, read_metrics
-from support.runs.runlog import own_metrics
+from support.files import atomic_write
+from support.runs.curves import Curve, Series, Tables, read_series
 
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's
 _DASHES = ["-", "--", ":", "-."]
-_Curves = dict[Path, list[tuple[float, float]]]
+_STYLE = {
+    "text.parse_math": False,  # a $ in a name is a dollar
+    "pdf.fonttype": 42,  # TrueType: journals refuse Type 3
+    "ps.fonttype": 42,
+}
+_LABELS = {"tokens": "training tokens", "flops": "training FLOPs", "train_seconds": "seconds of training"}
+_LABELS |= {"val_loss": "validation loss", "loss": "training loss", "test_loss": "test loss", "arm": ""}
 
 
 @dataclass
@@ -36,124 +43,185 @@ class Settings:
     out: str = "plot.png"  # the picture; .pdf and .svg work too
     title: str = ""  # above the panels
     max_loss: float | None = None  # the top of the loss axes, to look closely at the end of training
-    panels: tuple[str, ...] = ()  # only those that show these figures, such as val_loss or exact_match; empty: all
+    panels: tuple[str, ...] = ()  # y:x for any two keys, logged or swept; or a y of the default panels, as val_loss
+    labels: str | tuple[str, ...] = ""  # of the curves, in their order, with commas between them
+    size: str | tuple[float, ...] = ""  # of the whole picture in inches, as in 5.5x2.4
+    log: tuple[str, ...] = ()  # the keys whose axes are logarithmic
+
+    def __post_init__(self) -> None:
+        if isinstance(self.labels, str):
+            self.labels = tuple(next(csv.reader([self.labels], skipinitialspace=True), []))
+        if isinstance(self.size, str):
+            is_a_size = re.fullmatch(r"(\d*\.?\d+[x,] ?\d*\.?\d+)?", self.size)
+            require(bool(is_a_size), f"size={self.size} should be a width and a height in inches, as in 5.5x2.4")
+            self.size = tuple(map(float, re.findall(r"[\d.]+", self.size)))
+        require(
+            len(self.size) in (0, 2) and all(1 <= n <= 100 for n in self.size), "size takes 1 to 100 inches each way"
+        )
 
 
 class _Panel(NamedTuple):
-    table: str  # of a run; see _tables
+    table: str  # of a run; or "final", for the summaries of a sweep
     x: str
     y: str
-    x_label: str
-    y_label: str
+    x_label: str = ""  # empty: by the key
+    y_label: str = ""
 
 
 _PANELS = [
-    _Panel("log", "tokens", "val_loss", "training tokens", "validation loss"),
-    _Panel("log", "flops", "val_loss", "training FLOPs", "validation loss"),
-    _Panel("log", "train_seconds", "val_loss", "seconds of training", "validation loss"),
-    _Panel("log", "tokens", "val_exact_match", "training tokens", "validation problems solved"),
+    _Panel("log", "tokens", "val_loss"),
+    _Panel("log", "flops", "val_loss"),
+    _Panel("log", "train_seconds", "val_loss"),
+    _Panel("log", "tokens", "val_exact_match", y_label="validation problems solved"),
     _Panel("sweep", "n_loops", "loss", "loops at test time", "validation loss"),
     _Panel("trace", "n_loops", "loss", "loop", "loss, had the run ended here"),
     _Panel("trace", "n_loops", "state_change", "loop", "relative change of the state"),
     _Panel("trace", "n_loops", "stopped", "loop", "share of tokens stopped"),
     _Panel("by_position", "position", "loops_taken", "position in the problem", "loops taken, with halting"),
-    _Panel("log", "tokens", "spectral_radius", "training tokens", "spectral radius, max(A)"),
-    _Panel("log", "tokens", "mean_depth", "training tokens", "loops a token, mean of 5 logs"),
-    _Panel("log", "tokens", "expert_imbalance", "training tokens", "busiest expert's load / mean load"),
-    _Panel("log", "tokens", "mean_gate", "training tokens", "mean gate (1: the base model)"),
+    _Panel("log", "tokens", "spectral_radius", y_label="spectral radius, max(A)"),
+    _Panel("log", "tokens", "mean_depth", y_label="loops a token, mean of 5 logs"),
+    _Panel("log", "tokens", "expert_imbalance", y_label="busiest expert's load / mean load"),
+    _Panel("log", "tokens", "mean_gate", y_label="mean gate (1: the base model)"),
 ]
+_IDLE = {"mean_depth": 1, "stopped": 0}  # all the way, in a model that does not loop, or does not halt
+
+
+class _Drawing(NamedTuple):
+    y: str
+    x: str
+    draw: Callable[[Any], None]
 
 
 def main(argv: list[str]) -> None:
     values = {i + 1 for i, word in enumerate(argv) if word.startswith("--") and "=" not in word}
-    runs = {i: Path(word) for i, word in enumerate(argv) if not word.startswith("-") and i not in values}
-    s = configurator.parse([word for i, word in enumerate(argv) if i not in runs], Settings, __doc__)
-    if not runs:
-        raise UserError("name one or more run folders, as in: plot.py runs/quickstart")
-    tables = {run: _tables(replacing.current(run, "run")) for run in runs.values()}
-    drawings = _choose(_drawings(tables, s), s.panels)
-    with optional("matplotlib", "plot.py").rc_context({"text.parse_math": False}):  # a $ in a name is a dollar
-        _save(_figure(drawings, s.title), Path(s.out))
+    folders = {i: Path(word) for i, word in enumerate(argv) if not word.startswith("-") and i not in values}
+    s = configurator.parse([word for i, word in enumerate(argv) if i not in folders], Settings, __doc__)
+    if not folders:
+        raise UserError("name one or more folders of runs or sweeps, as in: plot.py runs/quickstart")
+    series = read_series(list(folders.values()))
+    if s.labels and len(s.labels) != len(series):
+        raise UserError(f"labels needs {len(series)} names, for {', '.join(each.label for each in series)}")
+    for each, label in zip(series, s.labels, strict=False):
+        each.label = label
+
+    defaults = _default_drawings(series, s)
+    drawings = [drawing for name in s.panels for drawing in _named(name, defaults, series, s)] if s.panels else defaults
+    if not drawings:
+        raise UserError("these runs have not been evaluated yet, so there is nothing to draw")
+    if unused := set(s.log) - {key for y, x, _ in drawings for key in (y, x, *x.split("+"))}:
+        raise UserError(f"log: no panel has an axis of {min(unused)}")
+    with optional("matplotlib", "plot.py").rc_context(_STYLE | {"font.size": 8 if s.size else 10}):
+        _save(_figure([drawing.draw for drawing in drawings], s), Path(s.out))
     note(f"wrote {s.out}")
 
 
-def _tables(run: Path) -> dict[str, Any]:
-    """The run's log, and the tables in the files that eval.py has left."""
-    if not (log := read_metrics(run)):
-        raise UserError(f"{run} is not a run folder, or has logged nothing yet")
-    tables: dict[str, Any] = {"log": log, "own": [own_metrics(row) | {"tokens": row["tokens"]} for row in log]}
-    for name in ("depths.json", "trace.json", "grid.json"):
-        tables |= read_json(run / name) if is_ours(run / name) else {}
-    return tables
+# Which panels
 
 
-def _drawings(tables: dict[Path, dict[str, Any]], s: Settings) -> list[tuple[str, Callable[[Any], None]]]:
-    """Each panel that some run can fill: the figure that it shows, and how to draw it."""
-    styles = _styles(list(tables))
-    drawings: list[tuple[str, Callable[[Any], None]]] = []
-    for run in tables:
-        if "grid" in tables[run]:
-            drawings.append(("exact_match", partial(_draw_grid, tables[run], run.resolve().name)))
-    own = dict.fromkeys(key for run in tables for row in tables[run]["own"] for key in row if key != "tokens")
-    for panel in [*_PANELS, *(_Panel("own", "tokens", key, "training tokens", key) for key in own)]:
-        curves = {run: points for run in tables if (points := _points(tables[run], panel))}
+def _default_drawings(series: list[Series], s: Settings) -> list[_Drawing]:
+    """Each panel that some run can fill."""
+    runs = [tables for each in series for tables in each.runs]
+    drawings = [_Drawing("exact_match", "difficulty", partial(_draw_grid, run)) for run in runs if "grid" in run]
+    own = [_Panel("log", "tokens", key) for key in dict.fromkeys(key for run in runs for key in run["own_keys"])]
+    final = [_Panel("final", key, "val_loss") for key in _swept_keys(series) if key != "seed"]
+    for panel in [*_PANELS, *own, *final]:
+        curves = _curves(series, panel)
+        curves = {i: c for i, c in curves.items() if {y for ys in c.seeds for y in ys} != {_IDLE.get(panel.y)}}
         if curves:
-            drawings.append((panel.y, partial(_draw_curves, panel, curves, styles, s.max_loss)))
-    if not drawings:
-        raise UserError("these runs have not been evaluated yet, so there is nothing to draw")
+            drawings.append(_Drawing(panel.y, panel.x, partial(_draw_curves, panel, curves, series, s)))
     return drawings
 
 
-def _choose(drawings: list[tuple[str, Callable[[Any], None]]], wanted: tuple[str, ...]) -> list[Callable[[Any], None]]:
-    shown = dict.fromkeys(name for name, _ in drawings)
-    if missing := [name for name in wanted if name not in shown]:
-        raise UserError(f"panels: these runs have no {missing[0]}; they have {', '.join(shown)}")
-    return [draw for name, draw in drawings if name in (wanted or shown)]
+def _named(name: str, defaults: list[_Drawing], series: list[Series], s: Settings) -> list[_Drawing]:
+    y, _, x = name.partition(":")
+    if not x and (found := [drawing for drawing in defaults if drawing.y == y]):
+        return found
+    is_swept = any(x in (keys, *keys.split("+")) for keys in _swept_keys(series))
+    for table in ["final"] if is_swept else ["log", "sweep", "trace", "by_position", "final"]:
+        panel = _Panel(table, x or ("arm" if table == "final" else "tokens"), y)
+        panel = next((known for known in _PANELS if known[:3] == panel[:3]), panel)
+        if curves := _curves(series, panel):
+            return [_Drawing(y, panel.x, partial(_draw_curves, panel, curves, series, s))]
+    rows = [row for each in series for run in each.runs for row in run["log"]]
+    rows += [trial.figures for each in series for trial in each.trials]
+    numbers = [key for row in rows for key, value in row.items() if isinstance(value, int | float)]
+    keys = dict.fromkeys([*(drawing.y for drawing in defaults), *_swept_keys(series), *numbers])
+    raise UserError(f"panels: these runs have no {name}; they have {', '.join(keys)}")
 
 
-def _styles(runs: list[Path]) -> dict[Path, dict[str, str]]:
-    distinct = len({run.resolve().name for run in runs}) == len(runs)
-    labels = {run: re.sub(r"-seed\d+$", "", run.resolve().name if distinct else str(run)) for run in runs}
-    order, styles = list(dict.fromkeys(labels.values())), {}
-    for run, label in labels.items():
-        dash, colour = divmod(order.index(label), len(_COLOURS))
-        styles[run] = {"label": printable(label), "color": _COLOURS[colour], "linestyle": _DASHES[dash % len(_DASHES)]}
-    return styles
+def _swept_keys(series: list[Series]) -> list[str]:
+    return list(dict.fromkeys(key for each in series for trial in each.trials for key in trial.swept))
 
 
-def _points(tables: dict[str, Any], panel: _Panel) -> list[tuple[float, float]]:
-    rows = tables.get(panel.table, [])
-    points = [(row[panel.x], row[panel.y]) for row in rows if isinstance(row.get(panel.y), int | float)]
-    ys = [y for _, y in points]
-    if set(ys) == {{"mean_depth": 1, "stopped": 0}.get(panel.y)}:  # it does not loop, or does not halt
-        return []
-    if panel.y == "mean_depth":  # each is of one step's draws, and so is noisy
-        return [(x, statistics.fmean(ys[max(i - 2, 0) : i + 3])) for i, (x, _) in enumerate(points)]
-    return points
+def _curves(series: list[Series], panel: _Panel) -> dict[int, Curve]:
+    """By the number of their series."""
+    table, x, y = panel[:3]
+    curves = (each.final(x, y) if table == "final" else each.logged(table, x, y) for each in series)
+    return {i: curve for i, curve in enumerate(curves) if curve}
 
 
-def _draw_curves(panel: _Panel, curves: _Curves, styles: dict[Path, Any], max_loss: float | None, axes: Any) -> None:
-    ticker, is_loss = optional("matplotlib.ticker", "plot.py"), panel.y.endswith("loss")
-    marker = "o" if panel.table not in ("log", "own") or panel.y.startswith("val_") else ""
-    for run, points in curves.items():
-        axes.plot(*zip(*points, strict=True), marker=marker, markersize=2.5, lw=1.2, **styles[run])
-    axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
-    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    if panel.table == "sweep":
-        depths = sorted({x for points in curves.values() for x, _ in points})
-        axes.set_xscale("log")
-        axes.set_xticks(depths, map(str, depths))
-        axes.minorticks_off()
-    elif panel.table in ("trace", "by_position"):
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-    ys = [y for points in curves.values() for _, y in points]
-    if is_loss and max_loss and min(ys) < max_loss < max(ys):
-        axes.set_ylim(min(ys) - 0.05 * (max_loss - min(ys)), max_loss)
+# Drawing
+
+
+def _draw_curves(panel: _Panel, curves: dict[int, Curve], series: list[Series], s: Settings, axes: Any) -> None:
+    has_names = any(isinstance(x, str) for curve in curves.values() for x in curve.xs)
+    for i, (xs, seeds) in curves.items():
+        xs, colour = [printable(str(x)) for x in xs] if has_names else xs, _COLOURS[i % len(_COLOURS)]
+        line = {"color": colour, "linestyle": _DASHES[i // len(_COLOURS) % len(_DASHES)], "linewidth": 1.2}
+        marker = "o" if panel.table != "log" or panel.y.startswith("val_") else ""
+        means, label = list(map(statistics.fmean, seeds)), printable(series[i].label)
+        axes.plot(xs, means, marker=marker, markersize=4 if has_names else 2.5, label=label, **line)
+        if any(len(ys) > 1 for ys in seeds):
+            band = axes.vlines if has_names or len(xs) == 1 else axes.fill_between
+            width = 7 if band == axes.vlines else 0
+            band(xs, list(map(min, seeds)), list(map(max, seeds)), color=colour, alpha=0.25, linewidth=width)
+
+    y_label = panel.y_label or _LABELS.get(panel.y, panel.y)
+    axes.set_xlabel(printable(panel.x_label or _LABELS.get(panel.x, panel.x)))
+    axes.set_ylabel(printable(f"final {y_label}" if panel.table == "final" else y_label))
+    ys = [y for curve in curves.values() for values in curve.seeds for y in values]
+    if panel.y in s.log:
+        _make_logarithmic(axes.yaxis, axes.set_yscale, panel.y, ys)
+    if panel.y.endswith("loss") and s.max_loss and min(ys) < s.max_loss < max(ys):
+        axes.set_ylim(min(ys) - 0.05 * (s.max_loss - min(ys)), s.max_loss)
+    if has_names:
+        axes.tick_params("x", labelrotation=30)
+        axes.margins(x=0.15)
+    else:
+        _scale_x(axes, panel, sorted({x for curve in curves.values() for x in curve.xs}), s)
     axes.grid(color="0.92")
+    axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _draw_grid(tables: dict[str, Any], name: str, axes: Any) -> None:
+def _scale_x(axes: Any, panel: _Panel, xs: list[float], s: Settings) -> None:
+    ticker, are_chosen = optional("matplotlib.ticker", "plot.py"), panel.table in ("sweep", "final")
+    is_geometric = are_chosen and xs[0] > 0 and xs[-1] >= 4 * xs[0]  # as a grid of learning rates is
+    if is_geometric or {panel.x, *panel.x.split("+")} & set(s.log):
+        _make_logarithmic(axes.xaxis, axes.set_xscale, panel.x, xs)
+    elif panel.table in ("trace", "by_position"):
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep="") if xs[-1] >= 1000 else "{x:g}")
+    if are_chosen and len(xs) <= 10:
+        axes.set_xticks(xs)
+
+
+def _make_logarithmic(axis: Any, set_scale: Callable[[str], None], key: str, values: list[float]) -> None:
+    """With plain numbers as ticks, since matplotlib's own are mathematical text."""
+    ticker, positive = optional("matplotlib.ticker", "plot.py"), [value for value in values if value > 0]
+    if len(positive) < len(values):
+        note(f"log: {len(values) - len(positive)} values of {key} are not positive, and are not shown")
+    if positive:
+        set_scale("log")
+        span = max(positive) / min(positive)
+        axis.set_major_locator(
+            ticker.LogLocator(subs=(1,) if span > 100 else (1, 2, 5)) if span > 5 else ticker.MaxNLocator(5)
+        )
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_locator(ticker.NullLocator())
+
+
+def _draw_grid(tables: Tables, axes: Any) -> None:
     """The share of problems solved, by difficulty and loops, with a frame around what training covered."""
     solved = {(row["difficulty"], row["n_loops"]): row["exact_match"] for row in tables["grid"]}
     difficulties, depths = (sorted(set(values)) for values in zip(*solved, strict=True))
@@ -166,7 +234,7 @@ def _draw_grid(tables: dict[str, Any], name: str, axes: Any) -> None:
     axes.set_xticks(range(len(difficulties)), map(str, difficulties))
     axes.set_yticks(range(len(depths)), map(str, depths))
     axes.set(xlabel="difficulty", ylabel="loops at test time")
-    axes.set_title(f"{printable(name)}: share of problems solved", size=10)
+    axes.set_title(f"{printable(tables['name'])}: share of problems solved", size=10)
 
     (left, right), (bottom, top) = (
         _edges(values, *tables["trained"][key]) for key, values in (("difficulty", difficulties), ("n_loops", depths))
@@ -181,17 +249,17 @@ def _edges(values: list[int], low: int, high: int) -> tuple[float, float]:
     return sum(value < low for value in values) - 0.5, sum(value <= high for value in values) - 0.5
 
 
-def _figure(drawings: list[Callable[[Any], None]], title: str) -> Any:
+def _figure(drawings: list[Callable[[Any], None]], s: Settings) -> Any:
     columns = len(drawings) if len(drawings) <= 4 else min(math.ceil(len(drawings) / 2), 5)
     rows = math.ceil(len(drawings) / columns)
     size = (5.4, 4.2) if len(drawings) == 1 else (3.6 * columns, 2.9 * rows + 0.5)
-    figure = optional("matplotlib.figure", "plot.py").Figure(size, layout="constrained")
+    figure = optional("matplotlib.figure", "plot.py").Figure(s.size or size, layout="constrained")
     figure.get_layout_engine().set(w_pad=0.1, h_pad=0.1)
     for i, draw in enumerate(drawings):
         draw(figure.add_subplot(rows, columns, i + 1))
     marks = {mark.get_label(): mark for axes in figure.axes for mark in [*axes.lines, *axes.patches]}
-    figure.legend(marks.values(), marks, loc="outside lower center", ncols=min(len(marks), columns + 1), frameon=False)
-    figure.suptitle(title)
+    figure.legend(marks.values(), marks, loc="outside lower center", ncols=min(len(marks), columns + 2), frameon=False)
+    figure.suptitle(printable(s.title))
     return figure
 
 

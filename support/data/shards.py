@@ -187,12 +187,10 @@ def open_shards(folder: Path) -> Shards:
         raise UserError(f"the shards in {folder} have no meta.json; prepare them again")
     paths = [_foreign(folder, split) for split in ("train", "val")]
     if "dtype" not in meta and paths[0] and not _describe(paths[0][0], dtype).offset and _is_uint32(paths[0][0]):
-        note(f"the shards in {folder} look like uint32, and are read so; a dtype in a meta.json would overrule that")
+        note(f"the shards in {folder} look like uint32, and are read so unless a meta.json gives a dtype")
         dtype = _DTYPES["uint32"]
     if unused := sorted(path.name for path in set(folder.glob("*.bin")) - {*paths[0], *paths[1]}):
-        note(
-            f"not used: {len(unused):,} shards in {folder} that are named neither train nor val: {', '.join(unused[:20])}"
-        )
+        note(f"not used: {len(unused):,} shards in {folder}, named neither train nor val: {', '.join(unused[:20])}")
     files = [[_describe(path, dtype) for path in split] for split in paths]
     if not files[1]:
         raise UserError(f"data: {folder} has no validation shard (val.bin, or *_val_*.bin)")

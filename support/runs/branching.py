@@ -12,11 +12,9 @@ _SCHEDULE = ("lr", "muon_lr", "min_lr", "schedule", "cooldown", "warmup_steps")
 MAY_DIFFER = (*_SCHEDULE, "loops_from", "eval_tokens", "branch_from")  # between a branch and its parent
 
 
-def open_parent(name: str, out_dir: Path) -> tuple[Path, dict[str, Any]]:
+def open_parent(name: str) -> tuple[Path, dict[str, Any]]:
     """The checkpoint and its state. A run's folder stands for its newest."""
     folder = Path(name).expanduser()
-    if folder.resolve().is_relative_to(out_dir.resolve()):
-        raise UserError(f"branch_from={name} lies in out_dir; a branch needs an out_dir of its own")
     if (folder / "state.json").exists():
         return folder, checkpoint.read_state(folder)
     if newest := checkpoint.latest(folder):

@@ -174,13 +174,16 @@ class Run:
         return self._starting_point(overwrite)
 
     def _starting_point(self, overwrite: bool) -> tuple[Path, dict[str, Any]] | None:
+        name = self.settings.branch_from
+        if name and Path(name).expanduser().resolve().is_relative_to(self.folder.resolve()):
+            raise UserError(f"branch_from={name} lies in out_dir; a branch needs an out_dir of its own")
         if found := None if overwrite else checkpoint.latest(self.folder):
             state = self._with_defaults(found[1])
             run_folder.check_same(self.folder, state, self._experiment(), self._steps_after(state), self.job.report)
             return found
-        if not (name := self.settings.branch_from):
+        if not name:
             return None
-        folder, parent = branching.open_parent(name, self.folder)
+        folder, parent = branching.open_parent(name)
         parent = self._with_defaults(parent)
         fixed = {key: value for key, value in self._experiment().items() if key not in branching.MAY_DIFFER}
         if changes := run_folder.differences(parent, fixed, parent["progress"]["steps"]):

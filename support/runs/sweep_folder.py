@@ -35,6 +35,9 @@ class Trial:
         """What the runs of all seeds share."""
         return {key: value for key, value in self.swept.items() if key != "seed"}
 
+    def describe(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.setting.items())
+
 
 def as_number(text: str) -> float | None:
     try:
@@ -57,16 +60,19 @@ def by_setting(trials: Iterable[Trial]) -> list[list[Trial]]:
     return list(groups.values())
 
 
+def shared_seeds(arm: list[Trial]) -> set[str | None]:
+    return set.intersection(*({trial.swept.get("seed") for trial in group} for group in by_setting(arm)))
+
+
 def best(arm: list[Trial]) -> list[Trial]:
     """The runs of the setting with the least validation loss, on the seeds that all the arm's settings were given."""
-    groups = by_setting(arm)
-    shared = set.intersection(*({trial.swept.get("seed") for trial in group} for group in groups))
+    shared = shared_seeds(arm)
 
     def loss(group: list[Trial]) -> float:
         compared = [trial for trial in group if trial.swept.get("seed") in shared]
         return statistics.fmean(trial.figures.get("val_loss", math.inf) for trial in compared)
 
-    winner = min(groups, key=loss)
+    winner = min(by_setting(arm), key=loss)
     return [trial for trial in winner if trial.status == "finished"] if loss(winner) < math.inf else []
 
 

@@ -1,0 +1,224 @@
+import csv
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import TINY, TRANSFORMER, ULTRON, assert_close, command, losses, pretrain, summary, tiny, weights
+from matplotlib.figure import Figure
+
+import plot
+import sweep
+import train
+from support.errors import UserError
+from support.runs import checkpoint, run_folder
+from support.runs.workers import Workers
+
+SHARED = [*TINY, "--max_steps=3", "--save_interval=1"]
+GRID = ["--arms==plain.py,$loop$.py", "--over=lr=1e-3,1e-2 seed=0,1"]
+
+
+@pytest.fixture
+def arms():
+    Path("=plain.py").write_text("n_layers = 2")
+    Path("$loop$.py").write_text("arch = 'ultron'\nprelude_layers = coda_layers = recurrent_layers = 1\nn_loops = 2")
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Starting Python takes far longer than these runs do."""
+
+    def run(self, script, arguments, log):
+        try:
+            with log.open("a") as file, monkeypatch.context() as patch:
+                patch.setattr("sys.stdout", file)
+                patch.setattr(signal, "signal", lambda *_: None)  # which only the main thread may call
+                __import__(script.removesuffix(".py")).main(arguments)
+        except UserError as error:
+            return str(error)
+
+    monkeypatch.setattr(Workers, "run", run)
+
+
+def table(folder):
+    with Path(folder, "results.csv").open(encoding="utf-8") as file:
+        return [row | {"train_seconds": None} for row in csv.DictReader(file)]
+
+
+def texts_in_the_figure(monkeypatch, *arguments):
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (figures.append(self), save(self, *a, **k)))
+    plot.main(list(arguments))
+    return figures[0], [text for text in figures[0].findobj(lambda part: hasattr(part, "get_parse_math"))]
+
+
+def test_a_killed_sweep_resumes_to_the_same_table_and_names_stay_text(corpus, arms, in_process, monkeypatch, capsys):
+    flags = [*SHARED, f"--data={corpus}", *GRID]
+    sweep.main([*flags, "--out_dir=whole"])
+    printed, said = capsys.readouterr()
+    assert "=plain lr=1e-2 | val_loss" in printed and " ± " in printed and "best lr=1e-2 is at the edge" in said
+
+    sweep.main([*flags, "--over=lr=1e-3 seed=0,1", "--out_dir=killed"])
+    process = subprocess.Popen(command("sweep.py", *flags, "--out_dir=killed"), start_new_session=True)
+    while not list(Path("killed").glob("*/lr=1e-2*/checkpoints/step_*")):
+        assert process.poll() is None
+        time.sleep(0.005)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    assert [row["status"] for row in table("killed")].count("finished") in (4, 5)
+    sweep.main([*flags, "--out_dir=killed"])
+    assert table("killed") == table("whole") and len(table("whole")) == 8
+    assert {row["arm"] for row in table("whole")} == {"'=plain", "$loop$"}
+
+    panels = ["--panels=val_loss:lr,loss:grad_norm,val_loss:arm,loss:flops", "--log=flops,loss", "--size=7x2"]
+    figure, texts = texts_in_the_figure(monkeypatch, "whole", *panels, "--out=figure.pdf")
+    assert {"=plain", "$loop$"} <= {text.get_text() for text in texts if not text.get_parse_math()}
+    assert b"/Type3" not in Path("figure.pdf").read_bytes() and figure.get_size_inches().tolist() == [7, 2]
+    by_seed = [[float(r["val_loss"]) for r in table("whole")[i : i + 2]] for i in (0, 2)]
+    final, *_, logged = figure.axes
+    assert final.lines[0].get_ydata() == pytest.approx([sum(pair) / 2 for pair in by_seed])
+    assert set(final.collections[0].get_paths()[0].vertices[:, 1]) == {*by_seed[0], *by_seed[1]}
+    assert (logged.get_xscale(), logged.get_yscale()) == ("log", "log")
+    _, texts = texts_in_the_figure(monkeypatch, "whole", '--labels=the control,"looped, twice"')
+    assert {"the control", "looped, twice"} <= {text.get_text() for text in texts}
+    for flag, message in (
+        ("--labels=one", "needs 2 names"),
+        ("--panels=loss:dim", "no loss:dim"),
+        ("--size=5", "a width"),
+    ):
+        with pytest.raises(UserError, match=message):
+            plot.main(["whole", flag])
+
+
+def test_a_failed_run_is_marked_and_the_others_go_on(corpus, in_process):
+    flags = [*TRANSFORMER, f"--data={corpus}", "--grad_clip=0", "--over=lr=1e39,1e-2 seed=0", "--out_dir=s"]
+    with pytest.raises(SystemExit, match="1"):
+        sweep.main([*flags, "--more_seeds=1", f"--test_data={corpus}"])
+    failed, best, again = table("s")
+    assert failed["status"].startswith("failed: ") and not failed["test_loss"]
+    assert [(row["lr"], row["seed"], row["status"]) for row in (best, again)] == [("1e-2", n, "finished") for n in "01"]
+    assert float(best["test_loss"]) == pytest.approx(float(best["val_loss"]), abs=0.2)
+    assert float(best["val_loss"]) == summary(pretrain(corpus, flags[:-2], "--lr=1e-2", "--seed=0"))["val_loss"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--over=lr=1e-3,-1", "lr=-1.0 must be positive"),
+        ("--over=dim=32,33", "must divide dim=33"),
+        ("--over=lrr=1,2", "unknown key 'lrr'"),
+        ("--over=lr", "over takes keys and their values"),
+        ("--over=lr=0.01,1e-2", "over repeats lr"),
+        ("--over=muon_lr=1,2", "no effect with optimizer=adamw"),
+        ("--loops_from=9", "as long as the whole run"),
+        ("--arms=missing.py", "no config file missing.py"),
+        ("--match=a:b", "match takes control:arm"),
+        ("--more_seeds=1", "more_seeds come after other seeds"),
+        ("--test_data=missing.txt", "no file or folder missing.txt"),
+    ],
+)
+def test_all_settings_are_checked_before_the_first_run(corpus, arms, flag, message):
+    with pytest.raises(UserError, match=message):
+        sweep.main([*SHARED, f"--data={corpus}", *GRID, "--out_dir=s", *flag.split()])
+    assert not Path("s").exists()
+
+
+def test_a_control_is_sized_and_is_run_once_for_a_key_that_it_lacks(corpus, arms, capsys):
+    sweep.main([*SHARED, f"--data={corpus}", GRID[0], "--over=ponder_cost=0,1", "--match==plain:$loop$", "--dry_run"])
+    control, looped, _, total = capsys.readouterr().out.splitlines()
+    sizes = [int(line.split()[1].replace(",", "")) for line in (control, looped)]
+    assert abs(sizes[0] - sizes[1]) <= 2 * 3 * 32 / 2 and json.loads(total)["runs"] == 3
+    assert not Path("runs").exists()
+
+
+def test_a_users_table_is_not_replaced(corpus):
+    Path("results.csv").write_text("mine")
+    with pytest.raises(UserError, match="results.csv is not a sweep's"):
+        sweep.main([*TRANSFORMER, f"--data={corpus}", "--over=seed=0", "--out_dir=."])
+
+
+def test_each_job_gets_a_gpu_of_its_own(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    Path("say.py").write_text("import os; print(os.environ['CUDA_VISIBLE_DEVICES']); raise SystemExit(2)")
+    workers = Workers(None, gpus=2)
+    assert [workers.run(Path("say.py").resolve(), [], Path("log")) for _ in range(workers.jobs)] == ["4", "6"]
+
+
+# Branches, and a shallow start
+
+WSD = [*ULTRON, "--optimizer=muon", "--schedule=wsd", "--cooldown=0.25", "--warmup_steps=2", "--keep_last=1"]
+PARENT = "--branch_from=parent/checkpoints/step_000004"
+
+
+@pytest.mark.parametrize(("steps", "more"), [(6, []), (14, ["--loops_from=0.5", "--dropout=0.1"])])
+def test_a_branch_ends_where_a_run_with_its_budget_would(corpus, steps, more, capsys):
+    parent = pretrain(corpus, WSD, "--max_steps=10", "--keep_steps=4", *more, out="parent")
+    branch = pretrain(corpus, WSD, f"--max_steps={steps}", PARENT, *more, out="branch")
+    assert "will not end" not in capsys.readouterr().err and checkpoint.steps_in(parent) == [4, 10]
+    whole = pretrain(corpus, WSD, f"--max_steps={steps}", *more)
+    assert_close(weights(branch), weights(whole), 0)
+    assert losses(branch) == losses(whole) and summary(branch)["flops"] == summary(whole)["flops"]
+    pretrain(corpus, WSD, "--max_steps=12", *more, out="parent")
+    assert 4 in checkpoint.steps_in(parent)  # though this command no longer names it
+
+
+@pytest.mark.parametrize(
+    ("both", "steps", "why"),
+    [
+        ("--cooldown=1", 12, "one of the two had begun to cool down"),
+        ("--warmup_steps=0.2", 20, "warmup_steps=0.2 is a share of each budget"),
+        ("--loops_from=0.2", 20, "would have begun to loop after step 4, and not 2"),
+    ],
+)
+def test_a_branch_that_cannot_says_so(corpus, both, steps, why, capsys):
+    pretrain(corpus, WSD, "--max_steps=10", "--keep_steps=4", both, out="parent")
+    pretrain(corpus, WSD, f"--max_steps={steps}", PARENT, both)
+    assert why in capsys.readouterr().err
+
+
+def test_a_branch_of_another_experiment_is_refused(corpus):
+    pretrain(corpus, WSD, "--keep_steps=4", out="parent")
+    refusals = {"--seed=1": "seed was 42", "--max_steps=4": "nothing to do", f"{PARENT[:-1]}3": "has step_000004"}
+    for flag, message in refusals.items():
+        with pytest.raises(UserError, match=message):
+            pretrain(corpus, WSD, PARENT, flag)
+    with pytest.raises(UserError, match="an out_dir of its own"):
+        pretrain(corpus, WSD, PARENT, out="parent")
+
+
+def test_a_shallow_start_is_paid_for_as_such_and_stays_where_it_was_planned(corpus):
+    flags = [*TRANSFORMER, "--loop_layers=:", "--n_loops=4", "--min_loops=2", "--loops_from=0.6"]
+    run = pretrain(corpus, flags, "--max_flops=4e8")
+    depths, spent = losses(run, "mean_depth"), summary(run)["flops"]
+    shallow = int(0.6 * len(depths))
+    a_step = spent - losses(run, "flops")[-4]
+    assert depths == [2] * shallow + [4] * (len(depths) - shallow) and abs(spent - 4e8) <= a_step / 2
+    for _ in range(2):  # the second time it has finished
+        pretrain(corpus, flags, "--max_flops=8e8")
+    assert losses(run, "mean_depth").count(2) == shallow and abs(summary(run)["flops"] - 8e8) <= a_step / 2
+    train.main(["run/config.json", "--out_dir=again"])
+    assert losses("again") == losses(run) and (run / run_folder.COMPLETE).exists()
+
+
+@pytest.mark.parametrize("sampling", ["poisson", "geometric"])
+def test_no_depth_below_min_loops_is_drawn(sampling):
+    depths = tiny("ultron", depth_sampling=sampling, min_loops=3).draw_depths(9999, torch.Generator().manual_seed(0))
+    assert (min(depths), max(depths)) == (3, 8) and sum(depths) / len(depths) == pytest.approx(4, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([*TRANSFORMER, "--loops_from=2"], "no effect with n_loops=1"),
+        ([*TRANSFORMER, "--cooldown=0.2"], "no effect with schedule=cosine"),
+        ([*ULTRON, "--min_loops=4"], "more than n_loops=3"),
+        ([*ULTRON, "--min_loops=2", "--depth_sampling=fixed"], "no effect with a fixed depth"),
+    ],
+)
+def test_a_key_of_the_schedule_that_would_do_nothing_is_refused(corpus, flags, message):
+    with pytest.raises(UserError, match=message):
+        pretrain(corpus, flags)
