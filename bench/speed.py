@@ -138,7 +138,7 @@ class Bench:
         }
 
     def halting(self) -> dict[str, Side]:
-        """The study's Ultron at 8 loops, untrained, so that every token takes them all."""
+        """An Ultron of 643k parameters at 8 loops, untrained, so that every token takes them all."""
         halting = self.with_release(partial(worker, "looped_decoding", 0.99))
         return {"no halting": partial(worker, "looped_decoding", 0, ROOT)} | halting
 
