@@ -69,6 +69,10 @@ def marked(**mark):
         marked(masked=True),
         {"prompt": ASKED, "completion": [ANSWER]},
         {"prompt": json.dumps(ASKED), "completion": "Gate nine."},
+        {"prompt": json.dumps(ASKED, sort_keys=True).replace("role", "Role"), "completion": json.dumps(ANSWER)},
+        {"prompt": str(np.array(ASKED)), "completion": "Gate nine.", "system": float("nan")},
+        {"history": [["Which gate?", "No idea."]], "prompt": "Look again.", "chosen": "Gate nine.", "rejected": "No."},
+        {"messages": [*ASKED, ANSWER], "chosen": [*ASKED, ANSWER], "rejected": [*ASKED, ANSWER | {"content": "No."}]},
         {"prompt": repr(ASKED), "chosen": ANSWER, "rejected": "Go away."},
         {"conversations": ASKED, "chosen": ANSWER, "rejected": ANSWER | {"content": "Go away."}},
         {"messages": ASKED, "answer": "Gate nine."},
@@ -80,6 +84,17 @@ def test_marked_turns_and_history_are_read_but_not_trained(row):
     shown, report = read([row])
     assert shown == [ONLY_THE_ANSWER]
     assert ("not used: the field `rejected` in 1 rows, first at rows.jsonl, line 1" in report) == ("rejected" in row)
+
+
+@pytest.mark.parametrize("answer", [json.dumps(turns("a", "b")), '[{"from": "Paris"}] it is', '[{"role": "user"}]'])
+def test_an_answer_that_is_json_stays_text(answer):
+    row = {"prompt": "Write it.", "completion": answer, "reasoning": "on", "retrieved": [{"text": "a passage " * 20}]}
+    assert read([row])[0] == [f"User: Write it.\n\nAssistant:⟦ {answer}<|endoftext|>⟧"]
+
+
+def test_a_system_instruction_is_the_systems_whatever_role_it_gives():
+    row = {"systemInstruction": {"role": "user", "parts": [{"text": "Be brief."}]}, "contents": turns("a", "b")}
+    assert read([row])[0][0].startswith("System: Be brief.\n\nUser: a")
 
 
 def test_training_on_all_leaves_out_marked_turns_and_takes_history():
@@ -295,12 +310,15 @@ def test_a_word_in_any_file_is_in_the_tokens_or_its_place_is_named(name, capsys)
     ("names", "expected"),
     [
         ("The Test.txt|Train Dreams.txt|Emma.txt", [None, None, None]),
-        ("The_Test.txt|Train_Dreams.txt|the-test.txt|train-dreams.txt", [None] * 4),
+        ("The_Test.txt|Train_Dreams.txt|the-test.txt|Test_Pilot.txt", [None] * 4),
         ("The Test.txt|The Train.txt", [None, None]),
         ("corpus.txt|valid.txt|Test.TXT", [None, "val", "test"]),
         ("wiki.train.raw|wiki.valid.raw|wiki.test.raw.gz", ["train", "val", "test"]),
         ("train.txt|test_hard.txt|The Test.txt", ["train", "test", None]),
         ("corpus.txt|corpus_val.txt", [None, "val"]),
+        ("train_data.txt|test_set.txt|data.valid", ["train", "test", "val"]),
+        ("My Data train.txt|My Data test.txt", ["train", "test"]),
+        ("main.py|test_main.py|Val McDermid.jsonl|The Test.jsonl", [None] * 4),
         ("sums_train.jsonl|test-00000-of-00001-a1b2.parquet", ["train", "test"]),
         ("train/test.txt|test/train.txt|train/test/a.txt", ["train", "test", "train"]),
     ],
@@ -380,10 +398,12 @@ def test_a_saved_dataset_is_read_and_its_splits_can_be_named(capsys):
     datasets.DatasetDict(parts).save_to_disk("saved")
     assert prepared("saved") == ["in train_0\ufffdin train_1", "in dev"]
     assert "not used: the splits extra" in capsys.readouterr().err
+    Path("saved/dataset_dict.json").rename("saved/notes.txt")
+    assert prepared("saved")[1] == "in dev" and "no part of the dataset: notes.txt" in capsys.readouterr().err
     assert prepared("saved::extra", val_data="saved/train_1") == ["in extra", "in train_1"]
 
 
-@pytest.mark.parametrize(("dtype", "top"), [("<u4", 200), ("<u4", 150_000), ("<u2", 50_000), ("<u2", 3)])
+@pytest.mark.parametrize(("dtype", "top"), [("<u4", 200), ("<u4", 300_000), ("<u2", 50_000), ("<u2", 3)])
 def test_shards_with_no_header_are_read_at_their_width(dtype, top):
     tokens = np.random.default_rng(0).integers(top, size=400)
     files(**dict.fromkeys(["train.bin", "val.bin"], tokens.astype(dtype).tobytes()))

@@ -1,13 +1,14 @@
 """From a row of fine-tuning data, in any of the usual shapes, to a conversation or a plain text."""
 
 import itertools
-import operator
+import os
 from typing import Any, NamedTuple
 
-from support.data.ledger import Ledger, Unread
+from support.data.ledger import Ledger, Unread, is_filled
 from support.data.records import Row, as_text, normalized_name, without_fillers
+from support.data.roles import ROLE_FIELDS, role_of
+from support.data.turns import THINKING, TurnReader, as_turns, is_marked_untrained, listed, parsed
 from support.data.turns import Message as Message
-from support.data.turns import TurnReader, as_turns, is_marked_untrained, listed, parsed, role_of
 from support.errors import UserError
 
 _TURNS = ("messages", "conversations", "conversation", "contents")
@@ -38,20 +39,16 @@ class MarkedBad(UserError):
     """The row itself says that it is not to be trained on."""
 
 
-def read_row(
-    row: Row, columns: Columns, may_lack_answer: bool = False, ledger: Ledger | None = None
-) -> Conversation | str:
-    """Each row is read by its own columns, so one file may hold several shapes. An answer that it lacks is empty.
+def read_row(row: Row, columns: Columns, may_lack_answer: bool = False) -> Conversation | str:
+    """Each row is read by its own columns, so one file may hold several shapes. An answer that it lacks is empty."""
+    return _RowReader(Unread(row.fields), row.where, Ledger()).content(columns, may_lack_answer)
 
-    With a ledger, which gets all that is not used, the row is read for training: one that is marked as bad raises.
-    """
-    if missing := [name for name in columns if name and normalized_name(name) not in row.fields]:
-        raise UserError(f"{row.where}: no column '{missing[0]}' among {list(row.fields)}")
-    accounts = ledger or Ledger()
-    with row.reading(accounts) as fields:
-        reader = _RowReader(fields, row.where, accounts)
-        content = reader.content(columns, may_lack_answer)
-        if ledger and (is_marked_untrained(fields) or (isinstance(content, Conversation) and _is_labelled_bad(fields))):
+
+def read_for_training(row: Row, columns: Columns, ledger: Ledger) -> Conversation | str:
+    """The same, with all that is not used put into the ledger. A row that is marked as bad raises."""
+    with row.reading(ledger) as fields:
+        content = _RowReader(fields, row.where, ledger).content(columns, may_lack_answer=False)
+        if is_marked_untrained(fields) or (isinstance(content, Conversation) and _is_labelled_bad(fields)):
             raise MarkedBad("that are marked as bad, or as not to be trained")
     return content
 
@@ -69,33 +66,46 @@ class _RowReader(TurnReader):
 
     def content(self, columns: Columns, may_lack_answer: bool) -> Conversation | str:
         fields = self.fields
-        prompt, answer = fields.first(*_PROMPTS), fields.first(*_ANSWERS)
+        if missing := [name for name in columns if name and normalized_name(name) not in fields]:
+            raise UserError(f"{self.where}: no column '{missing[0]}' among {list(fields)}")
+        prompt, answer, turns = fields.first(*_PROMPTS), fields.first(*_ANSWERS), self._column_of_turns()
+        is_empty = not any(map(is_filled, fields.values()))
+        is_a_text = fields.first("text") and not (prompt and (answer or may_lack_answer))
+        has_a_pair = fields.keys() & _PROMPTS and (fields.keys() & _ANSWERS or may_lack_answer)
+
         if columns.text:
             return as_text(fields.pop(normalized_name(columns.text)), self.where, columns.text)
         if columns.prompt:
-            context = self._cell(normalized_name(columns.prompt), "user")
-            messages = self._answered(context, normalized_name(columns.response) if columns.response else answer)
-        elif name := self._column_of_turns():
-            messages = [self.message(turn) for turn in listed(parsed(fields.pop(name), self.where, f"'{name}'"))]
-            if answer and not (messages and messages[-1]["role"] == "assistant"):
-                messages = self._answered(messages, answer)
-        elif answer and self._is_a_whole_conversation(answer):
-            messages = self._answered([], answer)
-        elif not fields.first(*fields) or (fields.first("text") and not (prompt and (answer or may_lack_answer))):
+            answer = normalized_name(columns.response) if columns.response else answer
+            return self._with_the_rest(self._prompt_and_answer([normalized_name(columns.prompt)], answer))
+        if turns:
+            messages = self._listed_turns(turns, answer)
+        elif answer and self._is_a_whole_conversation(answer, prompt):
+            messages = self._answered([], answer, in_text=True)
+            if prompt and any(fields[prompt] == message["content"] for message in messages):
+                del fields[prompt]
+        elif is_empty or is_a_text:
             self._refuse_a_lone_message()
             return as_text(fields.take("text"), self.where, "text")
-        elif fields.keys() & _PROMPTS and (fields.keys() & _ANSWERS or may_lack_answer):
-            messages = self._history() + self._answered(self._prompt(prompt), answer)
-        elif fields.keys() & {*_TURNS, "text"} - {"contents"}:
+        elif has_a_pair:
+            earlier = self._as_history(self._history()) if answer == "chosen" else self._history()
+            messages = earlier + self._prompt_and_answer([*_PROMPTS, "context"], answer)
+        elif fields.keys() & {"messages", "conversations", "conversation", "text"}:  # which is empty in this row
             return ""
         else:
             self._refuse_a_lone_message()
             raise UserError(f"{self.where}: {_no_such_columns(list(fields), may_lack_answer)}")
 
-        if messages and messages[-1]["role"] == "assistant":
+        is_prose = " " in str(fields.get(fields.first(*THINKING) or ""))  # and no setting, such as reasoning: "on"
+        if messages and messages[-1]["role"] == "assistant" and is_prose:
             self.add_thinking(messages[-1], fields)
+        return self._with_the_rest(messages)
+
+    def _with_the_rest(self, messages: list[Message]) -> Conversation:
+        """The system prompt and the tools."""
+        fields = self.fields
         if (system := fields.first(*_SYSTEM)) and not any(message["role"] == "system" for message in messages):
-            messages = self._cell(system, "system") + messages
+            messages = [message | {"role": "system"} for message in self._cell(system, "system")] + messages
         tools = self.tool_definitions(fields) + self.tools
         if any(None in _parameters(tool).values() for tool in tools):  # no schema says that: it has been through Arrow
             messages, tools = without_fillers(messages), without_fillers(tools)
@@ -106,14 +116,22 @@ class _RowReader(TurnReader):
 
     def _column_of_turns(self) -> str | None:
         name = self.fields.first(*_TURNS)
-        is_a_text = name == "contents" and not as_turns(self.fields[name], self.where, name)
-        return None if is_a_text else name
+        is_something_else = name == "contents" and not any(map(role_of, as_turns(self.fields[name]) or []))
+        return None if is_something_else else name
 
-    def _cell(self, name: str | None, role: str) -> list[Message]:
-        """A column that holds one turn's text, or a turn, or a list of turns."""
+    def _listed_turns(self, column: str, answer: str | None) -> list[Message]:
+        turns = listed(parsed(self.fields.pop(column), self.where, f"'{column}'"))
+        if answer == "chosen" and as_turns(self.fields[answer]) == turns:
+            return self._answered([], answer, in_text=True)
+        messages = [self.message(turn) for turn in turns]
+        is_complete = messages and messages[-1]["role"] == "assistant"
+        return self._answered(messages, answer, in_text=False) if answer and not is_complete else messages
+
+    def _cell(self, name: str | None, role: str, in_text: bool = True) -> list[Message]:
+        """A column that holds one turn's text, or a turn, or a list of turns, which may be spelled `in_text`."""
         value = self.fields.pop(name, None) if name else None
-        if turns := as_turns(value, self.where, str(name)):
-            has_role = {"role", "from"} & set(map(normalized_name, turns[0]))
+        if turns := as_turns(value, in_text):
+            has_role = set(ROLE_FIELDS) & set(map(normalized_name, turns[0]))
             return [self.message(turn) for turn in turns] if has_role else [self._roleless(value, role)]
         return [{"role": role, "content": as_text(value, self.where, str(name))}]
 
@@ -124,13 +142,15 @@ class _RowReader(TurnReader):
             raise UserError(f"{self.where}: the {role}'s column should be text or turns, but is {str(value)[:60]}")
         return self.message((value if is_a_turn else {"content": value}) | {"role": role})
 
-    def _prompt(self, name: str | None) -> list[Message]:
-        """With every further part of the prompt after it, but a copy of the first one not twice."""
-        first, messages = self.fields.get(name or ""), self._cell(name, "user")
-        while other := self.fields.first(*_PROMPTS, "context"):
+    def _prompt_and_answer(self, columns: list[str], answer: str | None) -> list[Message]:
+        """The first of the columns, with the others' text after it; a copy of the first not twice."""
+        name = self.fields.first(*columns)
+        first, context = self.fields.get(name or ""), self._cell(name, "user")
+        while other := self.fields.first(*columns):
             if (value := self.fields.pop(other)) != first:
-                messages[-1]["content"] += "\n\n" + as_text(value, self.where, other)
-        return messages
+                context[-1]["content"] += "\n\n" + as_text(value, self.where, other)
+        # After a plain prompt, an answer that spells out turns is just what was asked for.
+        return self._answered(context, answer, in_text=isinstance(first, str) and bool(as_turns(first)))
 
     def _history(self) -> list[Message]:
         """Alpaca's earlier rounds, which are trained."""
@@ -140,25 +160,27 @@ class _RowReader(TurnReader):
         roles = itertools.cycle(["user", "assistant"])
         return [self.message({"role": next(roles), "content": text}) for pair in rounds for text in pair]
 
-    def _is_a_whole_conversation(self, name: str) -> bool:
-        turns = as_turns(self.fields[name], self.where, name) or [None]
-        return role_of(turns[0]) in ("system", "user") and not as_turns(self.fields.get("prompt"), self.where, "prompt")
+    def _is_a_whole_conversation(self, answer: str, prompt: str | None) -> bool:
+        """As in preference pairs, whose prompt, if they have one, is the text of a turn in it."""
+        turns = as_turns(self.fields[answer], in_text=answer == "chosen" or not prompt) or [None]
+        return role_of(turns[0]) in ("system", "user") and not (prompt and as_turns(self.fields[prompt]))
 
-    def _answered(self, context: list[Message], column: str | None) -> list[Message]:
-        """Only the answer is trained: what the assistant said within a prompt is history."""
-        rejected = as_turns(self.fields.get("rejected"), self.where, "rejected") if column == "chosen" else None
-        own = as_turns(self.fields.get(column or ""), self.where, str(column)) or []
-        shared = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, own[:-1], rejected or [])))
-        answer = self._cell(column, "assistant")
-        if answer[: len(context)] == context and len(answer) > len(context):  # it repeats its prompt
-            shared = max(shared, len(context))
-        else:
-            answer, shared = context + answer, len(context) + shared
-        for message in answer[:shared]:
+    def _answered(self, context: list[Message], column: str | None, in_text: bool) -> list[Message]:
+        """Only the answer is trained. What precedes it is history, as is what it shares with a rejected one."""
+        own = as_turns(self.fields.get(column or ""), in_text) or []
+        rejected = as_turns(self.fields.get("rejected")) or []
+        shared = len(os.path.commonprefix([list(map(repr, own[:-1])), list(map(repr, rejected))]))
+        answer = self._cell(column, "assistant", in_text)
+        if len(answer) > len(context) and answer[: len(context)] == context:  # it repeats its prompt
+            context, shared = [], max(shared, len(context))
+        return self._as_history(context + answer[:shared]) + answer[shared:]
+
+    def _as_history(self, messages: list[Message]) -> list[Message]:
+        for message in messages:
             if message["role"] == "assistant" and "weight" not in message:
                 message |= {"weight": 0, "is_history": True}
                 self.ledger.add("read as history, and not as answers:", "turns within prompts", self.where)
-        return answer
+        return messages
 
     def _refuse_a_lone_message(self) -> None:
         if role_of(self.fields):

@@ -13,8 +13,9 @@ from configurator import Arguments
 from model import require
 from support.batches import Example, Examples
 from support.data.chat import Chat, Rejected
-from support.data.conversations import Columns, Conversation, MarkedBad, read_row
+from support.data.conversations import Columns, Conversation, MarkedBad, read_for_training
 from support.data.ledger import Ledger
+from support.data.omissions import is_content
 from support.data.records import MAX_RECORD, Record, TextFile, where_is
 from support.data.sources import Reader
 from support.data.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
@@ -108,7 +109,7 @@ class FineTuningData:
     def _content(self, record: Record) -> Conversation | str:
         if isinstance(record, TextFile):
             return _read_whole(record)
-        return read_row(record, self._columns, ledger=self._ledger)
+        return read_for_training(record, self._columns, self._ledger)
 
     def _encode(self, content: Conversation | str, where: str) -> Example:
         if isinstance(content, Conversation):
@@ -117,6 +118,9 @@ class FineTuningData:
                 raise _Unusable("with no answer, or an empty one")
             if any(_is_empty(message) for message in content.messages if message["role"] == "user"):
                 raise _Unusable("with an empty prompt")
+            marked = sum(message["role"] != "assistant" and "weight" in message for message in content.messages)
+            if marked and self._train_all:
+                self._ledger.add("trained under train_on=all, though marked as not to be:", "prompts", where, marked)
         elif not content.strip():
             raise _Unusable("that are empty")
         try:
@@ -162,7 +166,7 @@ class FineTuningData:
         if lengths := [len(ids) for split in self.splits.values() for ids, _ in split]:
             lines.append(f"tokens an example: {min(lengths)} to {max(lengths)}, median {np.median(lengths):.0f}")
         lines += self.losses()
-        if self._chat.remarks or any("template" in reason for reason in self._dropped):
+        if any(map(is_content, self._chat.remarks)) or any("template" in reason for reason in self._dropped):
             lines.append("--chat_template gives another template, which may keep these as they are")
         return "\n  ".join([*lines, *self._chat.notes])
 

@@ -55,4 +55,4 @@ class Unread(dict[str, Any]):
 
 
 def is_filled(value: Any) -> bool:
-    return value not in (None, "", [], {})
+    return value not in (None, "", [], {}) and value == value  # pandas writes NaN for nothing

@@ -21,22 +21,27 @@ def omissions(conversation: Conversation, rendering: str) -> list[str]:
     lacking = Counter(_WORD.findall(" ".join(text for _, texts in contents for text in texts)))
     lacking -= Counter(_WORD.findall(rendering))
     times = Counter(text for _, texts in contents for text in texts)
-
-    def is_missing(text: str) -> bool:
+    missing: Counter[str] = Counter()  # of each text, how many copies
+    for text in times:
         words = _WORD.findall(text)
-        if words and not any(word in lacking for word in words):
-            return False
-        spellings = {
-            text,
-            *(json.dumps(text, ensure_ascii=escaped)[1:-1] for escaped in (True, False)),
-            repr(text)[1:-1],
-        }
-        if (shown := sum(map(rendering.count, spellings))) < times[text]:
-            times[text] -= 1  # of equal texts, only so many are missing
-            return True
-        return not shown
+        if not words or any(word in lacking for word in words):
+            missing[text] = max(times[text] - sum(map(rendering.count, _spellings(text))), 0)
 
-    return [what for what, texts in contents if any(map(is_missing, texts))]
+    found = []
+    for what, texts in contents:
+        if any(missing[text] > 0 for text in texts):
+            found.append(what)
+            missing.subtract(texts)
+    return found
+
+
+def is_content(omission: str) -> bool:
+    """Ids that link a call to its result are not: most templates go by the order."""
+    return not re.search(r"id`|of the tool whose `name`", omission)
+
+
+def _spellings(text: str) -> set[str]:
+    return {text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1], repr(text)[1:-1]}
 
 
 def _contents(conversation: Conversation) -> Iterator[tuple[str, list[str]]]:
@@ -45,6 +50,9 @@ def _contents(conversation: Conversation) -> Iterator[tuple[str, list[str]]]:
         if message["role"] == "assistant" and "</think>" in message["content"]:
             thinking, _, fields["content"] = message["content"].rpartition("</think>")
             yield THINKING, _texts(thinking.replace("<think>", ""))
+        if calls := fields.get("tool_calls"):
+            fields["tool_calls"] = [call["function"] for call in calls]
+            yield from (("tool calls whose `id` the template leaves out", _texts(call.get("id"))) for call in calls)
         for name, value in fields.items():
             what = f"turns of the {message['role']} whose `{name}` the template leaves out, whole or in part"
             yield THINKING if name == "reasoning_content" else what, _texts(value)

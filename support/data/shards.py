@@ -112,10 +112,10 @@ def _nanogpt_tokenizer(path: Path) -> Tokenizer:
 
 
 def _is_uint32(path: Path) -> bool:
-    """For a shard that does not say. Read as 16 bits, every second id would be an upper half: 0 to 3, mostly 0."""
+    """For a shard that does not say. Read as 16 bits, every second id would be an upper half, and so tiny."""
     halves = np.fromfile(path, "<u2", 1 << 16)
     lower, upper = halves[0::2], halves[1::2]
-    return path.stat().st_size % 4 == 0 and len(halves) >= 32 and upper.max() < min(lower.max() / 2, 4)
+    return path.stat().st_size % 4 == 0 and len(halves) >= 32 and upper.max() < min(lower.max() / 2, 16)
 
 
 def check_tokenizer(folder: Path, tokenizer: Tokenizer, is_named: bool) -> None:

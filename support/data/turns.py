@@ -3,38 +3,34 @@
 import ast
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from support.data.ledger import Ledger, Unread
 from support.data.records import as_text, normalized_name
+from support.data.roles import ROLE_FIELDS, ROLE_OF, SPELLINGS, role_of
 from support.errors import UserError
 
 Message = dict[str, Any]
 
 THINKING = ("reasoning_content", "thinking", "reasoning", "thought")
 TOOLS = ("tools", "tool_defs", "tool_definitions", "functions", "available_tools")
-_ROLES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call", "tool_call"),
-    "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
-}
-_ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
+_CONTENT = ("content", "value", "text", "parts")
 _TRAIN_IF: tuple[str, ...] = ("weight", "train", "training", "trainable", "train_on_turn")
 _TRAIN_IF += ("loss", "loss_weight", "loss_mask", "compute_loss")
 _TRAIN_UNLESS = ("mask", "masked", "ignore", "skip")
-_LOOKS_LIKE_TURNS = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|from|content|value)\1\s*:""")
 
 
 def parsed(value: Any, where: str, what: str) -> Any:
-    """Tables hold nested values as text: JSON, or if pandas wrote them, Python's literals. Neither runs any code."""
+    """Tables hold nested values as text: JSON, or if pandas wrote them, Python's literals, which numpy's arrays
+    part with line ends. Neither runs any code."""
     if not isinstance(value, str):
         return value
     try:
         return json.loads(value)
     except (ValueError, RecursionError):
         try:
-            return json.loads(json.dumps(ast.literal_eval(value.strip())))
+            return json.loads(json.dumps(ast.literal_eval(re.sub(r"}\n\s*{", "}, {", value.strip()))))
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             raise UserError(f"{where}: {what} should be JSON, but is {value[:60]!r}") from None
 
@@ -55,18 +51,18 @@ def is_marked_untrained(fields: Unread) -> bool:
     return any([truth(fields.pop(name)) == (name in _TRAIN_UNLESS) for name in marks])
 
 
-def as_turns(value: Any, where: str, column: str) -> list[Any] | None:
-    """The turns in a cell that could as well hold plain text; None if it does."""
-    if isinstance(value, str) and _LOOKS_LIKE_TURNS.match(value) and re.search(r"""["'](role|from)["']""", value):
-        is_list = value.lstrip().startswith("[")
-        turns = listed(parsed(value, where, f"'{column}'")) if is_list else []  # a lone object may be an answer
-        return turns if turns and all(map(role_of, turns)) else None
-    return turns if (turns := listed(value)) and isinstance(turns[0], dict) else None
-
-
-def role_of(turn: Any) -> str | None:
-    fields = {normalized_name(key): value for key, value in turn.items()} if isinstance(turn, dict) else {}
-    return _ROLE_OF.get(normalized_name(fields.get("role") or fields.get("from")))
+def as_turns(value: Any, in_text: bool = True) -> list[Any] | None:
+    """The turns or the parts in a cell that could as well hold plain text; None if it does."""
+    if not isinstance(value, str):
+        return turns if (turns := listed(value)) and isinstance(turns[0], dict) else None
+    if in_text and re.match(r"\s*\[?\s*\{", value):
+        with suppress(UserError):
+            turns = listed(parsed(value, "", ""))
+            speak = (
+                isinstance(turn, dict) and {*_CONTENT, "tool_calls"} & {*map(normalized_name, turn)} for turn in turns
+            )
+            return turns if all(speak) and any(map(role_of, turns)) else None
+    return None
 
 
 class TurnReader:
@@ -77,27 +73,26 @@ class TurnReader:
         self.tools: list[Any] = []  # that the turns define
 
     def message(self, turn: Any) -> Message:
-        if isinstance(turn, str) and _LOOKS_LIKE_TURNS.match(turn):
-            turn = parsed(turn, self.where, "a turn")
+        if isinstance(turn, str) and len(turns := as_turns(turn) or []) == 1:
+            turn = turns[0]
         if not isinstance(turn, dict):
             raise UserError(f"{self.where}: a turn should be an object with a role and content, not {str(turn)[:60]!r}")
         with self.ledger.reading(self._with_plain_names(turn), "turns", self.where) as fields:
-            spelling = normalized_name(fields.take("role", "from"))
-            if spelling not in _ROLE_OF:
-                raise UserError(f"{self.where}: unknown role {spelling!r}; there are {', '.join(_ROLES)}")
-            message: Message = {"role": _ROLE_OF[spelling], "content": ""}
+            spelling = normalized_name(fields.take(*ROLE_FIELDS))
+            if spelling not in ROLE_OF:
+                raise UserError(f"{self.where}: unknown role {spelling!r}; there are {', '.join(SPELLINGS)}")
+            message: Message = {"role": ROLE_OF[spelling], "content": ""}
             calls = listed(parsed(fields.take("tool_calls", "function_call"), self.where, "tool_calls")).copy()
-            for part in listed(fields.take("content", "value", "text", "parts")):
+            for part in listed(fields.take(*_CONTENT)):
                 self._add_part(message, calls, part, is_call=spelling.endswith("_call"))
             message |= {key: fields.pop(key) for key in ("name", "tool_call_id") if fields.get(key)}
             self.tools += self.tool_definitions(fields)
             if message["role"] == "assistant":
                 self.add_thinking(message, fields)
-                if is_marked_untrained(fields):
-                    message["weight"] = 0
+            if is_marked_untrained(fields):
+                message["weight"] = 0
+                if message["role"] == "assistant":
                     self.ledger.add("not trained, as they are marked:", "turns", self.where)
-            for name in [name for name in _TRAIN_IF if truth(fields.get(name)) is False]:
-                del fields[name]  # on another's turn, such a mark says what holds anyway
         return message | ({"tool_calls": [self._tool_call(call) for call in calls]} if calls else {})
 
     def _with_plain_names(self, turn: dict[str, Any]) -> dict[str, Any]:
@@ -108,7 +103,8 @@ class TurnReader:
 
     def add_thinking(self, message: Message, fields: Unread) -> None:
         name = fields.first(*THINKING)
-        if name and isinstance(fields[name], str) and "reasoning_content" not in message:
+        has_its_own = "reasoning_content" in message or ("</think>" in message["content"] and name != THINKING[0])
+        if name and isinstance(fields[name], str) and not has_its_own:
             message["reasoning_content"] = fields.pop(name)
             if name != "reasoning_content":
                 self.ledger.add(f"read as thinking: the field `{name}` in", "turns", self.where)
@@ -147,7 +143,10 @@ class TurnReader:
             if head.get("type") == "function":
                 del head["type"]
             arguments = fields.take("arguments", "parameters", "args", "input") or {}
-            name, arguments = fields.pop("name"), parsed(arguments, self.where, "a tool call's arguments")
+            name, arguments = (
+                as_text(fields.pop("name"), self.where, "name"),
+                parsed(arguments, self.where, "a tool call's arguments"),
+            )
         return kept | {"type": "function", "function": {"name": name, "arguments": arguments}}
 
     def tool_definitions(self, fields: Unread) -> list[dict[str, Any]]:
