@@ -26,7 +26,7 @@ import torch
 import configurator
 from model import require
 from support import archs
-from support.data.tokenizer import PublishedTokenizer
+from support.data.tokenizer import PublishedTokenizer, TaskTokenizer
 from support.errors import UserError, note, run_script
 from support.files import atomic_write, write_json
 from support.hardware import Precision
@@ -58,7 +58,11 @@ def main(argv: list[str]) -> None:
     stored = for_inference(open_model(s.model, base=s.base), arguments, vars(s))
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"out_dir={s.out_dir} is not empty; choose another, or remove it")
-    published, tokenizer = stored.config.published or {}, stored.read_tokenizer().published()
+    published, own_tokenizer = stored.config.published or {}, stored.read_tokenizer()
+    tokenizer, task = (
+        own_tokenizer.published(),
+        own_tokenizer.name if isinstance(own_tokenizer, TaskTokenizer) else None,
+    )
     dtype = (published.get("dtype") or published.get("torch_dtype") or "float32") if s.dtype == "auto" else s.dtype
     written, config = _choose_form(stored)
     config |= {"eos_token_id": tokenizer.eos, "dtype": dtype, "torch_dtype": dtype}
@@ -66,6 +70,8 @@ def main(argv: list[str]) -> None:
 
     with atomic_write(folder) as scratch:
         _write_tokenizer(scratch, tokenizer, config)
+        if task:  # so that we still know how to pose its problems
+            own_tokenizer.save(scratch)
         names = WRAPPED if wrapped.is_wrapped(config) else written.arch
         write_weights(scratch, names, _checked_weights(written), getattr(torch, dtype))
         write_json(scratch / "config.json", config)
@@ -73,7 +79,7 @@ def main(argv: list[str]) -> None:
             params = sum(p.numel() for p in stored.skeleton().parameters())
             wrapped.write_code(scratch, stored.arch)
             prompt = tokenizer.decode([0]) if tokenizer.alphabet else "The"
-            wrapped.write_card(scratch, folder.name, stored.arch, stored.config, params, prompt)
+            wrapped.write_card(scratch, folder.name, stored.arch, stored.config, params, prompt, task)
     unrolled = f", unrolled to {written.config.n_layers} layers" if written.arch != stored.arch else ""
     how = "; it loads with trust_remote_code=True" if "auto_map" in config else ""
     note(f"wrote {config['architectures'][0]} in {dtype} to {s.out_dir}{unrolled}{how}")

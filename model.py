@@ -131,11 +131,6 @@ class LanguageModel(nn.Module):
         # Blocks start as the identity, so a tied head gives the input token a logit of dim * std: keep that small.
         nn.init.normal_(self.embed_tokens.weight, std=min(0.02, 4 / config.dim))
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if isinstance(value, nn.Module) and hasattr(type(self), name):  # a part may have a method's name, as `trace`
-            vars(self)[name] = value
-
     # What a model defines
 
     def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence:
@@ -243,7 +238,8 @@ class LanguageModel(nn.Module):
         if cache is not None:
             index = index + cache.length
             cache.length = cache.length + tokens.size(1)
-            bounds = cache.length if index.ndim == 2 else bounds  # index is (B, 1) if the rows' pasts differ in length
+            if index.ndim == 2:  # (B, 1): the rows' pasts differ in length, and attention must skip their padding
+                bounds = cache.length
         x, pos = self.embed(tokens, index, bounds)
         if padding is not None:
             pos.padding = padding
@@ -327,6 +323,11 @@ class LanguageModel(nn.Module):
         are_ids = rows.ndim == 2 and rows.numel() > 0 and not rows.is_floating_point()
         require(are_ids, f"tokens must be ids of shape (B, T) or (T,), not {rows.dtype} of shape {tuple(rows.shape)}")
         return rows.to(self.head.device, torch.long)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module) and hasattr(type(self), name):  # a part may have a method's name, as `trace`
+            vars(self)[name] = value
 
 
 class Transformer(LanguageModel):
@@ -490,7 +491,7 @@ class Loop(NamedTuple):
     t: int  # the loop's number, from 0; it names the loop's slot in the cache
     done: Tensor  # (B,) loops that each row has run so far. That is t, except under backprop_loops (see run_loops)
     last: Tensor  # (B,) whether the row ends with this loop
-    depth: Any = None  # (B,) loops that each row runs in all; for a model that says `step_reads_depth`
+    depth: Tensor | None = None  # (B,) loops that each row runs in all; for a model that says `step_reads_depth`
 
 
 class Recurrence(NamedTuple, Generic[State]):

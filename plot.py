@@ -99,8 +99,8 @@ def main(argv: list[str]) -> None:
     if not folders:
         raise UserError("name one or more folders of runs or sweeps, as in: plot.py runs/quickstart")
     series = read_series(list(folders.values()))
-    if s.labels and len(s.labels) != len(series):
-        raise UserError(f"labels needs {len(series)} names, for {', '.join(each.label for each in series)}")
+    if s.labels and not len(s.labels) == len(set(filter(None, s.labels))) == len(series):
+        raise UserError(f"labels needs {len(series)} names that differ, for {', '.join(each.label for each in series)}")
     for each, label in zip(series, s.labels, strict=False):
         each.label = label
 
@@ -168,7 +168,7 @@ def _draw_curves(panel: _Panel, curves: dict[int, Curve], series: list[Series], 
     for i, (xs, seeds) in curves.items():
         xs, colour = [printable(str(x)) for x in xs] if has_names else xs, _COLOURS[i % len(_COLOURS)]
         line = {"color": colour, "linestyle": _DASHES[i // len(_COLOURS) % len(_DASHES)], "linewidth": 1.2}
-        marker = "o" if panel.table != "log" or panel.y.startswith("val_") else ""
+        marker = "o" if panel.table != "log" or panel.y.startswith("val_") or len(xs) == 1 else ""
         means, label = list(map(statistics.fmean, seeds)), printable(series[i].label)
         axes.plot(xs, means, marker=marker, markersize=4 if has_names else 2.5, label=label, **line)
         if any(len(ys) > 1 for ys in seeds):

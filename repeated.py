@@ -27,6 +27,7 @@ from model import (
     DepthSampling,
     Hidden,
     KVCache,
+    LanguageModel,
     LayerCache,
     Loop,
     Positions,
@@ -49,7 +50,7 @@ class RepeatedConfig(TransformerConfig):
     inject_alpha: float = 1.0  # inject: the weight of the first input
     depth_sampling: DepthSampling = "fixed"  # fixed, or poisson or geometric up to 2 n_loops; or a task's difficulty
     depth_slack: int = 2  # with depth_sampling=difficulty, a row runs its difficulty plus 0 to so many loops
-    min_loops: int = 1  # the least depth that is drawn, and the depth before loops_from
+    min_loops: int = 1  # the least depth that is drawn, and that of the steps before train.py's loops_from
     is_ouro: bool = derived(False)
 
     adjustable = ("seq_len", *TransformerConfig.training_keys)
@@ -57,7 +58,7 @@ class RepeatedConfig(TransformerConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(0, "inject_alpha", "depth_slack")
-        self.looped()
+        self.looped()  # to refuse a bad range now
 
     def looped(self) -> range:
         """The numbers of the looped layers. Unlike Python, this refuses an end that lies outside the model."""
@@ -76,23 +77,22 @@ class RepeatedConfig(TransformerConfig):
 
 class _State(NamedTuple):
     h: Tensor  # (B, T, C)
-    g: Tensor  # (B, T, C) g(h) of the latest pass
+    before_norm: Tensor  # (B, T, C) the layers' output in the latest pass; see `finish`
     e: Tensor  # (B, T, C) never changes; it is here so that it shrinks with the rows
 
 
 class Repeated(Transformer):
     def __init__(self, config: RepeatedConfig) -> None:
         super().__init__(config)
-        if config.is_ouro:  # its gate for leaving early. We take every pass, and keep the gate only to export it
-            self.early_exit_gate = nn.Module()
-            self.early_exit_gate.register_buffer("weight", torch.zeros(1, config.dim))
-            self.early_exit_gate.register_buffer("bias", torch.zeros(1))
+        self.early_exit_gate = _UnusedGate(config.dim) if config.is_ouro else None
 
     def make_block(self, index: int) -> Block:
         return _SandwichBlock(self.config) if self.config.is_ouro else super().make_block(index)
 
+    hidden = LanguageModel.hidden  # the shared loop around `recurrence`, in place of the transformer's one pass
+
     def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence[_State]:
-        prelude, core, coda = self._thirds()
+        prelude, core, coda = self._prelude_core_coda()
         e = run_blocks(prelude, x, pos, cache)  # (B, T, C)
 
         def step(state: _State, loop: Loop) -> _State:
@@ -101,7 +101,7 @@ class Repeated(Transformer):
 
         def finish(state: _State) -> Hidden:
             if self.config.between_loops == "norm" and not coda:
-                return Hidden(state.g)  # the head applies that very norm, which must not be applied twice
+                return Hidden(state.before_norm)  # the head applies that very norm, which must not be applied twice
             return Hidden(run_blocks(coda, state.h, pos, cache))
 
         return Recurrence(_State(e, e, e), step, finish)
@@ -109,6 +109,7 @@ class Repeated(Transformer):
     def _between_loops(self, h: Tensor, g: Tensor, e: Tensor, loop: Loop) -> Tensor:
         config = self.config
         if config.between_loops == "damped":
+            assert loop.depth is not None
             K = loop.depth[:, None, None].to(g.dtype)  # (B, 1, 1) each row's own
             return torch.lerp(h, g, 1 / K)  # h + (g - h) / K, and exactly g at K = 1
         if config.between_loops == "norm":
@@ -121,13 +122,12 @@ class Repeated(Transformer):
     def step_reads_depth(self) -> bool:
         return self.config.between_loops == "damped"
 
-    def _thirds(self) -> tuple[nn.ModuleList, nn.ModuleList, nn.ModuleList]:
-        """The layers before the loop, in it, and after it."""
+    def _prelude_core_coda(self) -> tuple[nn.ModuleList, nn.ModuleList, nn.ModuleList]:
         looped = self.config.looped()
         return self.layers[: looped.start], self.layers[looped.start : looped.stop], self.layers[looped.stop :]
 
     def flops(self, context: int, depth: int, backward: bool) -> float:
-        prelude, core, coda = (token_flops(layers, context, backward) for layers in self._thirds())
+        prelude, core, coda = (token_flops(layers, context, backward) for layers in self._prelude_core_coda())
         return prelude + depth * core + coda
 
     def shardable(self) -> list[Block]:
@@ -135,8 +135,21 @@ class Repeated(Transformer):
         return [block for i, block in enumerate(self.blocks()) if not (drawn and i in self.config.looped())]
 
 
+# ---------------------------------------------------------------------------------------------------------------------
+# What Ouro adds
+
+
+class _UnusedGate(nn.Module):
+    """Its gate for leaving early. We take every pass, and keep the gate only to export it."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(1, dim))
+        self.register_buffer("bias", torch.zeros(1))
+
+
 class _SandwichBlock(Block):
-    """Ouro's: what attention and the MLP add to the stream is normed too."""
+    """What attention and the MLP add to the stream is normed too."""
 
     def __init__(self, config: RepeatedConfig) -> None:
         super().__init__(config)

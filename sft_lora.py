@@ -29,7 +29,7 @@ from support.data.dataset import open_data
 from support.data.examples import check_row_keys
 from support.data.examples import load_examples as load_examples
 from support.data.preparation import SourceSettings
-from support.errors import UserError, optional, run_script, show
+from support.errors import UserError, note, optional, run_script, show
 from support.hardware import World
 from support.lora import LoRA, add_lora, find_targets
 from support.parallel import placed_like
@@ -83,6 +83,8 @@ def finish(run: Run, score: Callable[..., dict[str, float]], test: Rows) -> dict
         write_adapter(
             run.folder / "adapter", best, job.lora, base.skeleton(), job.arch, base.origin, job.tokenizer, changed
         )
+        if job.arch != base.arch:
+            note("PEFT would run this adapter on the base unlooped; export.py writes the model as it was trained")
     summary: dict[str, Any] = {"best_step": step}
     for prefix, strength, scorer in (("base_test", 0, partial(job.score_as_base, score)), ("test", 1, score)):
         with torch.no_grad():

@@ -17,7 +17,7 @@ import functools
 import math
 import operator
 import os
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import torch
@@ -88,15 +88,14 @@ class LoopSettings:
     trackio_project: str | None = None  # log to this project of trackio
     trackio_space: str | None = None  # and show it in this Space (owner/name)
     hub_model_id: str | None = None  # mirror the run in this private Hub repository (owner/name)
-    earlier_budgets: tuple[int, ...] = field(default=(), kw_only=True)  # of an extended run: until step, budget, ...
-    max_memory_gb: float | None = field(default=None, kw_only=True)  # that auto may fill; none: 85% of a device's
-    chat_template: str | None = field(default=None, kw_only=True)  # a file, a model, plain or raw; none: the model's
-    cooldown: float = field(
-        default=0.4, kw_only=True
-    )  # wsd: the share of the steps after the warm-up that it cools for
-    loops_from: float = field(default=0, kw_only=True)  # so many steps first run at min_loops; below 1, a share
-    branch_from: str | None = field(default=None, kw_only=True)  # carry on from this checkpoint of another run
-    keep_steps: tuple[int, ...] = field(default=(), kw_only=True)  # save at these steps too, and never prune them
+    _: KW_ONLY
+    cooldown: float = 0.4  # wsd: the share of the steps after the warm-up that it cools for
+    loops_from: float = 0  # so many first steps run at min_loops; below 1, a share of the run
+    branch_from: str | None = None  # carry on from this checkpoint of another run
+    keep_steps: tuple[int, ...] = ()  # save at these steps too, and never prune them
+    earlier_budgets: tuple[int, ...] = ()  # of an extended run: until step, budget, ...
+    max_memory_gb: float | None = None  # that auto may fill; none: 85% of a device's
+    chat_template: str | None = None  # a file, a model, plain or raw; none: the model's
 
     def __post_init__(self) -> None:
         positive = [*BUDGETS, "batch_size", "micro_batch", "lr", "muon_lr", "eps", "eval_tokens", "keep_last"]
@@ -316,7 +315,7 @@ class Steps:
         self.greatest_depth = self._depth(max(difficulties), max(draws))
         self.mean_tokens = s.batch_size * sum(inputs for inputs, _ in sizes) / len(sizes)
         looped = s.batch_size * self._cost.expected(sizes, difficulties, draws, self._depth)
-        shallow = s.batch_size * self._cost.expected(sizes, [0] * len(sizes), [0], self._depth)
+        shallow = s.batch_size * sum(self.flops(size, job.model.config.min_loops) for size in sizes) / len(sizes)
 
         loops_from = 0 if "loops_from" in inert_depth_keys(job.model.config) else s.loops_from
         self.budget = plan.Budget(s, len(job.train), loops_from, shallow, looped)

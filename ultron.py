@@ -71,7 +71,7 @@ class UltronConfig(ModelConfig):
     expert_dim: int = 0  # width of an expert; 0: a token's experts together are as wide as the dense MLP
     balance_rate: float = 1e-3  # how far an expert's selection bias moves in an update
     depth_slack: int = 2  # with depth_sampling=difficulty, a row runs its difficulty plus 0 to so many loops
-    min_loops: int = 1  # the least depth that is drawn, and the depth before loops_from
+    min_loops: int = 1  # the least depth that is drawn, and that of the steps before train.py's loops_from
     lora_loops: int = derived(0)  # loops that have an s_t of their own; 0: 2 n_loops
 
     training_keys = (*ModelConfig.training_keys, "ponder_cost", "balance_rate")
@@ -179,9 +179,9 @@ class Ultron(LanguageModel):
     ) -> tuple[Tensor, tuple[KV, ...], Tensor | None]:
         """Core(h), each block's keys and values, and the experts' tally with this loop's choices in it."""
         kvs, choices = [], []
-        some_stopped = state.kvs and not is_lone_token(self, state.running)  # or may have
+        some_may_have_stopped = state.kvs and not is_lone_token(self, state.running)
         for i, block in enumerate(self.core):
-            previous = _PreviousLoop(state.running, state.kvs[i]) if some_stopped else None
+            previous = _PreviousLoop(state.running, state.kvs[i]) if some_may_have_stopped else None
             h, kv, experts = block(h, pos, slot(cache, block, t), previous)
             kvs.append(kv)
             choices.append(experts)

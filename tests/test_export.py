@@ -12,12 +12,26 @@ from helpers import MODELS, ROOT, ULTRON_MOE, assert_close, ids, logits_of, pret
 
 import export
 import looplab
+from support import archs
 from support.data.tokenizer import load_tokenizer
 from support.generate import generate
 from support.runs.loading import Stored, lazy
 
 TOKENS = ids(2, 9)
 WRAPPED = [name for name in MODELS if name not in ("transformer", "windowed", "repeated")]
+OWN_MODEL = """
+import math, repeated
+import support.kernels as K
+import torch
+
+class Mine(repeated.Repeated):
+    def __init__(self, config: repeated.RepeatedConfig):
+        super().__init__(config)
+        self.register_buffer("table", torch.linspace(0.5, math.pi, config.dim), persistent=False)
+
+    def _between_loops(self, h, g, e, loop):
+        return K.upcast(g) * self.table
+"""
 
 
 def export_tiny(name, monkeypatch, *flags):
@@ -36,8 +50,12 @@ def greedy(model, rows, n_loops):
 
 def test_every_looped_model_runs_in_transformers_at_two_depths(monkeypatch):
     """LOOPLAB_OTHER_PYTHON names the interpreter of another environment."""
-    models = {name: export_tiny(name, monkeypatch) for name in WRAPPED}
-    depths = {name: (2, 1) if MODELS[name][0] == "looped_qwen" else (3, 6) for name in WRAPPED}
+    Path("mine.py").write_text(OWN_MODEL)
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setitem(archs.ARCHS, "mine", archs._from_file("mine", "Mine"))
+    monkeypatch.setitem(MODELS, "mine", ("mine", {"n_layers": 1}))
+    models = {name: export_tiny(name, monkeypatch) for name in [*WRAPPED, "mine"]}
+    depths = {name: (2, 1) if MODELS[name][0] == "looped_qwen" else (3, 6) for name in models}
     python = os.environ.get("LOOPLAB_OTHER_PYTHON", sys.executable)
     wanted = [f"{name}:{a},{b}" for name, (a, b) in depths.items()]
     command = [python, "-I", ROOT / "tests/in_transformers.py", json.dumps(TOKENS.tolist()), *wanted]

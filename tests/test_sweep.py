@@ -64,7 +64,7 @@ def test_a_killed_sweep_resumes_to_the_same_table_and_names_stay_text(corpus, ar
 
     sweep.main([*flags, "--over=lr=1e-3 seed=0,1", "--out_dir=killed"])
     process = subprocess.Popen(command("sweep.py", *flags, "--out_dir=killed"), start_new_session=True)
-    while not list(Path("killed").glob("*/lr=1e-2*/checkpoints/step_*")):
+    while not list(Path("killed").glob("*/lr=0.01*/checkpoints/step_*")):
         assert process.poll() is None
         time.sleep(0.005)
     os.killpg(process.pid, signal.SIGKILL)
@@ -102,6 +102,8 @@ def test_a_failed_run_is_marked_and_the_others_go_on(corpus, in_process):
     assert failed["status"].startswith("failed: ") and not failed["test_loss"]
     assert [(row["lr"], row["seed"], row["status"]) for row in (best, again)] == [("1e-2", n, "finished") for n in "01"]
     assert float(best["test_loss"]) == pytest.approx(float(best["val_loss"]), abs=0.2)
+    with pytest.raises(UserError, match="would have cooled twice"):
+        sweep.main([*flags, "--over=seed=0 lr=0.01", "--max_steps=9"])
     assert float(best["val_loss"]) == summary(pretrain(corpus, flags[:-2], "--lr=1e-2", "--seed=0"))["val_loss"]
 
 
@@ -115,6 +117,7 @@ def test_a_failed_run_is_marked_and_the_others_go_on(corpus, in_process):
         ("--over=lr=0.01,1e-2", "over repeats lr"),
         ("--over=muon_lr=1,2", "no effect with optimizer=adamw"),
         ("--loops_from=9", "as long as the whole run"),
+        ("--overwrite=True", "a sweep has no overwrite"),
         ("--arms=missing.py", "no config file missing.py"),
         ("--match=a:b", "match takes control:arm"),
         ("--more_seeds=1", "more_seeds come after other seeds"),
@@ -133,6 +136,13 @@ def test_a_control_is_sized_and_is_run_once_for_a_key_that_it_lacks(corpus, arms
     sizes = [int(line.split()[1].replace(",", "")) for line in (control, looped)]
     assert abs(sizes[0] - sizes[1]) <= 2 * 3 * 32 / 2 and json.loads(total)["runs"] == 3
     assert not Path("runs").exists()
+
+
+def test_a_control_follows_a_swept_size_of_its_arm(corpus, arms, capsys):
+    grid = [GRID[0], "--over=recurrent_layers=1,4", "--match==plain:$loop$", "--match_key=n_layers"]
+    sweep.main([*SHARED, f"--data={corpus}", *grid, "--dry_run"])
+    sizes = [int(line.split()[1].replace(",", "")) for line in capsys.readouterr().out.splitlines()[:4]]
+    assert sizes[:2] == pytest.approx(sizes[2:], rel=0.05)
 
 
 def test_a_users_table_is_not_replaced(corpus):

@@ -5,6 +5,7 @@ export.py copies this file, and makes its imports relative. looplab itself never
 
 import copy
 import dataclasses
+from contextlib import nullcontext
 from typing import Any, get_type_hints
 
 import torch
@@ -15,6 +16,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from model import KVCache
 from model import Transformer as Model  # export.py names the model's own class here
+
+_NO_BEARING = ("return_dict", "position_ids", "cache_position", "token_type_ids", "num_items_in_batch")
 
 
 class LooplabConfig(PretrainedConfig):
@@ -57,16 +60,20 @@ def _copy(cache: KVCache) -> KVCache:
 
 class LooplabForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = LooplabConfig
-    _keep_in_fp32_modules_strict = ["selection_bias"]  # noqa: RUF012
 
     def __init__(self, config: LooplabConfig) -> None:
         super().__init__(config)
         schema, keys = get_type_hints(Model.__init__)["config"], config.model_keys or {}
         ours = schema(**{field.name: keys[field.name] for field in dataclasses.fields(schema) if field.init})
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        # transformers builds on the meta device, and loads what is stored. Tensors that are not must be computed.
+        on_meta = torch.get_default_device().type == "meta"
+        with torch.random.fork_rng(devices=[]), torch.device("cpu") if on_meta else nullcontext():
             torch.default_generator.manual_seed(config.seed)
             self.model = Model(ours)
+        stored = self.model.state_dict()
+        self._computed = {name: buffer for name, buffer in self.model.named_buffers() if name not in stored}
         self.post_init()
+        self._keep_in_fp32_modules_strict = {"selection_bias"}  # not sooner: transformers 4 wants such a module
 
     def forward(
         self,
@@ -78,11 +85,8 @@ class LooplabForCausalLM(PreTrainedModel, GenerationMixin):
         n_loops: int | None = None,
         logits_to_keep: int = 0,
         **others: Any,
-    ) -> CausalLMOutputWithPast:
-        if asked := [
-            key for key in ("inputs_embeds", "output_hidden_states", "output_attentions") if _is_set(others, key)
-        ]:
-            raise ValueError(f"{asked[0]} is not implemented; model.model.trace(input_ids) gives each loop's states")
+    ) -> Any:
+        _refuse_unused(others, is_masked=attention_mask is not None)
         n_loops = self.config.n_loops if n_loops is None else n_loops
         self.model.check_depth(n_loops)
         B, T = input_ids.shape
@@ -100,8 +104,12 @@ class LooplabForCausalLM(PreTrainedModel, GenerationMixin):
             logits = logits[:, -logits_to_keep:]
         if past:
             past.length += T
-        loss = None if labels is None else F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-        return CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=past)
+        loss = None
+        if labels is not None:
+            total = F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum")
+            loss = total / (others.get("num_items_in_batch") or (labels[:, 1:] >= 0).sum())
+        out = CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=past)
+        return out.to_tuple() if others.get("return_dict") is False else out
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, past_key_values: _Past | None = None, **kwargs: Any
@@ -118,8 +126,15 @@ class LooplabForCausalLM(PreTrainedModel, GenerationMixin):
         return False
 
     def _init_weights(self, module: torch.nn.Module) -> None:
-        """The model has done that itself."""
+        """The model has done that itself, but transformers replaces the buffers that are not stored with empty ones."""
+        for name, value in self._computed.items() if module is self.model else ():
+            self.model.get_buffer(name).copy_(value)
 
 
-def _is_set(options: dict[str, Any], key: str) -> bool:
-    return options.get(key) is not None and options[key] is not False
+def _refuse_unused(arguments: dict[str, Any], is_masked: bool) -> None:
+    positions = arguments.get("position_ids")
+    if positions is not None and not is_masked and (positions.diff() != 1).any():
+        raise ValueError("position_ids that restart are not implemented; pad the rows, and give an attention_mask")
+    for name, value in arguments.items():
+        if name not in _NO_BEARING and value is not None and value is not False:
+            raise ValueError(f"{name} is not implemented; model.model.trace(input_ids) gives the states of each loop")

@@ -118,18 +118,32 @@ def _with_relative_imports(source: str) -> tuple[str, set[str]]:
     statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
     for node in statements:
         origin, first = getattr(node, "module", None), node.lineno - 1
-        modules = {f"{origin}.{alias.name}" if origin else alias.name for alias in node.names}
+        modules = {a.asname or a.name: f"{origin}.{a.name}" if origin else a.name for a in node.names}
         if origin and _is_ours(origin):  # from support.kernels import attend
             lines[first] = lines[first].replace(f"from {origin} ", f"from .{_stem(origin)} ", 1)
             imported.add(origin)
-        elif all(map(_is_ours, modules)):  # from support import kernels; import model
-            lines[first] = lines[first].replace(f"from {origin} import" if origin else "import", "from . import", 1)
-            imported |= modules
+        elif any(map(_is_ours, modules.values())):  # from support import kernels; import support.kernels as K
+            if any("." in alias.name and not alias.asname for alias in node.names):
+                raise UserError(f"an export can't carry `{ast.unparse(node)}`; give the module a name with `as`")
+            written = (_imported_as(module, name) for name, module in modules.items())
+            blank = [""] * ((node.end_lineno or node.lineno) - node.lineno)  # so that the other lines keep their place
+            lines[first : node.end_lineno] = [" " * node.col_offset + "; ".join(written), *blank]
+            imported |= set(filter(_is_ours, modules.values()))
     return "\n".join(lines), imported
 
 
-def write_card(folder: Path, name: str, arch: str, config: Any, params: int, prompt: str) -> None:
+def _imported_as(module: str, name: str) -> str:
+    statement = f"from . import {_stem(module)}" if _is_ours(module) else f"import {module}"
+    return statement if statement.endswith(f" {name}") else f"{statement} as {name}"
+
+
+def write_card(folder: Path, name: str, arch: str, config: Any, params: int, prompt: str, task: str | None) -> None:
     about = (sys.modules[archs.classes(arch)[1].__module__].__doc__ or arch).partition("\n\n")[0]
+    if task:
+        about += (
+            f"\n\nIt was trained on {task}. Unless that task feeds its answers back, they are the likeliest tokens at"
+        )
+        about += " each position of one forward pass, and `generate` is of no use."
     shown = [key for key in keys(type(config)) if key not in (*config.training_keys, *config.inert())]
     table = "\n".join(f"| `{key}` | `{getattr(config, key)}` |" for key in shown)
     card = _CARD.format(name=name, about=about, params=params, n_loops=config.n_loops, prompt=prompt, keys=table)

@@ -30,7 +30,7 @@ class Series:
 
     label: str
     runs: list[Tables] = field(default_factory=list)  # one a seed
-    trials: list[Trial] = field(default_factory=list)  # all of a sweep's arm
+    trials: list[Trial] = field(default_factory=list)  # all of a sweep's arm, or the finished ones of `runs`
 
     def logged(self, table: str, x: str, y: str) -> Curve | None:
         """Seeds that were not logged alike are read at the points of the shortest."""
@@ -93,7 +93,10 @@ def read_series(folders: list[Path]) -> list[Series]:
             series |= {each.label: each for each in _of_sweep(folder, f"{name}: " * (len(sweeps) > 1))}
         elif tables := _tables(folder):
             label = re.sub(r"-seed\d+$", "", name)
-            series.setdefault(label, Series(label)).runs.append(tables)
+            each = series.setdefault(label, Series(label))
+            each.runs.append(tables)
+            if is_ours(folder / "summary.json"):
+                each.trials.append(Trial(label, {}, "finished", read_json(folder / "summary.json")))
         else:
             raise UserError(f"{folder} is no folder of a run or a sweep, or has logged nothing yet")
     return list(series.values())

@@ -65,6 +65,8 @@ def imagine_data(s: Any, arguments: Arguments, seq_len: int, tokenizer: Tokenize
 
 def report(s: Any, job: Job, data: Dataset, world: World, steps: Any) -> None:
     run = Run(dataclasses.replace(s, hub_model_id=None), job, world, steps.count)
+    if s.branch_from and data.fingerprint:
+        run.own_progress()  # to refuse a parent that does not fit
     estimate = memory.Memory(s, job, world, steps.greatest_depth)
     fit = memory.fit(s, estimate)
     if data.fingerprint:

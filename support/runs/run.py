@@ -5,6 +5,7 @@ Every rank makes every call, and the first one does the writing.
 
 import dataclasses
 import math
+import os
 import signal
 import sys
 import time
@@ -111,6 +112,8 @@ class Run:
         settings = {key: value for key, value in dataclasses.asdict(self.settings).items() if key not in _MAY_CHANGE}
         model = {key: value for key, value in dataclasses.asdict(job.model.config).items() if key != "published"}
         found: dict[str, Any] = {"arch": job.arch, "data": job.fingerprint, "tokenizer": job.tokenizer.fingerprint}
+        if parent := self.settings.branch_from:  # however it is spelled, and wherever both have been moved
+            found["branch_from"] = os.path.relpath(Path(parent).expanduser().resolve(), self.folder.resolve())
         if job.lora:
             found |= {"lora_targets": digest(job.lora.modules), "lora_draws_depths": job.lora_draws_depths}
         return settings | model | found | {"init_from": origin and origin["revision"]}
@@ -137,13 +140,10 @@ class Run:
     def _differences(self, state: dict[str, Any]) -> list[str]:
         return run_folder.differences(self._with_defaults(state), self._experiment(), self._steps_after(state))
 
-    def check(self) -> bool:
-        """Refuse what `open` would, with no change to the folder. Returns whether the run has finished."""
-        if not (found := self._starting_point(self.settings.overwrite)):
-            return False
-        is_own = found[0].is_relative_to(self.folder)
-        at_the_end = found[1]["progress"]["step"] == self._steps_after(found[1])
-        return is_own and at_the_end and (self.folder / run_folder.COMPLETE).exists()
+    def own_progress(self) -> Progress | None:
+        """That of its newest checkpoint. Refuses what `open` would, with no change to the folder."""
+        found = self._starting_point(self.settings.overwrite)
+        return Progress(**found[1]["progress"]) if found and found[0].is_relative_to(self.folder) else None
 
     @contextmanager
     def open(self) -> Iterator["Run"]:
@@ -441,7 +441,8 @@ class Run:
         worse = start is not None and scores["loss"] > start
         if self._log:
             totals = {key: getattr(progress, key) for key in ("steps", "tokens", "flops", "train_seconds")}
-            health = {"skipped_updates": progress.skipped, "worse_than_start": worse}
+            health: dict[str, Any] = {"skipped_updates": progress.skipped, "worse_than_start": worse}
+            health |= {"departure": progress.departure} if progress.departure else {}
             run_folder.finish(self.folder, summary | totals | health | self.job.params | self._versions)
         shown = ", ".join(f"{key} {value:.4f}" for key, value in summary.items() if isinstance(value, float))
         shown += " (accuracy is by token; eval.py --generate=True scores whole answers)" * ("test_accuracy" in summary)

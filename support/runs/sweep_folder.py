@@ -26,8 +26,9 @@ class Trial:
 
     @property
     def folder(self) -> Path:
-        """Within the sweep's."""
-        name = ",".join(f"{key}={quote(value, safe='')}" for key, value in self.swept.items()) or "run"
+        """Within the sweep's. It is the same in whatever order and spelling the grid is given."""
+        keys = sorted(self.swept, key=lambda key: (key == "seed", key))
+        name = ",".join(f"{key}={_in_a_name(self.swept[key])}" for key in keys) or "run"
         return Path(self.arm, name if len(name) <= _LONGEST_NAME else f"{name[:100]}-{digest(name)}")
 
     @property
@@ -44,6 +45,10 @@ def as_number(text: str) -> float | None:
         return number if math.isfinite(number := float(text)) else None
     except ValueError:
         return None
+
+
+def _in_a_name(value: str) -> str:
+    return quote(value, safe="") if (number := as_number(value)) is None else f"{number:.15g}"
 
 
 def by_arm(trials: Iterable[Trial]) -> dict[str, list[Trial]]:
