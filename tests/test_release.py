@@ -11,11 +11,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, ids, logits_of, losses, scores
+from helpers import ROOT, ids, logits_of, losses, scores, write_jsonl
 
 import sft_lora
 import train
 from support import archs
+from support.errors import UserError
 
 RELEASE = ROOT / "tests/release_0_1"
 NAMES = json.loads((RELEASE / "names.json").read_text("utf-8"))
@@ -66,6 +67,15 @@ def test_its_runs_open_score_and_resume_as_they_did(name, capsys):
     for key, value in open_score_and_resume(name).items():
         assert value == pytest.approx(FIGURES[name][key], abs=1e-4), key
     assert "resuming from step 4" in capsys.readouterr().out
+
+
+def test_a_run_whose_rows_are_now_read_differently_is_told_why():
+    shutil.copytree(RELEASE / "stored", ".", dirs_exist_ok=True)
+    rows = [json.loads(line) for line in Path("rows.jsonl").read_text().splitlines()]
+    write_jsonl("rows.jsonl", [rows[0] | {"label": False}, *rows[1:]])  # which release 0.1 read as the same data
+    with pytest.raises(UserError, match=r"now read differently.*\n  dropped 1 rows that are marked as bad"):
+        sft_lora.main(["lora/config.json", "--max_steps=8"])
+    assert logits_of("lora", ids(1, 6))[0, :, 101].tolist() == pytest.approx(FIGURES["lora"]["logits"], abs=1e-4)
 
 
 def test_its_adapter_opens_alone():

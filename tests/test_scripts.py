@@ -9,6 +9,7 @@ import lm_eval
 import matplotlib.figure
 import pytest
 import torch
+import transformers
 from helpers import TRANSFORMER, ULTRON_MOE, execute, ids, pretrain, prose, scores, summary, tiny, write_jsonl
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
@@ -130,7 +131,7 @@ TASKS = {
     "loglikelihood": {"doc_to_text": "{{start}}", "doc_to_target": " {{end}}"},
     "loglikelihood_rolling": {"doc_to_text": "", "doc_to_target": "{{start}}"},
     "generate_until": {
-        "doc_to_text": "{{end}}",
+        "doc_to_text": "{{start}}",  # some are too long for the context, and must leave room for the answer
         "doc_to_target": "a",
         "generation_kwargs": {"until": ["e"], "max_gen_toks": 6},
     },
@@ -139,11 +140,13 @@ TASKS = {
 
 def test_lm_eval_scores_as_through_its_own_back_end(trained, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").resolve())
-    write_jsonl("rows.jsonl", [{"start": prose(3 + 20 * i, i).strip(), "end": "deep café"} for i in range(5)])
+    write_jsonl("rows.jsonl", [{"start": prose(3 + 30 * i, i).strip(), "end": "deep café"} for i in range(5)])
     data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}, "test_split": "test"}
     for kind, task in TASKS.items():
         Path(f"{kind}.yaml").write_text(json.dumps(data | task | {"task": kind, "output_type": kind}))
-    publish("llama")
+    base = publish("llama")
+    base.lm_head.weight.data[len(transformers.AutoTokenizer.from_pretrained("base")) :] = 0  # ids that we never choose
+    base.save_pretrained("base")
     stored, world, files = open_model("base"), World.detect("cpu"), [f"{kind}.yaml" for kind in TASKS]
     ours = run_tasks(stored.load(world), stored.read_tokenizer(), Layout(world, 2, 128), 1, files, None)["samples"]
     theirs = lm_eval.simple_evaluate(
@@ -153,6 +156,9 @@ def test_lm_eval_scores_as_through_its_own_back_end(trained, monkeypatch):
         for a, b in zip(ours[kind], theirs[kind], strict=True):
             a, b = a["filtered_resps"][0], b["filtered_resps"][0]
             assert a == (b if kind == "generate_until" else pytest.approx(b, rel=1e-5))
+    said = run_tasks(stored.load(world), stored.read_tokenizer(), Layout(world, 2, 128), 1, files[2:], None, None, 1)
+    short, long = ([row["filtered_resps"][0] for row in each["generate_until"]] for each in (said["samples"], ours))
+    assert sum(map(len, short)) < sum(map(len, long)) / 2  # max_new_tokens=1, in place of the task's 6
     rows = scores(trained, "--tasks=loglikelihood.yaml", "--n_loops=1,3", "--limit=2")
     assert [row["n_loops"] for row in rows] == [1, 3] and rows[0]["perplexity"] != rows[1]["perplexity"]
 
