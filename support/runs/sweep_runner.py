@@ -1,0 +1,76 @@
+"""Training and scoring the runs of a sweep, with its table kept up to date."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+from support.errors import note, show
+from support.files import lock_for, read_json, write_json
+from support.runs import sweep_folder
+from support.runs.sweep_folder import Trial, by_arm
+from support.runs.sweep_plan import Plan
+from support.runs.workers import Workers, last_line
+
+
+class Runner:
+    def __init__(self, folder: Path, keys: list[str], workers: Workers) -> None:
+        self.folder, self.keys, self.workers = folder, keys, workers
+        self.trials: list[Trial] = []
+
+    def run(self, plans: list[Plan]) -> None:
+        self.trials += [plan.trial for plan in plans]
+        for plan in plans:
+            if plan.finished:
+                self._record(plan.trial, None)
+        self._for_each(self._train, [plan for plan in plans if not plan.finished])
+
+    def test(self, data: str, config: dict[str, Any]) -> None:
+        flags = [f"--data={data}", "--json=True", *(f"--{key}={config[key]}" for key in ("device", "data_dir"))]
+        best = [trial for arm in by_arm(self.trials).values() for trial in sweep_folder.best(arm)]
+        self._for_each(lambda trial: self._score(trial, flags), best)
+
+    def winners(self) -> list[Trial]:
+        return [best[0] for arm in by_arm(self.trials).values() if (best := sweep_folder.best(arm))]
+
+    def _for_each(self, work: Callable[[Any], str | None], items: list[Any]) -> None:
+        sweep_folder.write(self.folder, self.keys, self.trials)
+        with ThreadPoolExecutor(self.workers.jobs) as pool:
+            for i, done in enumerate(as_completed([pool.submit(work, item) for item in items]), start=1):
+                if line := done.result():
+                    show(f"{i}/{len(items)} {line}")
+                sweep_folder.write(self.folder, self.keys, self.trials)
+        if self.workers.signal:
+            note("stopped; the same command resumes")
+            sys.exit(128 + self.workers.signal)
+
+    def _train(self, plan: Plan) -> str | None:
+        trial, run = plan.trial, self.folder / plan.trial.folder
+        if self.workers.signal:
+            return None
+        with lock_for(run):  # a run that has outlived a killed sweep is left to finish
+            pass
+        with tempfile.TemporaryDirectory() as scratch:
+            write_json(config := Path(scratch, "config.json"), plan.config)
+            failure = self.workers.run("train.py", [str(config)], run / "train.log")
+        if failure and self.workers.signal:
+            return None
+        self._record(trial, failure)
+        return f"{trial.folder}: {trial.status}" + ("" if failure else f", val_loss {trial.figures['val_loss']:.4f}")
+
+    def _record(self, trial: Trial, failure: str | None) -> None:
+        trial.figures = {} if failure else read_json(self.folder / trial.folder / "summary.json")
+        trial.status = f"failed: {failure}" if failure else "finished"
+
+    def _score(self, trial: Trial, flags: list[str]) -> str | None:
+        run = self.folder / trial.folder
+        if self.workers.signal:
+            return None
+        if failure := self.workers.run("eval.py", [f"--model={run}", *flags], run / "train.log"):
+            trial.status = f"failed: {failure}"
+            return f"{trial.folder}: test_data {trial.status}"
+        trial.figures = trial.figures | {"test_loss": json.loads(last_line(run / "train.log"))["loss"]}
+        return f"{trial.folder}: test_loss {trial.figures['test_loss']:.4f}"
