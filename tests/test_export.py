@@ -58,7 +58,7 @@ def test_every_looped_model_runs_in_transformers_at_two_depths(monkeypatch):
     depths = {name: (2, 1) if MODELS[name][0] == "looped_qwen" else (3, 6) for name in models}
     python = os.environ.get("LOOPLAB_OTHER_PYTHON", sys.executable)
     wanted = [f"{name}:{a},{b}" for name, (a, b) in depths.items()]
-    command = [python, "-I", ROOT / "tests/in_transformers.py", json.dumps(TOKENS.tolist()), *wanted]
+    command = [python, "-I", ROOT / "tests/without_looplab.py", json.dumps(TOKENS.tolist()), *wanted]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_MODULES_CACHE": "modules"})
     assert done.returncode == 0, done.stderr
     assert "MISSING" not in done.stderr and "UNEXPECTED" not in done.stderr

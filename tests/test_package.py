@@ -13,7 +13,7 @@ from helpers import ROOT, TRANSFORMER
 
 SCRIPTS = {"train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot", "sweep"}
 REFERENCES = {"transformers", "peft", "trl", "accelerate", "bitsandbytes"}
-WRAPPER = "support.published.modeling_looplab"  # runs only in the transformers of whoever loads an export
+WRAPPER = "support.published.in_transformers"  # runs only in the transformers of whoever loads an export
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for path in [*ROOT.glob("*.py"), *ROOT.glob("support/**/*.py")]

@@ -79,7 +79,7 @@ def from_config(raw: dict[str, Any], name: str) -> tuple[str, Any]:
 def write_code(folder: Path, arch: str) -> None:
     """The wrapper, the model's file, and all of ours that those import."""
     model = archs.classes(arch)[1]
-    wrapper = Path(__file__).with_name(f"{_WRAPPER}.py").read_text("utf-8")
+    wrapper = Path(__file__).with_name("in_transformers.py").read_text("utf-8")
     sources = {_WRAPPER: wrapper.replace(_STAND_IN, f"from {model.__module__} import {model.__name__} as Model")}
     for_later = list(sources)
     while for_later:

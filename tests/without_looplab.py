@@ -1,6 +1,6 @@
 """Scores and continues exports as someone would who has transformers and no looplab. Prints one JSON object.
 
-python in_transformers.py TOKENS FOLDER:DEPTH,DEPTH...
+python without_looplab.py TOKENS FOLDER:DEPTH,DEPTH...
 """
 
 import json

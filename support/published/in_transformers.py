@@ -1,6 +1,6 @@
 """What transformers runs for an export of looplab: the model of the files beside this one, behind transformers' calls.
 
-export.py copies this file, and makes its imports relative. looplab itself never imports it.
+export.py copies this file as modeling_looplab.py, and makes its imports relative. looplab itself never imports it.
 """
 
 import copy
