@@ -1,6 +1,6 @@
 """Text that is seen once, by models so small that parameters are what they lack. For sweep.py, after shared.py."""
 
-arms = [f"config/study/{arm}.py" for arm in ("transformer", "deeper", "inject", "ultron", "inject_late")]
+arms = [f"config/study/{arm}.py" for arm in ("transformer", "inject", "ultron", "inject_late", "deeper")]
 over = "lr+muon_lr=0.01,0.02,0.04 seed=0"
 more_seeds = [1, 2]
 out_dir = "runs/study/fresh"
