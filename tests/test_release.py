@@ -1,6 +1,6 @@
-"""What release 0.1.0 promised: its names, a program written against it, and what it stored.
+"""What releases 0.1 and 0.2 promised: their names, programs written against them, and what they stored.
 
-The files in release_0_1/ and format_1/ were made by that release. Never make them again.
+The files in release_0_1/, format_1/ and release_0_2/ were made by those releases. Never make them again.
 """
 
 import dataclasses
@@ -14,13 +14,19 @@ import pytest
 from helpers import ROOT, ids, logits_of, losses, scores, write_jsonl
 
 import sft_lora
+import sweep
+import tasks
 import train
 from support import archs
 from support.errors import UserError
+from support.runs import sweep_folder
 
 RELEASE = ROOT / "tests/release_0_1"
 NAMES = json.loads((RELEASE / "names.json").read_text("utf-8"))
 FIGURES = json.loads((RELEASE / "figures.json").read_text("utf-8"))
+SECOND = ROOT / "tests/release_0_2"
+SECOND_NAMES = json.loads((SECOND / "names.json").read_text("utf-8"))
+SECOND_FIGURES = json.loads((SECOND / "figures.json").read_text("utf-8"))
 
 
 def parameters(function):
@@ -36,7 +42,16 @@ def parameters(function):
 
 @pytest.mark.parametrize("module", NAMES)
 def test_every_public_name_is_there_and_takes_the_same_arguments(module):
-    for name, released in NAMES[module].items():
+    assert_names_are_kept(module, NAMES[module])
+
+
+@pytest.mark.parametrize("module", SECOND_NAMES)
+def test_every_public_name_of_0_2_is_there_and_takes_the_same_arguments(module):
+    assert_names_are_kept(module, SECOND_NAMES[module])
+
+
+def assert_names_are_kept(module, names):
+    for name, released in names.items():
         found = importlib.import_module(module)
         for part in name.split("."):
             found = getattr(found, part)
@@ -83,3 +98,40 @@ def test_its_adapter_opens_alone():
     assert logits_of("lora/adapter", ids(1, 6))[0, :, 101].tolist() == pytest.approx(
         FIGURES["lora"]["logits"], abs=1e-4
     )
+
+
+def test_a_program_written_against_0_2_gives_the_same_results(monkeypatch):
+    monkeypatch.syspath_prepend(SECOND)
+    monkeypatch.setitem(archs.ARCHS, "fading", None)  # so that they are taken out again
+    monkeypatch.setitem(tasks.TASKS, "parity", None)
+    found = importlib.import_module("own_research").main(Path("run"))
+    for key, expected in SECOND_FIGURES["own_research"].items():
+        assert found[key] == pytest.approx(expected, abs=1e-4), key
+
+
+def logits_of_0_2(name):
+    return logits_of(name, ids(1, 6, vocab=6))[0, :, 3].tolist()
+
+
+@pytest.mark.parametrize("name", ["repeated", "task", "rows", "branch"])
+def test_the_runs_of_0_2_open_score_and_resume_as_they_did(name, capsys):
+    shutil.copytree(SECOND / "stored", ".", dirs_exist_ok=True)
+    found = {"logits": logits_of_0_2(name), "loss": scores(name)[0]["loss"]}
+    train.main([f"{name}/config.json", "--max_steps=8"])
+    found |= {"resumed": losses(name), "validation": losses(name, "val_loss")}
+    for key, expected in SECOND_FIGURES[name].items():
+        assert found[key] == pytest.approx(expected, abs=1e-4), key
+    assert "resuming from step" in capsys.readouterr().out
+
+
+def test_an_export_of_0_2_opens():
+    assert logits_of_0_2(SECOND / "stored/export") == pytest.approx(SECOND_FIGURES["export"]["logits"], abs=1e-4)
+
+
+def test_a_sweep_of_0_2_is_read_and_its_runs_are_not_repeated(monkeypatch):
+    shutil.copytree(SECOND / "stored", ".", dirs_exist_ok=True)
+    before = sweep_folder.read(Path("sweep"))
+    monkeypatch.setattr("support.runs.workers.Workers.run", None)
+    sweep.main(["sweep_settings.json"])
+    for old, new in zip(before, sweep_folder.read(Path("sweep")), strict=True):
+        assert (new.folder, new.status) == (old.folder, "finished") and old.figures.items() <= new.figures.items()

@@ -1,0 +1,426 @@
+"""Ultron: a prelude, a core that is run L times, and a coda. After Parcae (arXiv 2604.12946).
+
+    e   = RMSNorm(Prelude(Embed(x)))
+    dt  = softplus(delta)      A = exp(-dt * exp(a))      per channel, so 0 < A < 1
+    u   = dt * (B e)           h_0 = 0
+    z_t = Core(A * h_{t-1} + u)                           the same blocks on every loop, for t = 1 ... L
+    h_t = z_t + Up(s_t * Down(z_t / rms(z_t)))            per-loop LoRA: Up and Down are shared, and s_t is the loop's
+    logits = Head(RMSNorm(Coda(y)))                       y = h_L, or with halting a weighted sum of the h_t
+
+- In training every sequence draws its own L, as depth_sampling says. model.py's `run_loops` takes each that far.
+- Halting (Graves 2016) is on unless act_threshold=0: each token stops by itself, by `_Halting`'s equations. Later loops
+  see its last keys and values, so decoding can stop early and still equal the full pass. Training skips no loop.
+- The core's MLPs can be routed experts, balanced by a selection bias (DeepSeek-V3).
+- Every block's attention can be latent (DeepSeek-V2).
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .model import (
+    KV,
+    MLP,
+    Attention,
+    Block,
+    DepthSampling,
+    Hidden,
+    KVCache,
+    LanguageModel,
+    LayerCache,
+    Loop,
+    ModelConfig,
+    Positions,
+    Recurrence,
+    RMSNorm,
+    attend,
+    derived,
+    linear,
+    require,
+    rotate,
+    run_blocks,
+    slot,
+    token_flops,
+)
+from .kernels import autocast_for, halt_lone_token, is_lone_token, routed_swiglu, upcast
+
+
+@dataclass
+class UltronConfig(ModelConfig):
+    prelude_layers: int = 2  # blocks before the loop
+    recurrent_layers: int = 4  # blocks in the core
+    coda_layers: int = 2  # blocks after the loop
+    n_loops: int = 8  # mean depth in training, and the depth in evaluation
+    depth_sampling: DepthSampling = "poisson"  # poisson, geometric or fixed, up to 2 n_loops; or a task's difficulty
+    backprop_loops: int = 0  # only a sequence's last so many loops carry gradient; 0: all
+    lora_rank: int = 8  # rank of the per-loop LoRA; 0: none
+    act_threshold: float = 0.99  # a token stops when its halting probabilities sum to this; 0: no halting
+    ponder_cost: float = 0.0  # price of a loop in the objective, per token
+    attn_type: Literal["gqa", "mla"] = "gqa"  # grouped-query or latent attention
+    kv_latent_dim: int = 0  # mla: channels of the cached latent; 0: dim / 4
+    q_latent_dim: int = 0  # mla: rank of the query projection; 0: full rank
+    n_experts: int = 0  # routed experts in each core block; 0: a dense MLP
+    n_shared_experts: int = 1  # experts that every token uses
+    n_experts_per_tok: int = 2  # routed experts that a token uses
+    expert_dim: int = 0  # width of an expert; 0: a token's experts together are as wide as the dense MLP
+    balance_rate: float = 1e-3  # how far an expert's selection bias moves in an update
+    depth_slack: int = 2  # with depth_sampling=difficulty, a row runs its difficulty plus 0 to so many loops
+    min_loops: int = 1  # the least depth that is drawn, and that of the steps before train.py's loops_from
+    lora_loops: int = derived(0)  # loops that have an s_t of their own; 0: 2 n_loops
+
+    training_keys = (*ModelConfig.training_keys, "ponder_cost", "balance_rate")
+    adjustable = ("seq_len", *training_keys)
+    optional_tensors = ("halting.",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(1, "recurrent_layers", "n_experts_per_tok")
+        self.at_least(0, "prelude_layers", "coda_layers", "lora_rank", "ponder_cost", "balance_rate")
+        self.at_least(0, "kv_latent_dim", "q_latent_dim", "n_experts", "n_shared_experts", "expert_dim")
+        self.at_least(0, "backprop_loops", "depth_slack")
+        require(0 <= self.act_threshold <= 1, f"act_threshold={self.act_threshold} must be between 0 and 1")
+        require(
+            not (self.act_threshold and self.backprop_loops),
+            "halting needs gradient through every loop: with backprop_loops, set act_threshold=0",
+        )
+        require(
+            not 0 < self.n_experts < self.n_experts_per_tok,
+            f"n_experts_per_tok={self.n_experts_per_tok} is more than n_experts={self.n_experts}",
+        )
+        active = self.n_experts_per_tok + self.n_shared_experts
+        self.expert_dim = self.expert_dim or 8 * math.ceil(self.intermediate_dim / active / 8)
+        self.kv_latent_dim = self.kv_latent_dim or math.ceil(self.dim / 4)
+
+    def inert(self) -> dict[str, str]:
+        off = super().inert()
+        if not self.n_experts:
+            off |= dict.fromkeys(["n_shared_experts", "n_experts_per_tok", "expert_dim", "balance_rate"], "n_experts=0")
+        if not self.act_threshold:
+            off["ponder_cost"] = "act_threshold=0"
+        unused = ["kv_latent_dim", "q_latent_dim"] if self.attn_type == "gqa" else ["n_kv_heads", "qk_norm"]
+        return off | dict.fromkeys(unused, f"attn_type={self.attn_type}")
+
+    def with_keys(self, **keys: Any) -> Self:
+        if keys.get("n_loops", self.n_loops) != self.n_loops:
+            keys["lora_loops"] = self.lora_loops or 2 * self.n_loops  # the trained s_t stay as many as they are
+        return super().with_keys(**keys)
+
+
+class _State(NamedTuple):
+    """What one loop hands to the next."""
+
+    h: Tensor  # (B, T, C)
+    u: Tensor  # (B, T, C) never changes; it is here so that it shrinks with the rows
+    running: Tensor  # (B, T) tokens that have not stopped, and are not padding
+    ponder: _Ponder | None  # with halting
+    kvs: tuple[KV, ...]  # with halting: each core block's keys and values on the latest loop
+    tally: Tensor | None  # with experts: (B, core blocks, experts) running tokens sent to each so far
+
+
+class Ultron(LanguageModel):
+    def __init__(self, config: UltronConfig) -> None:
+        super().__init__(config)
+        self.prelude = nn.ModuleList(self._block(routed=False) for _ in range(config.prelude_layers))
+        self.prelude_norm = RMSNorm(config.dim, config.norm_eps)
+        self.injection = _Injection(config.dim)
+        self.core = nn.ModuleList(self._block(routed=config.n_experts > 0) for _ in range(config.recurrent_layers))
+        self.loop_lora = _LoopLoRA(config) if config.lora_rank else None
+        self.halting = _Halting(config) if config.act_threshold else None
+        self.coda = nn.ModuleList(self._block(routed=False) for _ in range(config.coda_layers))
+
+    def _block(self, routed: bool) -> Block:
+        config, D = self.config, self.config.head_dim
+        latent = config.attn_type == "mla"
+        attention = LatentAttention(config, plain_dim=D, rope_dim=D, value_dim=D) if latent else CoreAttention(config)
+        return Block(config, attention, Experts(config) if routed else None)
+
+    def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence[_State]:
+        e = self.prelude_norm(run_blocks(self.prelude, x, pos, cache))  # (B, T, C)
+        u = self.injection(e)  # (B, T, C) float32 from here on
+        A = self.injection.decay()  # (C,)
+
+        def step(state: _State, loop: Loop) -> _State:
+            if self.halting and not self.training and not state.running.any():  # training would wait for the device
+                return self._skip(state, cache, loop.t)
+            core_input = torch.addcmul(state.u, A, state.h)  # A * h + u: the input enters again on every loop
+            z, kvs, tally = self._run_core(core_input, state, pos, cache, loop.t)
+            h = self.loop_lora(z, loop.done) if self.loop_lora else z
+            if not self.halting:
+                return state._replace(h=h, tally=tally)
+            # A stopped token's h runs on, but nothing reads it: its weight is 0, and its keys and values are kept.
+            ponder, running = self.halting(h, state.ponder, state.running, loop.last)
+            return _State(h, state.u, running, ponder, kvs, tally)
+
+        def finish(state: _State) -> Hidden:
+            tally = None if state.tally is None else state.tally.sum(0)
+            if state.ponder is None:
+                return Hidden(run_blocks(self.coda, state.h, pos, cache), tally=tally)
+            weighted_h, remainder, loops = state.ponder
+            penalty = self.config.ponder_cost * (loops + remainder)  # (B, T) only the remainder has a gradient
+            return Hidden(run_blocks(self.coda, weighted_h, pos, cache), loops, penalty, tally)
+
+        return Recurrence(self._first_state(u, pos), step, finish)
+
+    def _first_state(self, u: Tensor, pos: Positions) -> _State:
+        B, T, _ = u.shape
+        h = torch.zeros_like(u)
+        ponder = _Ponder(h, remainder=u.new_ones(B, T), loops=u.new_zeros(B, T)) if self.halting else None
+        tally = u.new_zeros(B, len(self.core), self.config.n_experts) if self.config.n_experts else None
+        return _State(h, u, pos.real(u), ponder, (), tally)
+
+    def _run_core(
+        self, h: Tensor, state: _State, pos: Positions, cache: KVCache | None, t: int
+    ) -> tuple[Tensor, tuple[KV, ...], Tensor | None]:
+        """Core(h), each block's keys and values, and the experts' tally with this loop's choices in it."""
+        kvs, choices = [], []
+        some_may_have_stopped = state.kvs and not is_lone_token(self, state.running)
+        for i, block in enumerate(self.core):
+            previous = _PreviousLoop(state.running, state.kvs[i]) if some_may_have_stopped else None
+            h, kv, experts = block(h, pos, slot(cache, block, t), previous)
+            kvs.append(kv)
+            choices.append(experts)
+        tally = state.tally
+        if tally is not None and self.training:
+            chosen = torch.stack(choices, dim=1)  # (B, core blocks, T, k)
+            counts = state.running[:, None, :, None].expand_as(chosen).to(tally.dtype)
+            tally = tally.scatter_add(2, chosen.flatten(2), counts.flatten(2))
+        return h, tuple(kvs), tally
+
+    def _skip(self, state: _State, cache: KVCache | None, t: int) -> _State:
+        """All tokens have stopped. Leave in the cache what later ones would have seen of them in this loop."""
+        if cache is not None:
+            for block, kv in zip(self.core, state.kvs, strict=True):
+                cache.layers[block, t].extend(kv, self.config.sliding_window)
+        return state
+
+    def after_update(self, tally: Tensor | None) -> dict[str, Tensor]:
+        logged = {"spectral_radius": self.injection.decay().max()}  # of A alone, not of the whole loop
+        if tally is not None:  # (core blocks, experts): the tokens of the whole update, on all ranks
+            layers = [module for module in self.core.modules() if isinstance(module, Experts)]
+            for experts, counts in zip(layers, tally, strict=True):
+                if experts.router.requires_grad:  # a fine-tune stores only its adapter, so its routing stays put
+                    experts.selection_bias += self.config.balance_rate * torch.sign(counts.mean() - counts)
+            share = tally / tally.sum(1, keepdim=True)
+            logged |= {"expert_imbalance": share.max() * self.config.n_experts, "expert_load": share}
+        return logged
+
+    def flops(self, context: int, depth: int, backward: bool) -> float:
+        once = nn.ModuleList([self.prelude, self.injection, self.coda])
+        loop = nn.ModuleList([self.core, self.loop_lora or nn.Identity()])
+        trained = min(depth, self.config.backprop_loops or depth)
+        untrained = (depth - trained) * token_flops(loop, context, False)
+        return token_flops(once, context, backward) + trained * token_flops(loop, context, backward) + untrained
+
+    def shardable(self) -> list[Block]:
+        return [block for block in self.blocks() if block not in self.core]  # ranks run the core unequally often
+
+    def compilable(self) -> list[nn.Module]:
+        return super().compilable() + [part for part in (self.loop_lora, self.halting) if part]
+
+    # For patching and for Jacobians. Training uses neither
+
+    def step(self, h: Tensor, tokens: Tensor, done: int) -> Tensor:
+        """One differentiable loop: from h (B, T, C), taken as the state after `done` loops, to the next state."""
+        require(done >= 0, f"done={done} must not be negative")
+        tokens = self._as_rows(tokens)
+        shape = (*tokens.shape, self.config.dim)
+        require(h.shape == shape, f"h has the shape {tuple(h.shape)}, but a state of these tokens has {shape}")
+        zeros = torch.zeros_like(tokens[:, 0])  # (B,)
+        with autocast_for(self.head):
+            state, step, _ = self.recurrence(*self._embed_rows(tokens), None)
+            for t in range(done if self.halting else 0):  # which tokens stop, and the keys and values that they leave
+                state = step(state, Loop(t, zeros + t, last=zeros.bool()))
+            stepped = step(state._replace(h=h), Loop(done, zeros + done, last=zeros.bool()))
+        return torch.where(state.running[..., None], stepped.h, h)
+
+    def readout(self, h: Tensor) -> Tensor:
+        """Head(RMSNorm(Coda(h))): the logits (B, T, V) of a state. With halting, a run's are of y and not of h."""
+        _, pos = self._embed_rows(h.new_zeros(h.shape[:2], dtype=torch.long))
+        with autocast_for(self.head):
+            return self._unembed(run_blocks(self.coda, h, pos, None))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The parts
+
+
+class _Injection(nn.Module):
+    """The linear part of the loop: calling it gives u, and `decay` gives A."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.a = nn.Parameter(torch.zeros(dim))
+        self.delta = nn.Parameter(torch.full((dim,), math.log(math.sqrt(5) - 1)))  # A = 1 / sqrt(5)
+        self.B = linear(dim, dim)
+        nn.init.eye_(self.B.weight)
+
+    def forward(self, e: Tensor) -> Tensor:
+        return F.softplus(upcast(self.delta)) * self.B(e)
+
+    def decay(self) -> Tensor:
+        """exp(-dt * exp(a)), by way of logs and clamped, so that rounding never makes it 0 or 1."""
+        log_dt = F.softplus(upcast(self.delta)).clamp(min=1e-30).log()
+        return torch.exp(-torch.exp((log_dt + upcast(self.a)).clamp(-12, 4)))
+
+
+class _LoopLoRA(nn.Module):
+    def __init__(self, config: UltronConfig) -> None:
+        super().__init__()
+        self.eps = config.norm_eps
+        self.down = linear(config.dim, config.lora_rank)
+        self.up = linear(config.lora_rank, config.dim, zero=True)
+        self.scales = nn.Parameter(torch.ones(config.lora_loops or 2 * config.n_loops, config.lora_rank))
+
+    def forward(self, z: Tensor, done: Tensor) -> Tensor:
+        s = self.scales.index_select(0, done.clamp(max=len(self.scales) - 1))  # (B, rank) later loops reuse the last
+        return z + self.up(s[:, None] * self.down(F.rms_norm(z, z.shape[-1:], eps=self.eps)))
+
+
+class _Ponder(NamedTuple):
+    weighted_h: Tensor  # (B, T, C) the sum so far of each loop's weight times its h_t
+    remainder: Tensor  # (B, T) 1, less the p of the loops that the token went on from
+    loops: Tensor  # (B, T) taken so far
+
+
+class _Halting(nn.Module):
+    """For each token:
+
+    p_t = sigmoid(w . h_t / rms(h_t) + b)
+    N   = the first t with p_1 + ... + p_t >= act_threshold, or else L
+    R   = 1 - (p_1 + ... + p_{N-1})                       the remainder
+    y   = p_1 h_1 + ... + p_{N-1} h_{N-1} + R h_N         and the objective gains ponder_cost * (N + R)
+    """
+
+    def __init__(self, config: UltronConfig) -> None:
+        super().__init__()
+        self.threshold = config.act_threshold
+        self.eps = config.norm_eps
+        self.w = nn.Parameter(torch.zeros(config.dim))
+        # From b = 0 every token would stop at loop 2, and the later loops would never learn.
+        self.b = nn.Parameter(torch.full((1,), -math.log(2 * config.n_loops - 1)))
+
+    def forward(self, h: Tensor, so_far: _Ponder, running: Tensor, last: Tensor) -> tuple[_Ponder, Tensor]:
+        if is_lone_token(self, running):  # the same equations, for faster decoding
+            *ponder, goes_on = halt_lone_token(h, self.w, self.b, self.eps, self.threshold, *so_far, running, last)
+            return _Ponder(*ponder), goes_on
+        weighted_h, remainder, loops = so_far
+        p = torch.sigmoid((F.rms_norm(h, h.shape[-1:], eps=self.eps) * self.w).sum(-1) + self.b)  # (B, T)
+        sum_of_p = 1 - remainder + p
+        goes_on = running & ~last[:, None] & (sum_of_p < self.threshold)
+        weight = torch.where(goes_on, p, remainder * running)  # p_t; or R if it stops now; or 0 if it stopped before
+        weighted_h = weighted_h + weight[..., None] * h
+        remainder = remainder - p * goes_on
+        return _Ponder(weighted_h, remainder, loops + running), goes_on
+
+
+class _PreviousLoop(NamedTuple):
+    running: Tensor  # (B, T) the tokens that went on from it
+    kv: KV  # this layer's keys and values in it
+
+
+class CoreAttention(Attention[_PreviousLoop]):
+    """On later loops a stopped token keeps the keys and values of its last one. Outside the core it is Attention."""
+
+    def keys_and_values(self, kv: KV) -> KV:
+        """From what is cached to what is attended to."""
+        return kv
+
+    def mix(
+        self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: _PreviousLoop | None
+    ) -> tuple[Tensor, KV]:
+        if earlier is not None:
+            running, kept = earlier
+            kv = tuple(torch.where(running[:, None, :, None], new, old) for new, old in zip(kv, kept, strict=True))
+        k, v = self.keys_and_values(kv if cache is None else cache.extend(kv, self.window))
+        return attend(q, k, v, self.window, pos.bounds), kv  # only the T new ones, which the next loop picks from
+
+
+class LatentAttention(CoreAttention):
+    """Multi-head latent attention (arXiv 2405.04434). The cache holds one latent and one rotary key a position."""
+
+    def __init__(self, config: Any, plain_dim: int, rope_dim: int, value_dim: int) -> None:
+        self.plain_dim, self.rope_dim, self.value_dim = plain_dim, rope_dim, value_dim
+        super().__init__(config)
+
+    def add_projections(self, config: Any) -> None:
+        C, H, q_rank, kv_rank = config.dim, config.n_heads, config.q_latent_dim, config.kv_latent_dim
+        self.low_rank_queries = q_rank > 0
+        if q_rank:
+            self.q_a_proj = linear(C, q_rank)
+            self.q_a_layernorm = RMSNorm(q_rank, 1e-6)
+            self.q_b_proj = linear(q_rank, H * (self.plain_dim + self.rope_dim))
+        else:
+            self.q_proj = linear(C, H * (self.plain_dim + self.rope_dim))
+        self.kv_a_proj_with_mqa = linear(C, kv_rank + self.rope_dim)
+        self.kv_a_layernorm = RMSNorm(kv_rank, 1e-6)
+        self.kv_b_proj = linear(kv_rank, H * (self.plain_dim + self.value_dim))
+        self.o_proj = linear(H * self.value_dim, C, zero=True)
+
+    def rotate(self, x: Tensor, pos: Positions) -> Tensor:
+        return rotate(x, pos)
+
+    def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
+        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_queries else self.q_proj(x)
+        q = q.unflatten(-1, (self.n_heads, -1)).transpose(1, 2)  # (B, H, T, plain_dim + rope_dim)
+        q_plain, q_rope = q.split([self.plain_dim, self.rope_dim], dim=-1)  # only the second part is rotated
+        q = torch.cat([q_plain, self.rotate(q_rope, pos)], dim=-1)
+        latent, k_rope = self.kv_a_proj_with_mqa(x)[:, None].tensor_split([-self.rope_dim], dim=-1)  # (B, 1, T, ...)
+        return q, (self.kv_a_layernorm(latent), self.rotate(k_rope, pos))
+
+    def keys_and_values(self, kv: KV) -> KV:
+        latent, k_rope = kv
+        expanded = self.kv_b_proj(latent[:, 0]).unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
+        k, v = expanded.split([self.plain_dim, self.value_dim], dim=-1)
+        k = torch.cat([k, k_rope.expand(-1, self.n_heads, -1, -1)], dim=-1)
+        return k, F.pad(v, (0, max(k.size(-1) - self.value_dim, 0)))  # the fused kernels want values as wide as keys
+
+    def mix(
+        self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: _PreviousLoop | None
+    ) -> tuple[Tensor, KV]:
+        out, kv = super().mix(q, kv, pos, cache, earlier)
+        return out[..., : self.value_dim], kv
+
+    def pair_flops(self) -> int:
+        return 2 * self.n_heads * (self.plain_dim + self.rope_dim + self.value_dim)
+
+
+class Experts(nn.Module):
+    """Top-k routed SwiGLU experts over stacked weights, plus shared ones. No token is dropped."""
+
+    selection_bias: Tensor
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        E, C, W = config.n_experts, config.dim, config.expert_dim
+        self.k = config.n_experts_per_tok
+        self.router = nn.Parameter(torch.empty(E, C).normal_(std=0.02))
+        self.gate_weight = nn.Parameter(torch.empty(E, W, C).uniform_(-(C**-0.5), C**-0.5))
+        self.up_weight = nn.Parameter(torch.empty(E, W, C).uniform_(-(C**-0.5), C**-0.5))
+        self.down_weight = nn.Parameter(torch.zeros(E, C, W))
+        self.shared_experts = MLP(C, W * config.n_shared_experts) if config.n_shared_experts else None
+        self.register_buffer("selection_bias", torch.zeros(E))  # moved by Ultron.after_update, not by gradient
+        self.n_active = E * C + 3 * self.k * W * C  # weights that one token uses, for the count of FLOPs
+        self.n_idle = 3 * (E - self.k) * W * C
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = x.flatten(0, 1)  # (B * T, C)
+        with torch.autocast(x.device.type, enabled=False):  # 16 bits would tie scores that differ
+            chosen, weights = self.route(F.linear(upcast(tokens), upcast(self.router)))
+        outs = routed_swiglu(tokens, chosen, self.gate_weight, self.up_weight, self.down_weight)  # (B * T, k, C)
+        out = (outs * weights[..., None]).sum(1).view_as(x)
+        if self.shared_experts is not None:
+            out = out + self.shared_experts(x)
+        return out.to(x.dtype), chosen.view(*x.shape[:2], self.k)
+
+    def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights, both (B * T, k). The bias picks experts but never weighs them."""
+        scores = logits.sigmoid()
+        chosen = (scores + self.selection_bias).topk(self.k).indices
+        weights = scores.gather(1, chosen)
+        return chosen, weights / (weights.sum(-1, keepdim=True) + 1e-20)  # at k = 1 this is 1: the router can't learn
