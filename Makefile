@@ -7,7 +7,7 @@ CORE = $(if $(VENV),$(VENV)/.core)
 PLOT = $(if $(VENV),$(VENV)/.plot)
 DEV = $(if $(VENV),$(VENV)/.dev)
 
-.PHONY: think quickstart test test-real lint gpu-check
+.PHONY: think quickstart test test-all test-real lint gpu-check
 
 think: $(PLOT)
 	$(RUN) train.py config/think.py
@@ -19,7 +19,10 @@ quickstart: $(CORE)
 	$(RUN) sample.py --model=runs/quickstart --prompt="    def __init__(self" --max_new_tokens=500 --temperature=0.6
 
 test: $(DEV)
-	$(RUN) -m pytest -q -n 2 --dist=worksteal
+	$(RUN) -m pytest -q -n 2 --dist=worksteal -m "not slow and not real"
+
+test-all: test
+	$(RUN) -m pytest -q -n 2 --dist=worksteal -m slow
 
 test-real: $(DEV)
 	LOOPLAB_DATA="$(abspath $(DATA))" $(RUN) -m pytest -q -m real tests/test_real.py

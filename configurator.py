@@ -3,7 +3,7 @@
     python SCRIPT [config files...] [--key=value | --key value]...
 
 Later overrides earlier. A config file is plain Python assignments, or the config.json of a run. Values are read by the
-key's type, and no override silently does nothing: unknown keys, and flags without effect, are refused.
+option's type, and no override silently does nothing: unknown options, and flags without effect, are refused.
 """
 
 import ast
@@ -22,7 +22,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from support.errors import UserError, note
+from support.errors import UserError, _as_user_error, note
 from support.files import read_json
 
 _T = TypeVar("_T")
@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 _SCRIPTS = ["train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot", "sweep"]
 _BOOLEANS = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
 _ACCUMULATION = "batch_size (a whole update) and micro_batch (what a device holds at once)"
-_OTHER_TOOLS = {  # our key: what nanoGPT, OpenMind, Ultron and Humigence call it
+_OTHER_TOOLS = {  # our option: what nanoGPT, OpenMind, Ultron and Humigence call it
     "max_steps": ["max_iters"],
     "warmup_steps": ["warmup_iters"],
     "lr": ["learning_rate"],
@@ -82,17 +82,17 @@ def _scripts_with(key: str) -> list[str]:
 
 
 def _hint(key: str, known: list[str]) -> str:
-    """What an unknown key may have meant: a name in another tool, a key of another script, or a slip of the finger."""
+    """What an unknown option may have meant: a name in another tool, an option of another script, or a typo."""
     for ours, theirs in _OTHER_TOOLS.items():
         if key in theirs:
             elsewhere = [] if ours in known else _scripts_with(ours)
-            return f"that is {ours}, a key of {', '.join(elsewhere)}" if elsewhere else f"did you mean {ours}?"
+            return f"that is {ours}, an option of {', '.join(elsewhere)}" if elsewhere else f"did you mean {ours}?"
     slips = difflib.get_close_matches(key, known, n=1, cutoff=0.78)
     slips += [name for name in known if sorted(name) == sorted(key)]
     slips += [name for name in known if set(key.split("_")) < set(name.split("_"))]
-    hints = [f"it is a key of {', '.join(scripts)}"] if (scripts := _scripts_with(key)) else []
+    hints = [f"it is an option of {', '.join(scripts)}"] if (scripts := _scripts_with(key)) else []
     hints += [f"did you mean {name}?" for name in slips[:1]]
-    return "; ".join(hints) or "--help lists the keys"
+    return "; ".join(hints) or "--help lists the options"
 
 
 def _is_none(value: Any) -> bool:
@@ -153,7 +153,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 
 class NoEffect(UserError):
-    """A key that would do nothing. A sweep leaves it out of the arms that have no use for it."""
+    """An option that would do nothing. A sweep leaves it out of the variants that have no use for it."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
@@ -241,7 +241,7 @@ class Arguments:
                 note(f"{key}: no effect with {cause}")
 
     def check(self, doc: str | None, schemas: Iterable[Any], unlisted: Iterable[Any] = ()) -> None:
-        """Answer --help, and refuse the keys that none of the dataclasses has. --help leaves out the `unlisted`."""
+        """Answer --help, and refuse the options that none of the dataclasses has. --help leaves out the `unlisted`."""
         schemas = list(schemas)
         if self.wants_help:
             print(doc, *(_help(schema) for schema in schemas), sep="\n")
@@ -249,10 +249,12 @@ class Arguments:
         known = [key for schema in [*schemas, *unlisted] for key in keys(schema)]
         for key, given in self.given.items():
             if key not in known:
-                raise UserError(f"unknown key '{key}'{f' in {given.file}' if given.file else ''}: {_hint(key, known)}")
+                raise UserError(
+                    f"unknown option '{key}'{f' in {given.file}' if given.file else ''}: {_hint(key, known)}"
+                )
 
     def values(self, schema: Any) -> dict[str, Any]:
-        """The keys of a dataclass that were given, as their types."""
+        """The options of a dataclass that were given, as their types."""
         kinds, values = typing.get_type_hints(schema), {}
         for key in keys(schema):
             if key in self.given:
@@ -270,10 +272,8 @@ class Arguments:
 
 def construct(schema: type[_T], values: dict[str, Any]) -> _T:
     """A dataclass checks itself with ValueError, which here is the user's mistake."""
-    try:
+    with _as_user_error(ValueError):
         return schema(**values)
-    except ValueError as error:
-        raise UserError(str(error)) from None
 
 
 def parse(argv: list[str], schema: type[_T], doc: str | None) -> _T:
@@ -284,7 +284,7 @@ def parse(argv: list[str], schema: type[_T], doc: str | None) -> _T:
 
 
 def _help(schema: Any) -> str:
-    """Each key with its default and the remark that stands beside it in the source."""
+    """Each option with its default and the remark that stands beside it in the source."""
     sources = [inspect.getsource(cls) for cls in schema.__mro__[::-1] if cls is not object]
     remarks = dict(re.findall(r"^    (\w+): .*?  # (.*)$", "\n".join(sources), re.MULTILINE))
     lines = [f"{schema.__name__}:"]

@@ -1,4 +1,4 @@
-"""Score a run or a published model, at one depth or at several.
+"""Score a run or a pretrained model, at one depth or at several.
 
     python eval.py --model=runs/quickstart --n_loops=1,2,4,8,16       # on the run's own validation split
     python eval.py --model=runs/quickstart --trace=True --n_loops=12  # what each loop does
@@ -7,8 +7,8 @@
     python eval.py --model=runs/sft_smollm --data=rows.jsonl --generate=True   # are its answers right?
     python eval.py --model=runs/ultron_small --tasks=lambada_openai   # through lm-eval
 
-The model's own keys (train.py --help) can be given too, if they leave the shapes of its weights alone. A sweep, a trace
-and a grid of a run as it was trained, on its own data, are also kept in its folder for plot.py.
+The model's own options (train.py --help) can be given too, if they leave the shapes of its weights alone.
+Results by depth, loop or difficulty are saved in the run's folder for plot.py, if the model and data are the run's own.
 """
 
 if __name__ == "__main__":
@@ -46,7 +46,7 @@ from support.runs.run_folder import keep_result
 
 _PROBLEMS = 256  # at each difficulty
 _ANSWERED_AT_ONCE = 32
-_WITHOUT_EFFECT = {  # with a key, these others
+_WITHOUT_EFFECT = {  # with each of these options, the listed ones have no effect
     "tasks": ("data", "eval_tokens", "trace", "difficulty", "generate", "split"),
     "generate": ("eval_tokens", "trace", "difficulty", "text_column"),
     "difficulty": ("split", "prompt_column"),
@@ -62,15 +62,15 @@ class Settings:
     encoding: str | None = None  # of files that are neither UTF-8 nor UTF-16
     data_dir: str | None = None  # where shards and downloads are kept; none: as for the run, or data
     n_loops: tuple[int, ...] = ()  # the depths to score at; empty: as trained
-    seq_len: int | None = None  # of the windows; none: as trained, or 1,024 for a published model
-    eval_tokens: int | None = None  # score only about so many tokens, in evenly spaced windows
+    seq_len: int | None = None  # of the windows; none: as trained, or 1,024 for a pretrained model
+    eval_tokens: int | None = None  # score only about this many tokens, in evenly spaced windows
     tasks: tuple[str, ...] = ()  # lm-eval's tasks, by name or as the paths of their YAML files
-    limit: int | None = None  # rows to answer, examples of each lm-eval task, or problems a difficulty (none: 256)
-    json: bool = False  # print one JSON object a line
+    limit: int | None = None  # rows to answer, examples of each lm-eval task, or problems per difficulty (none: 256)
+    json: bool = False  # print one JSON object per line
     micro_batch: int = 4  # windows or rows at a time; with generate, 32 rows unless it is given
     device: str = "auto"  # cuda, mps or cpu
     dtype: Precision = "auto"  # float32, bfloat16 or float16
-    trace: bool = False  # a line for each loop: the loss, the change of the state, and the share of tokens stopped
+    trace: bool = False  # a line for each loop: the loss, the change of the state, and the fraction of tokens stopped
     difficulty: tuple[int, ...] = ()  # of a task's problems, which may be longer than any in training
     generate: bool = False  # answer each row greedily, and compare with its reference
     max_new_tokens: int = 256  # of an answer; if it is given, also of those of lm-eval's tasks
@@ -229,7 +229,7 @@ def _trained_range(run: Path, config: Any) -> dict[str, list[int]]:
 
 
 class _Examiner:
-    """Has the model answer each row, and compares. All that can be refused is, before the model is loaded."""
+    """Generates an answer to each row, and grades it. Bad rows are refused before the model is loaded."""
 
     def __init__(self, s: Settings, data: HeldOut, tokenizer: Tokenizer) -> None:
         self.s, self.data, self.chat = s, data, Chat(tokenizer)

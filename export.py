@@ -7,7 +7,7 @@ A transformer needs no custom code, nor does plain repetition, which is written 
 what they were. Any other model takes its own files along, and loads with trust_remote_code=True.
 
 A fine-tune's best adapter is merged into its base, and comes with the chat template and stop token that were trained.
-The model's own keys (train.py --help) can be given too, if they leave the shapes of its weights alone.
+The model's own options (train.py --help) can be given too, if they leave the shapes of its weights alone.
 """
 
 if __name__ == "__main__":
@@ -26,11 +26,11 @@ import torch
 import configurator
 from model import require
 from support import archs
+from support.archs import WRAPPED
 from support.data.tokenizer import PublishedTokenizer, TaskTokenizer
 from support.errors import UserError, note, run_script
 from support.files import atomic_write, write_json
 from support.hardware import Precision
-from support.hf_names import WRAPPED
 from support.parallel import Weights
 from support.published import hub, wrapped
 from support.published.hf import write_weights
@@ -43,7 +43,7 @@ from support.runs.model_keys import for_inference
 class Settings:
     model: str = ""  # a run, a checkpoint, an adapter, a Hub id or a Hugging Face folder
     out_dir: str = ""  # a new or empty folder
-    dtype: Precision = "auto"  # auto: that of the published base, or float32
+    dtype: Precision = "auto"  # auto: that of the pretrained base, or float32
     base: str | None = None  # where an adapter's base model is, if not where the adapter says
 
     def __post_init__(self) -> None:
@@ -59,10 +59,8 @@ def main(argv: list[str]) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"out_dir={s.out_dir} is not empty; choose another, or remove it")
     published, own_tokenizer = stored.config.published or {}, stored.read_tokenizer()
-    tokenizer, task = (
-        own_tokenizer.published(),
-        own_tokenizer.name if isinstance(own_tokenizer, TaskTokenizer) else None,
-    )
+    tokenizer = own_tokenizer.published()
+    task = own_tokenizer.name if isinstance(own_tokenizer, TaskTokenizer) else None
     dtype = (published.get("dtype") or published.get("torch_dtype") or "float32") if s.dtype == "auto" else s.dtype
     written, config = _choose_form(stored)
     config |= {"eos_token_id": tokenizer.eos, "dtype": dtype, "torch_dtype": dtype}

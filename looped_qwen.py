@@ -1,12 +1,12 @@
-"""A published model run twice, with learned gates between the passes. After IQuest LoopCoder's loop attention.
+"""A pretrained model run twice, with learned gates between the passes. After IQuest LoopCoder's loop attention.
 
-Pass 1 is the published model, and keeps each layer's keys and values K1, V1. Pass 2 runs the same layers; in each head
+Pass 1 is the pretrained model, and keeps each layer's keys and values K1, V1. Pass 2 runs the same layers; in each head
 
     g   = sigmoid(w . q + b)
     out = g * Attention(q, K1, V1) + (1 - g) * Attention(q, K2, V2 over the last loop_window positions)
 
-With loop_input=embeddings, pass 2 starts again from the embeddings, so at g = 1 it is exactly the published model. That
-adds a local view but no depth: layer l reads only layer l of pass 1. With loop_input=hidden it continues from the
+With loop_input=embeddings, pass 2 starts again from the embeddings, so at g = 1 it is exactly the pretrained model.
+That adds a local view but no depth: layer l reads only layer l of pass 1. With loop_input=hidden it continues from the
 output of pass 1, which is real depth and needs real training.
 
 The base can be any model that model.py's Transformer holds: Qwen, Llama, Mistral, or a run of ours.
@@ -20,34 +20,21 @@ from typing import Any, Literal, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from model import (
-    KV,
-    Attention,
-    Block,
-    Hidden,
-    KVCache,
-    LayerCache,
-    Loop,
-    Positions,
-    Recurrence,
-    RMSNorm,
-    Transformer,
-    TransformerConfig,
-    attend,
-    require,
-    slot,
-)
-from support.kernels import upcast
+from model import Attention, Block, Hidden, Positions, RMSNorm, Transformer, TransformerConfig
+from support.cache import KV, KVCache, LayerCache, slot
+from support.kernels import attend, upcast
+from support.loop import Loop, Recurrence
+from support.model_config import require
 
 
 @dataclass
 class LoopedQwenConfig(TransformerConfig):
-    n_loops: int = 2  # passes; 1 is the published model, unlooped
+    n_loops: int = 2  # passes; 1 is the pretrained model, unlooped
     loop_window: int = 64  # positions that a later pass sees of itself
     loop_input: Literal["embeddings", "hidden"] = "embeddings"  # where a later pass starts from
     gate_bias: float = 5.0  # the gates start at sigmoid of this
     trainable: tuple[Literal["gates", "norms"], ...] = ("gates", "norms")  # everything else is frozen
-    backprop_loops: int = 0  # only the last so many passes carry gradient; 0: all
+    backprop_loops: int = 0  # only the last n passes get gradient; 0: all
 
     adjustable = (*TransformerConfig.adjustable, "loop_window", "trainable", "backprop_loops")
     training_keys = (*TransformerConfig.training_keys, "trainable")
@@ -143,7 +130,7 @@ class LoopAttention(Attention[KV]):
     def __init__(self, config: LoopedQwenConfig) -> None:
         super().__init__(config)
         self.loop_window = config.loop_window
-        # No published model has these, so they are real even when the rest is built on the meta device to be loaded.
+        # No pretrained model has these, so they are real even when the rest is built on the meta device to be loaded.
         self.gate_w = nn.Parameter(torch.zeros(config.n_heads, 1, config.head_dim, device="cpu"))
         self.gate_b = nn.Parameter(torch.full((config.n_heads, 1, 1), float(config.gate_bias), device="cpu"))
 
@@ -153,7 +140,7 @@ class LoopAttention(Attention[KV]):
             return super().mix(q, kv, pos, cache, None)
         k1, v1 = earlier
         k2, v2 = kv if cache is None else cache.extend(kv, self.loop_window)
-        first = attend(q, k1, v1, self.window, pos.bounds)
-        local = attend(q, k2, v2, self.loop_window, pos.bounds)
+        first = attend(q, k1, v1, self.window, pos.mask)
+        local = attend(q, k2, v2, self.loop_window, pos.mask)
         g = torch.sigmoid((upcast(q) * self.gate_w).sum(-1, keepdim=True) + self.gate_b)  # (B, H, T, 1)
         return (g * first + (1 - g) * local).to(q.dtype), (g.detach(),)

@@ -41,9 +41,9 @@ def load(
     base: str | PathLike[str] | None = None,
     **keys: Any,
 ) -> tuple[LanguageModel, Tokenizer]:
-    """The model in any place that --model takes, frozen and in eval mode, and its tokenizer.
+    """The model at a path or model id, as for --model, frozen and in eval mode, and its tokenizer.
 
-    `keys` are those of the model that leave the shapes of its weights alone, such as n_loops or loop_layers.
+    `keys` are model options that leave the shapes of its weights alone, such as n_loops or loop_layers.
     `base` is where an adapter's base model is, if not where the adapter says.
     """
     _import_library()

@@ -4,8 +4,8 @@
     python plot.py runs/my_sweep --panels=val_loss:flops,val_loss:lr --log=flops --size=5.5x2.4 --out=figure.pdf
 
 By default: validation loss against tokens, FLOPs and seconds; whatever else the models logged; the final loss against
-each swept key; and what eval.py has left in the runs. Of a sweep's arms, the best settings are drawn. Seeds are one
-curve, their mean, in a band from the least to the greatest; so are runs whose names differ only in a final -seedN.
+each swept option; and what eval.py has saved in the runs. For a sweep, each variant's best setting is drawn. Seeds
+become one curve, their mean, in a band from minimum to maximum. So do runs whose names differ only in a final -seedN.
 """
 
 if __name__ == "__main__":
@@ -43,10 +43,10 @@ class Settings:
     out: str = "plot.png"  # the picture; .pdf and .svg work too
     title: str = ""  # above the panels
     max_loss: float | None = None  # the top of the loss axes, to look closely at the end of training
-    panels: tuple[str, ...] = ()  # y:x for any two keys, logged or swept; or a y of the default panels, as val_loss
+    panels: tuple[str, ...] = ()  # y:x for any two logged or swept names; or just a y, such as val_loss
     labels: str | tuple[str, ...] = ""  # of the curves, in their order, with commas between them
     size: str | tuple[float, ...] = ""  # of the whole picture in inches, as in 5.5x2.4
-    log: tuple[str, ...] = ()  # the keys whose axes are logarithmic
+    log: tuple[str, ...] = ()  # the names whose axes are logarithmic
 
     def __post_init__(self) -> None:
         if isinstance(self.labels, str):
@@ -55,9 +55,8 @@ class Settings:
             is_a_size = re.fullmatch(r"(\d*\.?\d+[x,] ?\d*\.?\d+)?", self.size)
             require(bool(is_a_size), f"size={self.size} should be a width and a height in inches, as in 5.5x2.4")
             self.size = tuple(map(float, re.findall(r"[\d.]+", self.size)))
-        require(
-            len(self.size) in (0, 2) and all(1 <= n <= 100 for n in self.size), "size takes 1 to 100 inches each way"
-        )
+        fits = len(self.size) in (0, 2) and all(1 <= n <= 100 for n in self.size)
+        require(fits, "size takes 1 to 100 inches each way")
 
 
 class _Panel(NamedTuple):
@@ -74,12 +73,12 @@ _PANELS = [
     _Panel("log", "train_seconds", "val_loss"),
     _Panel("log", "tokens", "val_exact_match", y_label="validation problems solved"),
     _Panel("sweep", "n_loops", "loss", "loops at test time", "validation loss"),
-    _Panel("trace", "n_loops", "loss", "loop", "loss, had the run ended here"),
+    _Panel("trace", "n_loops", "loss", "loop", "loss if the run ends here"),
     _Panel("trace", "n_loops", "state_change", "loop", "relative change of the state"),
-    _Panel("trace", "n_loops", "stopped", "loop", "share of tokens stopped"),
+    _Panel("trace", "n_loops", "stopped", "loop", "fraction of tokens stopped"),
     _Panel("by_position", "position", "loops_taken", "position in the problem", "loops taken, with halting"),
     _Panel("log", "tokens", "spectral_radius", y_label="spectral radius, max(A)"),
-    _Panel("log", "tokens", "mean_depth", y_label="loops a token, mean of 5 logs"),
+    _Panel("log", "tokens", "mean_depth", y_label="loops per token, mean of 5 logs"),
     _Panel("log", "tokens", "expert_imbalance", y_label="busiest expert's load / mean load"),
     _Panel("log", "tokens", "mean_gate", y_label="mean gate (1: the base model)"),
 ]
@@ -214,15 +213,14 @@ def _make_logarithmic(axis: Any, set_scale: Callable[[str], None], key: str, val
     if positive:
         set_scale("log")
         span = max(positive) / min(positive)
-        axis.set_major_locator(
-            ticker.LogLocator(subs=(1,) if span > 100 else (1, 2, 5)) if span > 5 else ticker.MaxNLocator(5)
-        )
+        subs = (1,) if span > 100 else (1, 2, 5)
+        axis.set_major_locator(ticker.LogLocator(subs=subs) if span > 5 else ticker.MaxNLocator(5))
         axis.set_major_formatter("{x:g}")
         axis.set_minor_locator(ticker.NullLocator())
 
 
 def _draw_grid(tables: Tables, axes: Any) -> None:
-    """The share of problems solved, by difficulty and loops, with a frame around what training covered."""
+    """The fraction of problems solved, by difficulty and loops, with a frame around what training covered."""
     solved = {(row["difficulty"], row["n_loops"]): row["exact_match"] for row in tables["grid"]}
     difficulties, depths = (sorted(set(values)) for values in zip(*solved, strict=True))
     cells = [[solved[difficulty, n_loops] for difficulty in difficulties] for n_loops in depths]
@@ -234,11 +232,10 @@ def _draw_grid(tables: Tables, axes: Any) -> None:
     axes.set_xticks(range(len(difficulties)), map(str, difficulties))
     axes.set_yticks(range(len(depths)), map(str, depths))
     axes.set(xlabel="difficulty", ylabel="loops at test time")
-    axes.set_title(f"{printable(tables['name'])}: share of problems solved", size=10)
+    axes.set_title(f"{printable(tables['name'])}: fraction of problems solved", size=10)
 
-    (left, right), (bottom, top) = (
-        _edges(values, *tables["trained"][key]) for key, values in (("difficulty", difficulties), ("n_loops", depths))
-    )
+    left, right = _edges(difficulties, *tables["trained"]["difficulty"])
+    bottom, top = _edges(depths, *tables["trained"]["n_loops"])
     frame = optional("matplotlib.patches", "plot.py").Rectangle((left, bottom), right - left, top - bottom)
     frame.set(fill=False, edgecolor=_COLOURS[1], linewidth=2, clip_on=False, zorder=3, label="the trained range")
     axes.add_patch(frame)

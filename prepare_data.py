@@ -15,11 +15,9 @@ import configurator
 import train
 from support import archs
 from support.data import problems, shards
-from support.data.preparation import MAX_VAL_TOKENS, CorpusSettings, SourceSettings, load_corpus, prepare
+from support.data.preparation import CorpusSettings, prepare
 from support.errors import UserError, note, printable, run_script
 from support.runs.loading import open_model
-
-__all__ = ["MAX_VAL_TOKENS", "CorpusSettings", "Settings", "SourceSettings", "load_corpus", "main", "prepare"]
 
 
 @dataclass
@@ -31,7 +29,7 @@ class Settings(CorpusSettings):
 def main(argv: list[str]) -> None:
     arguments = configurator.Arguments(argv)
     base = arguments.given["init_from"].value if "init_from" in arguments.given else None
-    # train.py's config files are accepted, less the keys that have no bearing on the shards.
+    # train.py's config files are accepted, without the options that don't affect the shards.
     theirs = {key for schema in (train.Settings, *archs.schemas()) for key in configurator.keys(schema)}
     for key in theirs - set(configurator.keys(CorpusSettings)):
         if key in arguments.given and (key == "init_from" or not arguments.is_flag(key)):

@@ -21,25 +21,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import (
-    Block,
-    BlockOutput,
-    DepthSampling,
-    Hidden,
-    KVCache,
-    LanguageModel,
-    LayerCache,
-    Loop,
-    Positions,
-    Recurrence,
-    RMSNorm,
-    Transformer,
-    TransformerConfig,
-    derived,
-    require,
-    run_blocks,
-    token_flops,
-)
+from model import Block, BlockOutput, Hidden, RMSNorm, Transformer, TransformerConfig, run_blocks, token_flops
+from support.cache import KVCache, LayerCache
+from support.loop import Loop, Recurrence
+from support.model_config import DepthSampling, derived, require
+from support.positions import Positions
 
 
 @dataclass
@@ -48,9 +34,9 @@ class RepeatedConfig(TransformerConfig):
     loop_layers: str = ":"  # the looped layers, as a Python slice: 4:8 is 4, 5, 6 and 7
     between_loops: Literal["identity", "damped", "norm", "inject"] = "identity"  # what ends a pass
     inject_alpha: float = 1.0  # inject: the weight of the first input
-    depth_sampling: DepthSampling = "fixed"  # fixed, or poisson or geometric up to 2 n_loops; or a task's difficulty
-    depth_slack: int = 2  # with depth_sampling=difficulty, a row runs its difficulty plus 0 to so many loops
-    min_loops: int = 1  # the least depth that is drawn, and that of the steps before train.py's loops_from
+    depth_sampling: DepthSampling = "fixed"  # fixed, poisson or geometric, capped at 2 n_loops; or difficulty
+    depth_slack: int = 2  # with depth_sampling=difficulty, a problem gets its difficulty plus 0 to n loops
+    min_loops: int = 1  # the smallest depth that is drawn; also the depth of the steps before loops_from
     is_ouro: bool = derived(False)
 
     adjustable = ("seq_len", *TransformerConfig.training_keys)
@@ -78,7 +64,7 @@ class RepeatedConfig(TransformerConfig):
 class _State(NamedTuple):
     h: Tensor  # (B, T, C)
     before_norm: Tensor  # (B, T, C) the layers' output in the latest pass; see `finish`
-    e: Tensor  # (B, T, C) never changes; it is here so that it shrinks with the rows
+    e: Tensor  # (B, T, C) never changes; it is here so that it shrinks with the batch
 
 
 class Repeated(Transformer):
@@ -88,8 +74,6 @@ class Repeated(Transformer):
 
     def make_block(self, index: int) -> Block:
         return _SandwichBlock(self.config) if self.config.is_ouro else super().make_block(index)
-
-    hidden = LanguageModel.hidden  # the shared loop around `recurrence`, in place of the transformer's one pass
 
     def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence[_State]:
         prelude, core, coda = self._prelude_core_coda()
@@ -110,7 +94,7 @@ class Repeated(Transformer):
         config = self.config
         if config.between_loops == "damped":
             assert loop.depth is not None
-            K = loop.depth[:, None, None].to(g.dtype)  # (B, 1, 1) each row's own
+            K = loop.depth[:, None, None].to(g.dtype)  # (B, 1, 1) each sequence's own
             return torch.lerp(h, g, 1 / K)  # h + (g - h) / K, and exactly g at K = 1
         if config.between_loops == "norm":
             return self.norm(g)
@@ -149,7 +133,7 @@ class _UnusedGate(nn.Module):
 
 
 class _SandwichBlock(Block):
-    """What attention and the MLP add to the stream is normed too."""
+    """What attention and the MLP add to the residual stream is normed too."""
 
     def __init__(self, config: RepeatedConfig) -> None:
         super().__init__(config)

@@ -6,7 +6,7 @@
 - The loss is on every turn of the assistant, with its end-of-turn token, and on nothing else.
 - An update is batch_size examples, packed end to end with no padding. No example sees another.
 - The run ends with its best adapter in PEFT's format, and the test scores before and after.
-- The model's own keys (train.py --help) can be given too, if they leave the shapes of its weights alone.
+- The model's own options (train.py --help) can be given too, if they leave the shapes of its weights alone.
 - A looped model is trained at its n_loops, unless depth_sampling is given.
 """
 
@@ -27,18 +27,18 @@ from support import archs
 from support.batches import Rows
 from support.data.dataset import open_data
 from support.data.examples import check_row_keys
-from support.data.examples import load_examples as load_examples
 from support.data.preparation import SourceSettings
 from support.errors import UserError, note, optional, run_script, show
 from support.hardware import World
 from support.lora import LoRA, add_lora, find_targets
 from support.parallel import placed_like
 from support.published.adapter import write_adapter
-from support.runs.job import Job, check_depth_keys, check_fit, open_init_from, score_test_split
+from support.runs.checks import check_depth_keys, check_fit, read_settings
+from support.runs.job import Job, open_init_from, score_test_split
 from support.runs.model_keys import choose_model
 from support.runs.run import Run
 from support.skeleton import skeleton
-from train import LoopSettings, read_settings, train
+from train import LoopSettings, train
 
 
 @dataclass
@@ -48,19 +48,19 @@ class Settings(LoopSettings, SourceSettings):
     lora_dropout: float = 0.05  # on the adapters' input
     lora_targets: tuple[str, ...] = ("auto",)  # layers as PEFT names them, all-linear, or auto: by architecture
     use_4bit: bool = False  # hold the blocks' frozen matrices in NF4
-    packing: bool = True  # false: a row for each example, padded
+    packing: bool = True  # pack examples end to end; false: pad them
     train_on: Literal["assistant", "all"] = "assistant"  # whose tokens are targets
     dry_run: bool = False  # show some examples and the counts, and load no weights
-    test_fraction: float = 0.1  # the share that is held out for the test, unless the data brings its own splits
+    test_fraction: float = 0.1  # the fraction that is held out for the test, unless the data brings its own splits
     prompt_column: str | None = None  # with response_column, for data whose columns have other names
     response_column: str | None = None  # the assistant's answer
-    seq_len: int | None = None  # longer examples are cut; none: the model's context, 1,024 for a published one
+    seq_len: int | None = None  # longer examples are cut; none: the model's context, 1,024 for a pretrained one
     batch_size: int = 8  # examples in one update, over all ranks
-    micro_batch: int | Literal["auto"] = 1  # the most rows of seq_len tokens on a device at a time; auto: all that fit
+    micro_batch: int | Literal["auto"] = 1  # sequences of seq_len tokens at a time; auto: as many as fit
     lr: float = 2e-4  # AdamW's peak learning rate
     weight_decay: float = 0.0  # on the adapters
-    eval_interval: float = 100  # steps, or below 1 a share of the run; a new best is saved
-    save_interval: float = 100  # steps, or below 1 a share of the run
+    eval_interval: float = 100  # steps, or if below 1 a fraction of the run; a new best adapter is saved
+    save_interval: float = 100  # steps, or if below 1 a fraction of the run
     arch: Literal["repeated"] | None = field(default=None, kw_only=True)  # loop the base, as loop_layers also does
 
     def __post_init__(self) -> None:
@@ -80,9 +80,8 @@ def finish(run: Run, score: Callable[..., dict[str, float]], test: Rows) -> dict
     if run.world.rank == 0:
         base, base_keys = job.base, asdict(job.base.config)
         changed = {key: value for key, value in asdict(job.model.config).items() if value != base_keys.get(key)}
-        write_adapter(
-            run.folder / "adapter", best, job.lora, base.skeleton(), job.arch, base.origin, job.tokenizer, changed
-        )
+        folder = run.folder / "adapter"
+        write_adapter(folder, best, job.lora, base.skeleton(), job.arch, base.origin, job.tokenizer, changed)
         if job.arch != base.arch:
             note("PEFT would run this adapter on the base unlooped; export.py writes the model as it was trained")
     summary: dict[str, Any] = {"best_step": step}

@@ -1,7 +1,7 @@
 """Generated problems with a difficulty, for `data=task:NAME`. A new task is one function, and one line in TASKS.
 
-A problem is two lines of text, a character a token. Under each input stands what the model should say there, or a
-space if nothing is asked. The model only ever reads the first line, so it can't lean on an earlier target.
+A problem is two lines of text, one token per character. Below each input is what the model should predict there, or a
+space for no target. The model only ever reads the first line, so it can't lean on an earlier target.
 """
 
 import functools
@@ -15,7 +15,7 @@ from typing import NamedTuple
 class Problem(NamedTuple):
     inputs: str
     targets: str  # as long as the inputs
-    answer_length: int = 0  # only so many last targets are the answer that exact_match compares; 0: all
+    answer_length: int = 0  # only the last n targets are the answer that exact_match compares; 0: all
 
 
 class Task(NamedTuple):
@@ -25,7 +25,7 @@ class Task(NamedTuple):
     unasked: str = ""  # inputs that never have a target, under which sample.py therefore prints nothing
 
 
-# A permutation is named by its place in lexicographic order: in S3, 0 is (0, 1, 2), 1 is (0, 2, 1), ... 5 is (2, 1, 0).
+# A permutation is named by its index in lexicographic order: in S3, 0 is (0, 1, 2), 1 is (0, 2, 1), ... 5 is (2, 1, 0).
 _NAMES = string.digits + string.ascii_letters + "".join(filter(str.isalpha, map(chr, range(0xC0, 0x100))))
 
 

@@ -1,11 +1,11 @@
-"""The one training loop, on one device or on many.
+"""The training loop of every model, on one device or on many.
 
     python train.py config/quickstart.py
     torchrun --nproc_per_node=8 train.py config/ultron_moe.py --key=value
 
-The rows of a step and their depths are a function of (seed, step), and the loss is a sum over the update's targets on
-all ranks, divided once. So micro_batch, the number of ranks, parallel, compile and gradient_checkpointing change speed
-and memory only (up to rounding, and dropout's draws), and running the same command again resumes exactly.
+A step's sequences and their depths depend only on (seed, step), and the loss is the mean over the targets of all ranks.
+So micro_batch, the number of ranks, parallel, compile and gradient_checkpointing change only speed and memory (apart
+from rounding and dropout masks). Running the same command again resumes exactly.
 """
 
 from __future__ import annotations
@@ -15,123 +15,101 @@ if __name__ == "__main__":
 
 import functools
 import math
-import operator
-import os
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import configurator
-from model import require
 from support import archs, parallel
-from support.batches import Layout, as_row, hash_ints, shuffled
+from support.batches import Layout, hash_ints
 from support.data.dataset import Dataset, open_data
-from support.data.examples import check_row_keys
 from support.data.preparation import CorpusSettings
-from support.errors import UserError, explain_out_of_memory, run_script
-from support.evaluate import evaluate, evenly_spaced
+from support.errors import explain_out_of_memory, run_script
+from support.evaluate import evaluate
 from support.hardware import Precision, World
 from support.optim import Optimizer
-from support.runs import checkpoint, dry_run, memory, plan
-from support.runs.job import (
-    Job,
-    build_model,
-    check_depth_keys,
-    check_fit,
-    check_trainable,
-    inert_depth_keys,
-    open_init_from,
-    score_test_split,
-)
+from support.runs import checkpoint, dry_run
+from support.runs.checks import _check_loop_settings, _check_model, _check_train_settings, check_fit, read_settings
+from support.runs.job import Job, build_model, open_init_from, score_test_split
 from support.runs.model_keys import choose_model
-from support.runs.run import BUDGETS, Run
-from support.runs.runlog import check_trackers
+from support.runs.plan import Steps
+from support.runs.run import Run
+from support.runs.stages import _check_skipped_updates, _finish, _plan_run, _score_base_model
 
-_MAX_SKIPPED = 25  # updates in a row that may be skipped as not finite; float16 needs a few to find its scale
+# The hyperparameters. Each is an option of the command line and of config files. The model's are in its own file, and
+# the data's in support/data/preparation.py.
 
 
 @dataclass
 class LoopSettings:
+    """For the training loop, which sft_lora.py uses too."""
+
     init_from: str | None = None  # start from a run, a Hub id or a Hugging Face folder
-    batch_size: int = 64  # windows of text, problems or examples in one update, over all ranks
-    micro_batch: int | Literal["auto"] = 8  # the most rows of seq_len tokens on a device at a time; auto: all that fit
-    max_steps: int | None = None  # the budget in updates; of the three budgets, the last one given counts
-    epochs: float | None = None  # the budget in passes over the data; one, if no budget is given
+    batch_size: int = 64  # sequences in one update, over all ranks
+    micro_batch: int | Literal["auto"] = 8  # sequences on a device at a time; auto: as many as fit
+    max_steps: int | None = None  # the budget in updates; if several budgets are given, the last one counts
+    epochs: float | None = None  # the budget in passes over the data; 1 if no budget is given
     max_flops: float | None = None  # the budget in FLOPs, with each step at its expected depth
-    optimizer: Literal["adamw", "muon"] = "adamw"  # muon: for the blocks' matrices, with AdamW for the rest
+    optimizer: Literal["adamw", "muon"] = "adamw"  # muon: Muon for the blocks' matrices, and AdamW for the rest
     lr: float = 3e-4  # AdamW's peak learning rate
-    muon_lr: float = 0.02  # Muon's; it follows the same schedule
-    min_lr: float | None = None  # where lr ends; none: a tenth of it
-    schedule: Literal["cosine", "linear", "wsd"] = "cosine"  # wsd: flat, and then linear for the cooldown
-    warmup_steps: float = 0.05  # below 1, a share of the run
-    weight_decay: float = 0.1  # on matrices named ...weight only; so not on norms, gates or routers
+    muon_lr: float = 0.02  # Muon's peak learning rate; it follows the same schedule
+    min_lr: float | None = None  # the final learning rate; none: lr / 10
+    schedule: Literal["cosine", "linear", "wsd"] = "cosine"  # wsd: constant, then a linear cooldown
+    warmup_steps: float = 0.05  # steps, or if below 1 a fraction of the run
+    weight_decay: float = 0.1  # on matrices named ...weight only, so not on norms, gates or routers
     beta1: float = 0.9  # AdamW's
     beta2: float = 0.95  # AdamW's
     eps: float = 1e-8  # AdamW's
     grad_clip: float = 1.0  # the largest gradient norm; 0: no clipping
     seed: int = 42  # of the weights, the order of the data, the depths and dropout
     device: str = "auto"  # cuda, mps or cpu
-    dtype: Precision = "auto"  # of the products: float32, bfloat16 or float16
-    compile: bool | Literal["auto"] = "auto"  # auto: when the run is long enough to win the time back
+    dtype: Precision = "auto"  # of the matmuls: float32, bfloat16 or float16
+    compile: bool | Literal["auto"] = "auto"  # auto: if the run is long enough to repay the compile time
     parallel: Literal["ddp", "fsdp"] = "ddp"  # fsdp shards weights and optimizer state over the ranks
     gradient_checkpointing: bool | Literal["auto"] = False  # recompute blocks to save memory; auto: if that is needed
     out_dir: str = ""  # empty: runs/<config name>
     overwrite: bool = False  # start over instead of resuming
-    log_interval: float = 10  # steps, or below 1 a share of the run
-    eval_interval: float = 500  # steps, or below 1 a share of the run; a new best is saved
-    eval_tokens: int = 1_000_000  # bounds the evaluations during the run; the last one takes the whole split
-    save_interval: float = 1000  # steps, or below 1 a share of the run
-    keep_last: int = 3  # checkpoints, besides the best
-    wandb_project: str | None = None  # log to this project of wandb
-    trackio_project: str | None = None  # log to this project of trackio
+    log_interval: float = 10  # steps, or if below 1 a fraction of the run
+    eval_interval: float = 500  # steps, or if below 1 a fraction of the run; a new best model is saved
+    eval_tokens: int = 1_000_000  # the size of the evaluations during the run; the final one uses the whole split
+    save_interval: float = 1000  # steps, or if below 1 a fraction of the run
+    keep_last: int = 3  # checkpoints to keep, besides the best
+    wandb_project: str | None = None  # log to this wandb project
+    trackio_project: str | None = None  # log to this trackio project
     trackio_space: str | None = None  # and show it in this Space (owner/name)
     hub_model_id: str | None = None  # mirror the run in this private Hub repository (owner/name)
     _: KW_ONLY
-    cooldown: float = 0.4  # wsd: the share of the steps after the warm-up that it cools for
-    loops_from: float = 0  # so many first steps run at min_loops; below 1, a share of the run
-    branch_from: str | None = None  # carry on from this checkpoint of another run
-    keep_steps: tuple[int, ...] = ()  # save at these steps too, and never prune them
-    earlier_budgets: tuple[int, ...] = ()  # of an extended run: until step, budget, ...
-    max_memory_gb: float | None = None  # that auto may fill; none: 85% of a device's
-    chat_template: str | None = None  # a file, a model, plain or raw; none: the model's
+    cooldown: float = 0.4  # wsd: the fraction of the steps after the warm-up in which the learning rate decays
+    loops_from: float = 0  # the first n steps run at min_loops; if below 1, a fraction of the run
+    branch_from: str | None = None  # continue from this checkpoint of another run
+    keep_steps: tuple[int, ...] = ()  # also save at these steps, and never prune those checkpoints
+    earlier_budgets: tuple[int, ...] = ()  # written when a run is extended: pairs of a step and the budget until then
+    max_memory_gb: float | None = None  # the memory that auto may fill; none: 85% of the device's
+    chat_template: str | None = None  # a file, a model, plain or raw; none: the model's own
 
     def __post_init__(self) -> None:
-        positive = [*BUDGETS, "batch_size", "micro_batch", "lr", "muon_lr", "eps", "eval_tokens", "keep_last"]
-        for key in [*positive, "log_interval", "eval_interval", "save_interval", "max_memory_gb"]:
-            require((value := getattr(self, key)) in (None, "auto") or value > 0, f"{key}={value} must be positive")
-        for key in ("warmup_steps", "weight_decay", "grad_clip", "seed", "loops_from"):
-            require(getattr(self, key) >= 0, f"{key}={getattr(self, key)} must not be negative")
-        for key in ("beta1", "beta2"):
-            require(0 <= getattr(self, key) < 1, f"{key}={getattr(self, key)} must be at least 0 and below 1")
-        require(0 <= (self.min_lr or 0) <= self.lr, f"min_lr={self.min_lr} must be between 0 and lr={self.lr}")
-        require(0 < self.cooldown <= 1, f"cooldown={self.cooldown} must be above 0 and at most 1")
-        require(all(step > 0 for step in self.keep_steps), "keep_steps must be positive")
-        until, budgets = self.earlier_budgets[::2], self.earlier_budgets[1::2]
-        are_pairs = len(until) == len(budgets) and all(map(operator.le, until, budgets))
-        require(are_pairs, "earlier_budgets takes pairs of a step and a budget that reaches it")
+        _check_loop_settings(self)
 
 
 @dataclass
 class Settings(LoopSettings, CorpusSettings):
     arch: str | None = None  # a name in support/archs.py, such as ultron; none: that of init_from, or transformer
-    difficulty: int | str = "2..12"  # of the problems of data=task:NAME, drawn evenly; a number, or a range
-    dry_run: bool = False  # print a row of the data and what the run would cost, and train nothing
-    ranks: int | None = None  # of the dry run; none: as started
-    train_on: Literal["text", "assistant", "all"] = "text"  # or rows as in sft_lora.py: their answers, or all of them
-    test_fraction: float = 0.1  # of those rows, held out for a test at the end
-    prompt_column: str | None = None  # with response_column, for rows whose columns have other names
-    response_column: str | None = None  # the answer
-    packing: bool = True  # put those rows end to end; false: pad them
+    difficulty: int | str = "2..12"  # of the problems of data=task:NAME: a number, or a range to draw from
+    dry_run: bool = False  # print an example of the data and what the run would cost, and train nothing
+    ranks: int | None = None  # the number of ranks that a dry run plans for
+    train_on: Literal["text", "assistant", "all"] = "text"  # assistant, all: chat data, as in sft_lora.py
+    test_fraction: float = 0.1  # of chat data, held out for a test at the end
+    prompt_column: str | None = None  # with response_column, for chat data whose columns have other names
+    response_column: str | None = None  # the column of the answers
+    packing: bool = True  # pack chat examples end to end; false: pad them
 
     def __post_init__(self) -> None:
-        LoopSettings.__post_init__(self)
-        CorpusSettings.__post_init__(self)
-        if self.train_on != "text":
-            check_row_keys(self)
-        require(self.ranks is None or self.dry_run, "ranks is for dry_run=True; torchrun starts a real run's")
-        require(self.ranks is None or self.ranks > 0, f"ranks={self.ranks} must be positive")
+        _check_train_settings(self)
 
 
 def main(argv: list[str]) -> None:
@@ -145,22 +123,25 @@ def main(argv: list[str]) -> None:
 
 
 def make_job(arguments: configurator.Arguments, with_weights: bool = True) -> tuple[Settings, Job, Dataset, World]:
-    # Settings
+    """The settings, a Job (the model with its data), and this process's device, dtype and rank."""
     s: Settings = read_settings(arguments, Settings, "train")
     world = dry_run.imagine_world(s) if s.dry_run else World.detect(s.device, s.dtype, training=True)
     base = open_init_from(s.init_from, s.out_dir, s.overwrite) if s.init_from else None
-    arch, config, model_keys = choose_model(arguments, s.arch, base)
-    check_trainable(arch, config, base)
-    check_depth_keys(s, arguments, config, draws_depths=config.depth_sampling != "fixed")
-    s.arch = arch if arch in archs.ARCHS else None  # one that is only ever loaded, such as gpt2, is no value of the key
+    arch, config, model_options = choose_model(arguments, s.arch, base)
+    _check_model(s, arguments, arch, config, base)
 
-    # Data, and then the model, whose vocabulary is the data's
+    # Text is tokenized once, into shards of uint16. data.train[i] is then the i-th window of seq_len + 1 tokens, read
+    # with np.memmap (Windows and Tokens, in support/batches.py). Tasks and chat data are indexed in the same way.
     read = dry_run.imagine_data if s.dry_run else open_data
     data = read(s, arguments, config.seq_len, base.read_tokenizer() if base else None)
     check_fit(s.data, data, config)
-    config.vocab_size = config.vocab_size if base else data.tokenizer.vocab_size
+
+    # The model comes second, because a new one takes its vocabulary from the data
+    if not base:
+        config.vocab_size = data.tokenizer.vocab_size
     model = build_model(arch, config, base, s.seed, with_weights and not s.dry_run)
-    job = Job(arch, model, data.tokenizer, data.train, data.val, data.fingerprint, model_keys, base)
+
+    job = Job(arch, model, data.tokenizer, data.train, data.val, data.fingerprint, model_options, base)
     job.packing, job.report = data.packing, data.report
     if data.test:
         job.finish = lambda _, score: score_test_split(score, data.test)
@@ -168,240 +149,137 @@ def make_job(arguments: configurator.Arguments, with_weights: bool = True) -> tu
 
 
 def train(s: LoopSettings, job: Job, world: World) -> None:
-    steps = Steps(s, job)
-    run = Run(s, job, world, steps.count, steps.budget)
-    with world.connected(), run.open():  # finds the checkpoint to resume, or to branch from
+    steps = Steps(s, job)  # how many steps the budget buys, and the sequences and depths of each
+    run = Run(s, job, world, steps.count, steps.budget)  # the folder, with its log and its checkpoints
+    with world.connected(), run.open():  # join the process group, and find the checkpoint to resume from
         if not run.finished:
             with explain_out_of_memory("lower micro_batch, or pass --gradient_checkpointing=True"):
                 loop(run, steps)
-    run.publish()  # by the first rank alone, however long it takes
+    run.publish()  # to the Hub, if hub_model_id is set
+
+
+def set_up(run: Run, steps: Steps) -> tuple[nn.Module, Optimizer]:
+    """Returns the module to call in training, and its optimizer."""
+    s, world, model = run.settings, run.world, run.job.model
+    use_fsdp = dist.is_initialized() and s.parallel == "fsdp"
+    use_compile = steps.compiles(world)
+    _plan_run(run, steps, use_compile, use_fsdp, learning_rate)  # prints the plan, and resolves every "auto"
+
+    # Load the weights onto the device. FSDP shards each block as it is loaded
+    parallel.place(model, run.weights(), world, shard=use_fsdp)
+    world.wait()  # for a rank that had to download them
+    for block in model.blocks():
+        block.checkpointed = run.fit.gradient_checkpointing
+
+    # Compile each block once, however often the loop runs it
+    if use_compile:
+        for part in model.compilable():
+            part.forward = parallel._with_dynamic_batch(torch.compile(part.forward))
+
+    # Every rank has built the same weights from the seed, so DDP need not broadcast them
+    module: nn.Module = model
+    if dist.is_initialized() and not use_fsdp:
+        module = DistributedDataParallel(model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
+
+    optimizer = Optimizer(model, s, world)
+    if run.resumed:
+        optimizer.load_state_dict(checkpoint.read_tensors(run.resumed, "optimizer"))
+    return module, optimizer
 
 
 def loop(run: Run, steps: Steps) -> None:
     s, job, progress = run.settings, run.job, run.progress
-
-    # Before the first update
     module, optimizer = set_up(run, steps)
-    layout = Layout(run.world, run.fit.micro_batch, job.model.config.seq_len, job.packing)
+    layout = Layout(run.world, run.fit.micro_batch, job.model.config.seq_len, job.packing)  # makes the micro-batches
     score = functools.partial(evaluate, job.model, job.tokenizer, layout=run.interruptible(layout))
-    val_is_sampled = len(evenly_spaced(job.val, s.eval_tokens)) < len(job.val)
-    if job.base and not run.resumed:
-        limits = [s.eval_tokens, None] if val_is_sampled else [None]
-        progress.base_val_loss = [job.score_as_base(score, job.val, max_tokens=n)["loss"] for n in limits]
-        run.say(f"the base model has val_loss {progress.base_val_loss[-1]:.4f}")
+    scores = _score_base_model(run, score)
 
-    scores = None
-    if progress.owes_evaluation:
-        scores = run.validate(score)
-        run.amend()
-
-    with run.catching_signals():
+    with run.catching_signals():  # Ctrl-C or SIGTERM lets the step finish, and then saves
         run.start_clock()
         while progress.step < steps.count:
-            # Update
-            values = update(run, steps, layout, module, optimizer)
+            metrics = update(run, steps, layout, module, optimizer)
 
-            # Most steps end here, without waiting for the device. On the last one, everything is due
-            logs = run.is_due(s.log_interval) or progress.step == 1
-            evaluates = run.is_due(s.eval_interval)
-            saves = run.is_due(s.save_interval) or progress.step in progress.kept_steps
-            if not (logs or evaluates or saves or run.must_stop()):
+            # Most steps end here, without waiting for the GPU. On the last step everything is due
+            log_now = run.is_due(s.log_interval) or progress.step == 1
+            evaluate_now = run.is_due(s.eval_interval)
+            save_now = run.is_due(s.save_interval) or progress.step in progress.kept_steps
+            if not (log_now or evaluate_now or save_now or run.must_stop()):
                 continue
+
             run.stop_clock()
-
-            # Log
-            progress.skipped += optimizer.newly_skipped()
-            if optimizer.skipped_in_a_row() >= min(_MAX_SKIPPED, steps.count):
-                raise UserError(
-                    f"the loss or its gradient was not finite in the last {optimizer.skipped_in_a_row()} updates, none "
-                    "of which reached the weights; try a lower lr, or another dtype"
-                )
-            if logs:
-                run.log_step(values)
-
-            # Evaluate, unless a signal is waiting
-            if evaluates:
+            _check_skipped_updates(run, optimizer)
+            if log_now:
+                run.log_step(metrics)
+            if evaluate_now:
                 scores = run.validate(score)
-
-            # Save, and stop if a signal asked for that
-            stopping = run.must_stop()
-            if saves or stopping or progress.best_step == progress.step:
+            stop_now = run.must_stop()
+            if save_now or stop_now or progress.best_step == progress.step:
                 run.save(optimizer)
-            if stopping:
+            if stop_now:
                 run.stop()
             run.start_clock()
 
-        # After the last update: the whole validation split, unless it has just been scored with these very weights
-        extra = job.finish(run, score) if job.finish else {}  # a fine-tune goes back to its best adapter here
-        went_back = job.finish and progress.best_step != progress.step
-        if scores is None or val_is_sampled or went_back:
-            scores = score(job.val)
-    if not math.isfinite(scores["loss"]):
-        raise UserError("the run diverged: its validation loss is not finite. Try a lower lr")
-    run.finish(scores, extra)
+        _finish(run, score, scores)  # scores the whole validation split, and writes the summary
 
 
 def update(run: Run, steps: Steps, layout: Layout, module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    """One optimizer update. What it returns is still on the device, which the host has not waited for."""
+    """One optimizer step. The metrics that it returns are still on the device, so nothing here waits for the GPU."""
     s, job, world, progress = run.settings, run.job, run.world, run.progress
 
-    # The batch: every rank knows all of its rows, and so the number of targets to divide by
-    indices, depths = steps.rows(progress.step)
-    sizes = [job.train.size(i) for i in indices]  # (inputs, targets) of each row
+    # Every rank knows the whole batch, and so the number of targets to divide the loss by
+    indices, depths = steps.rows(progress.step)  # which sequences of job.train, and how many loops each gets
+    sizes = [job.train.size(i) for i in indices]  # (inputs, targets) of each
     n_targets = sum(targets for _, targets in sizes)
+    to_mean = world.size / n_targets  # the all-reduce averages over the ranks, and we want their sum
     torch.manual_seed(hash_ints(s.seed, progress.step, world.rank))  # for dropout
 
-    # Forward and backward, over this rank's micro-batches
+    # Forward and backward over this rank's micro-batches, read from the memory-mapped shards. All ranks make equally
+    # many passes: one that has run out of sequences gets a filler with no targets.
     sums: dict[str, Any] = {}
-    # The ranks' gradients will be averaged, and we want their sum. The optimizer's scale is 1, except in float16.
-    to_mean = world.size / n_targets
-    # A rank that has run out of rows gets a filler with no targets, so that all make equally many passes.
     for batch, is_real, is_last in layout.deal(job.train, indices, depths):
-        with parallel.reducing(module, now=is_last):
-            with world.autocast():
+        # DDP all-reduces the gradients inside backward(), and only on the last micro-batch
+        with module.no_sync() if isinstance(module, DistributedDataParallel) and not is_last else nullcontext():
+            with torch.autocast(world.device.type, world.dtype, enabled=world.dtype != torch.float32):
                 out = module(batch)
-            objective = out.pop("objective")  # the cross-entropy and the model's penalty, summed over the targets
-            (objective * optimizer.scale * to_mean).backward()
-        sums = {key: sums.get(key, 0) + is_real * value.float() for key, value in out.items()}
+            objective = out.pop("objective")  # the cross-entropy plus the model's penalty, summed over the targets
+            (objective * optimizer.scale * to_mean).backward()  # the loss scale is 1, except in float16
+        for name, value in out.items():
+            sums[name] = sums.get(name, 0) + is_real * value.float()
     sums = world.sum(sums)
 
-    # The step (support/optim.py): clip the gradient, apply AdamW or Muon unless it is not finite, and clear it
+    # Clip the gradient, step AdamW or Muon unless it is not finite, and zero it (support/optim.py)
     progress.lr = learning_rate(s, progress.step, steps.count)
     grad_norm, applied = optimizer.step(sums["loss"], progress.lr)
 
-    # What moves without a gradient, such as the experts' balance
+    # The model updates what has no gradient, such as the experts' selection bias
     tally = torch.where(applied, sums["tally"], 0) if "tally" in sums else None
     with torch.no_grad():
-        logged = job.model.after_update(tally)
+        model_metrics = job.model.after_update(tally)
 
-    # The accounts
     progress.step += 1
     progress.tokens += sum(inputs for inputs, _ in sizes)
     progress.flops += sum(map(steps.flops, sizes, depths))
-    return {"loss": sums["loss"] / n_targets, "grad_norm": grad_norm, "mean_depth": sums["depth"] / n_targets} | logged
+    metrics = {"loss": sums["loss"] / n_targets, "grad_norm": grad_norm, "mean_depth": sums["depth"] / n_targets}
+    return metrics | model_metrics
 
 
 def learning_rate(s: LoopSettings, step: int, steps: int) -> float:
-    """For the update that follows `step` finished ones."""
+    """A linear warm-up to lr, then a decay to min_lr. `step` counts from 0, and the run has `steps` of them."""
     for until, budget in zip(s.earlier_budgets[::2], s.earlier_budgets[1::2], strict=True):
-        if step < until:  # an extended run's config.json repeats the schedules that the run really had
+        if step < until:  # a run that was extended had a shorter schedule at this step
             steps = budget
             break
     warmup = int(s.warmup_steps if s.warmup_steps >= 1 else s.warmup_steps * steps)
     if step < warmup:
         return s.lr * (step + 1) / warmup
-    share = (step - warmup) / (steps - warmup)  # of the way from the warm-up's end to the run's
-    height = {
-        "cosine": (1 + math.cos(math.pi * share)) / 2,
-        "linear": 1 - share,
-        "wsd": min(1, (1 - share) / s.cooldown),
+    elapsed = (step - warmup) / (steps - warmup)  # from 0 to 1
+    decay = {
+        "cosine": (1 + math.cos(math.pi * elapsed)) / 2,
+        "linear": 1 - elapsed,
+        "wsd": min(1, (1 - elapsed) / s.cooldown),
     }
-    floor = s.lr / 10 if s.min_lr is None else s.min_lr
-    return floor + (s.lr - floor) * height[s.schedule]
-
-
-class Steps:
-    """What each step trains on. It is known before any folder is opened, and so is the number of steps."""
-
-    def __init__(self, s: LoopSettings, job: Job) -> None:
-        self.s, self.job, self.model = s, job, job.model
-        self._by_difficulty = job.model.config.depth_sampling == "difficulty" and not job.lora
-        self._cost = plan.Cost(job.model)
-
-        # What a step costs, from a sample of the rows and of the draws
-        sample = evenly_spaced(job.train, 64 * job.model.config.seq_len)
-        sizes = [job.train.size(i) for i in sample]
-        difficulties, draws = [self._difficulty(i) for i in sample], self._draw(100_000, seed=0)
-        self.greatest_depth = self._depth(max(difficulties), max(draws))
-        self.mean_tokens = s.batch_size * sum(inputs for inputs, _ in sizes) / len(sizes)
-        looped = s.batch_size * self._cost.expected(sizes, difficulties, draws, self._depth)
-        shallow = s.batch_size * sum(self.flops(size, job.model.config.min_loops) for size in sizes) / len(sizes)
-
-        loops_from = 0 if "loops_from" in inert_depth_keys(job.model.config) else s.loops_from
-        self.budget = plan.Budget(s, len(job.train), loops_from, shallow, looped)
-
-    @property
-    def count(self) -> int:
-        return self.budget.steps
-
-    @property
-    def mean_flops(self) -> float:
-        return self.budget.flops / self.count
-
-    def rows(self, step: int) -> tuple[list[int], list[int]]:
-        """The indices of a step's rows, and their depths. Each epoch visits every row once, in an order of its own."""
-        s, n = self.s, len(self.job.train)
-        indices = [shuffled(step * s.batch_size + i, n, s.seed) for i in range(s.batch_size)]
-        if step < self.budget.shallow_steps:
-            return indices, [self.model.config.min_loops] * s.batch_size
-        drawn = self._draw(s.batch_size, hash_ints(s.seed, step))
-        return indices, [self._depth(self._difficulty(i), loops) for i, loops in zip(indices, drawn, strict=True)]
-
-    def _depth(self, difficulty: int, drawn: int) -> int:
-        return max(difficulty + drawn, self.model.config.min_loops)
-
-    def _difficulty(self, i: int) -> int:
-        return as_row(self.job.train[i]).difficulty if self._by_difficulty else 0
-
-    def _draw(self, n: int, seed: int) -> list[int]:
-        """The loops that n rows run on top of their difficulties."""
-        config, generator = self.model.config, torch.Generator().manual_seed(seed)
-        if self.job.lora and not self.job.lora_draws_depths:
-            return [config.n_loops] * n
-        if self._by_difficulty:
-            return torch.randint(config.depth_slack + 1, (n,), generator=generator).tolist()
-        return self.model.draw_depths(n, generator)
-
-    def flops(self, size: tuple[int, int], depth: int) -> float:
-        return self._cost.of_row(size, depth)
-
-    def compiles(self, world: World) -> bool:
-        return world.compiling_pays(self.budget.flops) if self.s.compile == "auto" else self.s.compile
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Setting up: settings, devices and compilation
-
-
-def read_settings(arguments: configurator.Arguments, schema: Any, default_name: str) -> Any:
-    arguments.keep_last(*BUDGETS)
-    if "earlier_budgets" in arguments.given and any(arguments.yields_to("earlier_budgets", key) for key in BUDGETS):
-        del arguments.given["earlier_budgets"]  # they went with the config file's own budget
-    s = arguments.build(schema)
-    s.out_dir = s.out_dir or f"runs/{arguments.name or default_name}"
-    arguments.refuse_inert({"muon_lr": "optimizer=adamw"} if s.optimizer == "adamw" else {})
-    arguments.refuse_inert({"cooldown": f"schedule={s.schedule}"} if s.schedule != "wsd" else {})
-    arguments.refuse_inert({"val_fraction": "val_data"} if s.val_data else {})
-    arguments.note_inert({} if "RANK" in os.environ else {"parallel": "one process; start several with torchrun"})
-    if "auto" not in (s.micro_batch, s.gradient_checkpointing) and not getattr(s, "dry_run", False):
-        arguments.refuse_inert({"max_memory_gb": "micro_batch and gradient_checkpointing, neither of which is auto"})
-    check_trackers(s)
-    return s
-
-
-def set_up(run: Run, steps: Steps) -> tuple[nn.Module, Optimizer]:
-    """Put the model on its devices, as it starts or as it was saved. Returns the module to call, and its optimizer."""
-    s, world, model = run.settings, run.world, run.job.model
-    sharded = s.parallel == "fsdp" and torch.distributed.is_initialized()
-    compiled = steps.compiles(world)
-    run.say_plan(steps.mean_tokens, steps.mean_flops, compiled, sharded)
-    estimate = memory.Memory(s, run.job, world, steps.greatest_depth)
-    run.fit = memory.fit(s, estimate)
-    run.say(run.fit.describe(s, estimate))
-    parallel.place(model, run.weights(), world, sharded)
-    world.wait()  # for a rank that had to download them
-    for block in model.blocks():
-        block.checkpointed = run.fit.gradient_checkpointing
-    if compiled:
-        parallel.compile_blocks(model)
-    module = parallel.replicate(model, world, sharded)
-    optimizer = Optimizer(model, s, world)
-    if run.resumed:
-        optimizer.load_state_dict(checkpoint.read_tensors(run.resumed, "optimizer"))
-        next_lr = learning_rate(s, min(run.progress.step, steps.count - 1), steps.count)
-        run.say(f"resuming from step {run.progress.step}; lr goes from {run.progress.lr:.3g} to {next_lr:.3g}")
-        run.say_if_branch_departs(learning_rate)
-    return module, optimizer
+    min_lr = s.lr / 10 if s.min_lr is None else s.min_lr
+    return min_lr + (s.lr - min_lr) * decay[s.schedule]
 
 
 if __name__ == "__main__":

@@ -7,11 +7,10 @@
     h_t = z_t + Up(s_t * Down(z_t / rms(z_t)))            per-loop LoRA: Up and Down are shared, and s_t is the loop's
     logits = Head(RMSNorm(Coda(y)))                       y = h_L, or with halting a weighted sum of the h_t
 
-- In training every sequence draws its own L, as depth_sampling says. model.py's `run_loops` takes each that far.
-- Halting (Graves 2016) is on unless act_threshold=0: each token stops by itself, by `_Halting`'s equations. Later loops
-  see its last keys and values, so decoding can stop early and still equal the full pass. Training skips no loop.
-- The core's MLPs can be routed experts, balanced by a selection bias (DeepSeek-V3).
-- Every block's attention can be latent (DeepSeek-V2).
+- In training, every sequence draws its own L. The `for` over t is LanguageModel's, in model.py.
+- Halting (Graves 2016) lets each token stop by itself, unless act_threshold=0. Later loops see a stopped token's last
+  keys and values, so decoding can skip those loops and still equal the full pass. Training skips no loop.
+- The core's MLPs can be mixtures of experts, balanced by a selection bias (DeepSeek-V3).
 """
 
 from __future__ import annotations
@@ -24,31 +23,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import (
-    KV,
-    MLP,
-    Attention,
-    Block,
-    DepthSampling,
-    Hidden,
-    KVCache,
-    LanguageModel,
-    LayerCache,
-    Loop,
-    ModelConfig,
-    Positions,
-    Recurrence,
-    RMSNorm,
-    attend,
-    derived,
-    linear,
-    require,
-    rotate,
-    run_blocks,
-    slot,
-    token_flops,
-)
-from support.kernels import autocast_for, halt_lone_token, is_lone_token, routed_swiglu, upcast
+from model import MLP, Attention, Block, Hidden, LanguageModel, Positions, RMSNorm, linear, run_blocks, token_flops
+from support.cache import KV, KVCache, LayerCache, slot
+from support.cpu_kernels import halt_lone_token, is_lone_token
+from support.kernels import attend, autocast_for, routed_swiglu, upcast
+from support.latent_attention import _LatentHeads
+from support.loop import Loop, Recurrence, _Stages
+from support.model_config import DepthSampling, ModelConfig, derived, require
 
 
 @dataclass
@@ -57,11 +38,11 @@ class UltronConfig(ModelConfig):
     recurrent_layers: int = 4  # blocks in the core
     coda_layers: int = 2  # blocks after the loop
     n_loops: int = 8  # mean depth in training, and the depth in evaluation
-    depth_sampling: DepthSampling = "poisson"  # poisson, geometric or fixed, up to 2 n_loops; or a task's difficulty
-    backprop_loops: int = 0  # only a sequence's last so many loops carry gradient; 0: all
+    depth_sampling: DepthSampling = "poisson"  # poisson, geometric or fixed, capped at 2 n_loops; or difficulty
+    backprop_loops: int = 0  # only a sequence's last n loops get gradient; 0: all
     lora_rank: int = 8  # rank of the per-loop LoRA; 0: none
     act_threshold: float = 0.99  # a token stops when its halting probabilities sum to this; 0: no halting
-    ponder_cost: float = 0.0  # price of a loop in the objective, per token
+    ponder_cost: float = 0.0  # added to the objective for each loop that a token takes
     attn_type: Literal["gqa", "mla"] = "gqa"  # grouped-query or latent attention
     kv_latent_dim: int = 0  # mla: channels of the cached latent; 0: dim / 4
     q_latent_dim: int = 0  # mla: rank of the query projection; 0: full rank
@@ -70,8 +51,8 @@ class UltronConfig(ModelConfig):
     n_experts_per_tok: int = 2  # routed experts that a token uses
     expert_dim: int = 0  # width of an expert; 0: a token's experts together are as wide as the dense MLP
     balance_rate: float = 1e-3  # how far an expert's selection bias moves in an update
-    depth_slack: int = 2  # with depth_sampling=difficulty, a row runs its difficulty plus 0 to so many loops
-    min_loops: int = 1  # the least depth that is drawn, and that of the steps before train.py's loops_from
+    depth_slack: int = 2  # with depth_sampling=difficulty, a problem gets its difficulty plus 0 to n loops
+    min_loops: int = 1  # the smallest depth that is drawn; also the depth of the steps before loops_from
     lora_loops: int = derived(0)  # loops that have an s_t of their own; 0: 2 n_loops
 
     training_keys = (*ModelConfig.training_keys, "ponder_cost", "balance_rate")
@@ -108,7 +89,7 @@ class UltronConfig(ModelConfig):
 
     def with_keys(self, **keys: Any) -> Self:
         if keys.get("n_loops", self.n_loops) != self.n_loops:
-            keys["lora_loops"] = self.lora_loops or 2 * self.n_loops  # the trained s_t stay as many as they are
+            keys["lora_loops"] = self.lora_loops or 2 * self.n_loops  # the number of trained s_t can't change
         return super().with_keys(**keys)
 
 
@@ -116,11 +97,11 @@ class _State(NamedTuple):
     """What one loop hands to the next."""
 
     h: Tensor  # (B, T, C)
-    u: Tensor  # (B, T, C) never changes; it is here so that it shrinks with the rows
+    u: Tensor  # (B, T, C) never changes; it is here so that it shrinks with the batch
     running: Tensor  # (B, T) tokens that have not stopped, and are not padding
     ponder: _Ponder | None  # with halting
-    kvs: tuple[KV, ...]  # with halting: each core block's keys and values on the latest loop
-    tally: Tensor | None  # with experts: (B, core blocks, experts) running tokens sent to each so far
+    kvs: tuple[KV, ...]  # with halting: each core block's keys and values in the latest loop
+    tally: Tensor | None  # with experts: (B, core blocks, experts) how many running tokens each expert has had
 
 
 class Ultron(LanguageModel):
@@ -146,26 +127,29 @@ class Ultron(LanguageModel):
         A = self.injection.decay()  # (C,)
 
         def step(state: _State, loop: Loop) -> _State:
-            if self.halting and not self.training and not state.running.any():  # training would wait for the device
+            if self._all_have_stopped(state):
                 return self._skip(state, cache, loop.t)
             core_input = torch.addcmul(state.u, A, state.h)  # A * h + u: the input enters again on every loop
             z, kvs, tally = self._run_core(core_input, state, pos, cache, loop.t)
             h = self.loop_lora(z, loop.done) if self.loop_lora else z
-            if not self.halting:
-                return state._replace(h=h, tally=tally)
+            return state._replace(h=h, kvs=kvs if self.halting else (), tally=tally)
+
+        def halt(state: _State, loop: Loop) -> _State:
+            if not self.halting or self._all_have_stopped(state):
+                return state
             # A stopped token's h runs on, but nothing reads it: its weight is 0, and its keys and values are kept.
-            ponder, running = self.halting(h, state.ponder, state.running, loop.last)
-            return _State(h, state.u, running, ponder, kvs, tally)
+            ponder, running = self.halting(state.h, state.ponder, state.running, loop.last)
+            return state._replace(ponder=ponder, running=running)
 
         def finish(state: _State) -> Hidden:
             tally = None if state.tally is None else state.tally.sum(0)
             if state.ponder is None:
                 return Hidden(run_blocks(self.coda, state.h, pos, cache), tally=tally)
-            weighted_h, remainder, loops = state.ponder
+            y, remainder, loops = state.ponder
             penalty = self.config.ponder_cost * (loops + remainder)  # (B, T) only the remainder has a gradient
-            return Hidden(run_blocks(self.coda, weighted_h, pos, cache), loops, penalty, tally)
+            return Hidden(run_blocks(self.coda, y, pos, cache), loops, penalty, tally)
 
-        return Recurrence(self._first_state(u, pos), step, finish)
+        return Recurrence(self._first_state(u, pos), _Stages(step, halt), finish)  # one loop is step, then halt
 
     def _first_state(self, u: Tensor, pos: Positions) -> _State:
         B, T, _ = u.shape
@@ -177,7 +161,7 @@ class Ultron(LanguageModel):
     def _run_core(
         self, h: Tensor, state: _State, pos: Positions, cache: KVCache | None, t: int
     ) -> tuple[Tensor, tuple[KV, ...], Tensor | None]:
-        """Core(h), each block's keys and values, and the experts' tally with this loop's choices in it."""
+        """Core(h), each block's keys and values, and the experts' counts with this loop's tokens added."""
         kvs, choices = [], []
         some_may_have_stopped = state.kvs and not is_lone_token(self, state.running)
         for i, block in enumerate(self.core):
@@ -192,8 +176,12 @@ class Ultron(LanguageModel):
             tally = tally.scatter_add(2, chosen.flatten(2), counts.flatten(2))
         return h, tuple(kvs), tally
 
+    def _all_have_stopped(self, state: _State) -> bool:
+        """Never asked in training, because the answer has to wait for the GPU."""
+        return self.halting is not None and not self.training and not state.running.any()
+
     def _skip(self, state: _State, cache: KVCache | None, t: int) -> _State:
-        """All tokens have stopped. Leave in the cache what later ones would have seen of them in this loop."""
+        """Skip loop t. Later tokens may get that far, so its cache gets the stopped tokens' last keys and values."""
         if cache is not None:
             for block, kv in zip(self.core, state.kvs, strict=True):
                 cache.layers[block, t].extend(kv, self.config.sliding_window)
@@ -204,10 +192,10 @@ class Ultron(LanguageModel):
         if tally is not None:  # (core blocks, experts): the tokens of the whole update, on all ranks
             layers = [module for module in self.core.modules() if isinstance(module, Experts)]
             for experts, counts in zip(layers, tally, strict=True):
-                if experts.router.requires_grad:  # a fine-tune stores only its adapter, so its routing stays put
+                if experts.router.requires_grad:  # a LoRA run saves only its adapter, so it must not move the bias
                     experts.selection_bias += self.config.balance_rate * torch.sign(counts.mean() - counts)
-            share = tally / tally.sum(1, keepdim=True)
-            logged |= {"expert_imbalance": share.max() * self.config.n_experts, "expert_load": share}
+            load = tally / tally.sum(1, keepdim=True)
+            logged |= {"expert_imbalance": load.max() * self.config.n_experts, "expert_load": load}
         return logged
 
     def flops(self, context: int, depth: int, backward: bool) -> float:
@@ -223,27 +211,27 @@ class Ultron(LanguageModel):
     def compilable(self) -> list[nn.Module]:
         return super().compilable() + [part for part in (self.loop_lora, self.halting) if part]
 
-    # For patching and for Jacobians. Training uses neither
+    # For activation patching and Jacobians. Training uses neither
 
     def step(self, h: Tensor, tokens: Tensor, done: int) -> Tensor:
         """One differentiable loop: from h (B, T, C), taken as the state after `done` loops, to the next state."""
         require(done >= 0, f"done={done} must not be negative")
-        tokens = self._as_rows(tokens)
+        tokens = self._checked_tokens(tokens)
         shape = (*tokens.shape, self.config.dim)
         require(h.shape == shape, f"h has the shape {tuple(h.shape)}, but a state of these tokens has {shape}")
         zeros = torch.zeros_like(tokens[:, 0])  # (B,)
         with autocast_for(self.head):
-            state, step, _ = self.recurrence(*self._embed_rows(tokens), None)
+            state, step, _ = self.recurrence(*self._embed_batch(tokens), None)
             for t in range(done if self.halting else 0):  # which tokens stop, and the keys and values that they leave
                 state = step(state, Loop(t, zeros + t, last=zeros.bool()))
             stepped = step(state._replace(h=h), Loop(done, zeros + done, last=zeros.bool()))
         return torch.where(state.running[..., None], stepped.h, h)
 
     def readout(self, h: Tensor) -> Tensor:
-        """Head(RMSNorm(Coda(h))): the logits (B, T, V) of a state. With halting, a run's are of y and not of h."""
-        _, pos = self._embed_rows(h.new_zeros(h.shape[:2], dtype=torch.long))
+        """Head(RMSNorm(Coda(h))): the logits (B, T, V) of a state. With halting, a real run reads y, not h."""
+        _, pos = self._embed_batch(h.new_zeros(h.shape[:2], dtype=torch.long))
         with autocast_for(self.head):
-            return self._unembed(run_blocks(self.coda, h, pos, None))
+            return self._apply_head(self.norm(run_blocks(self.coda, h, pos, None)))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -264,7 +252,7 @@ class _Injection(nn.Module):
         return F.softplus(upcast(self.delta)) * self.B(e)
 
     def decay(self) -> Tensor:
-        """exp(-dt * exp(a)), by way of logs and clamped, so that rounding never makes it 0 or 1."""
+        """exp(-dt * exp(a)), computed through logs and clamped, so that rounding never makes it 0 or 1."""
         log_dt = F.softplus(upcast(self.delta)).clamp(min=1e-30).log()
         return torch.exp(-torch.exp((log_dt + upcast(self.a)).clamp(-12, 4)))
 
@@ -278,13 +266,13 @@ class _LoopLoRA(nn.Module):
         self.scales = nn.Parameter(torch.ones(config.lora_loops or 2 * config.n_loops, config.lora_rank))
 
     def forward(self, z: Tensor, done: Tensor) -> Tensor:
-        s = self.scales.index_select(0, done.clamp(max=len(self.scales) - 1))  # (B, rank) later loops reuse the last
+        s = self.scales.index_select(0, done.clamp(max=len(self.scales) - 1))  # (B, rank) deeper loops reuse the last s
         return z + self.up(s[:, None] * self.down(F.rms_norm(z, z.shape[-1:], eps=self.eps)))
 
 
 class _Ponder(NamedTuple):
-    weighted_h: Tensor  # (B, T, C) the sum so far of each loop's weight times its h_t
-    remainder: Tensor  # (B, T) 1, less the p of the loops that the token went on from
+    weighted_h: Tensor  # (B, T, C) y so far
+    remainder: Tensor  # (B, T) 1 minus the p of every loop after which the token went on
     loops: Tensor  # (B, T) taken so far
 
 
@@ -328,7 +316,7 @@ class CoreAttention(Attention[_PreviousLoop]):
     """On later loops a stopped token keeps the keys and values of its last one. Outside the core it is Attention."""
 
     def keys_and_values(self, kv: KV) -> KV:
-        """From what is cached to what is attended to."""
+        """From what is cached to what is attended to. Latent attention expands its latents here."""
         return kv
 
     def mix(
@@ -338,56 +326,11 @@ class CoreAttention(Attention[_PreviousLoop]):
             running, kept = earlier
             kv = tuple(torch.where(running[:, None, :, None], new, old) for new, old in zip(kv, kept, strict=True))
         k, v = self.keys_and_values(kv if cache is None else cache.extend(kv, self.window))
-        return attend(q, k, v, self.window, pos.bounds), kv  # only the T new ones, which the next loop picks from
+        return attend(q, k, v, self.window, pos.mask), kv  # the T new ones, which the next loop picks from
 
 
-class LatentAttention(CoreAttention):
-    """Multi-head latent attention (arXiv 2405.04434). The cache holds one latent and one rotary key a position."""
-
-    def __init__(self, config: Any, plain_dim: int, rope_dim: int, value_dim: int) -> None:
-        self.plain_dim, self.rope_dim, self.value_dim = plain_dim, rope_dim, value_dim
-        super().__init__(config)
-
-    def add_projections(self, config: Any) -> None:
-        C, H, q_rank, kv_rank = config.dim, config.n_heads, config.q_latent_dim, config.kv_latent_dim
-        self.low_rank_queries = q_rank > 0
-        if q_rank:
-            self.q_a_proj = linear(C, q_rank)
-            self.q_a_layernorm = RMSNorm(q_rank, 1e-6)
-            self.q_b_proj = linear(q_rank, H * (self.plain_dim + self.rope_dim))
-        else:
-            self.q_proj = linear(C, H * (self.plain_dim + self.rope_dim))
-        self.kv_a_proj_with_mqa = linear(C, kv_rank + self.rope_dim)
-        self.kv_a_layernorm = RMSNorm(kv_rank, 1e-6)
-        self.kv_b_proj = linear(kv_rank, H * (self.plain_dim + self.value_dim))
-        self.o_proj = linear(H * self.value_dim, C, zero=True)
-
-    def rotate(self, x: Tensor, pos: Positions) -> Tensor:
-        return rotate(x, pos)
-
-    def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
-        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_queries else self.q_proj(x)
-        q = q.unflatten(-1, (self.n_heads, -1)).transpose(1, 2)  # (B, H, T, plain_dim + rope_dim)
-        q_plain, q_rope = q.split([self.plain_dim, self.rope_dim], dim=-1)  # only the second part is rotated
-        q = torch.cat([q_plain, self.rotate(q_rope, pos)], dim=-1)
-        latent, k_rope = self.kv_a_proj_with_mqa(x)[:, None].tensor_split([-self.rope_dim], dim=-1)  # (B, 1, T, ...)
-        return q, (self.kv_a_layernorm(latent), self.rotate(k_rope, pos))
-
-    def keys_and_values(self, kv: KV) -> KV:
-        latent, k_rope = kv
-        expanded = self.kv_b_proj(latent[:, 0]).unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
-        k, v = expanded.split([self.plain_dim, self.value_dim], dim=-1)
-        k = torch.cat([k, k_rope.expand(-1, self.n_heads, -1, -1)], dim=-1)
-        return k, F.pad(v, (0, max(k.size(-1) - self.value_dim, 0)))  # the fused kernels want values as wide as keys
-
-    def mix(
-        self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: _PreviousLoop | None
-    ) -> tuple[Tensor, KV]:
-        out, kv = super().mix(q, kv, pos, cache, earlier)
-        return out[..., : self.value_dim], kv
-
-    def pair_flops(self) -> int:
-        return 2 * self.n_heads * (self.plain_dim + self.rope_dim + self.value_dim)
+class LatentAttention(_LatentHeads, CoreAttention):
+    """attn_type=mla: DeepSeek-V2's attention, with the same rule for stopped tokens."""
 
 
 class Experts(nn.Module):
@@ -410,7 +353,7 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         tokens = x.flatten(0, 1)  # (B * T, C)
-        with torch.autocast(x.device.type, enabled=False):  # 16 bits would tie scores that differ
+        with torch.autocast(x.device.type, enabled=False):  # in 16 bits, different scores would tie
             chosen, weights = self.route(F.linear(upcast(tokens), upcast(self.router)))
         outs = routed_swiglu(tokens, chosen, self.gate_weight, self.up_weight, self.down_weight)  # (B * T, k, C)
         out = (outs * weights[..., None]).sum(1).view_as(x)
@@ -419,7 +362,7 @@ class Experts(nn.Module):
         return out.to(x.dtype), chosen.view(*x.shape[:2], self.k)
 
     def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their weights, both (B * T, k). The bias picks experts but never weighs them."""
+        """Each token's experts and their weights, both (B * T, k). The bias affects the choice, not the weights."""
         scores = logits.sigmoid()
         chosen = (scores + self.selection_bias).topk(self.k).indices
         weights = scores.gather(1, chosen)

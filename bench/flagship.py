@@ -1,8 +1,8 @@
-"""What can be measured of a GPU run without a GPU: the host's share of a step, and the dry run's estimate of memory.
+"""What can be measured of a GPU run without a GPU: the host's fraction of a step, and the dry run's estimate of memory.
 
     python bench/flagship.py [host] [memory] [--release=CHECKOUT]
 
-At 32 channels and 8 positions, a rank's 8 rows of config/ultron_moe.py are next to no arithmetic. What a step then
+At 32 channels and 8 positions, a rank's 8 sequences of config/ultron_moe.py are next to no arithmetic. What a step then
 takes is what the host spends on launching it. Run it on a quiet machine.
 """
 

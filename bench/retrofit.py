@@ -1,4 +1,4 @@
-"""Does looping a published model help it? By repeating its layers, and by a second pass behind gates.
+"""Does looping a pretrained model help it? By repeating its layers, and by a second pass behind gates.
 
     python bench/retrofit.py TRAIN_TEXT TEST_TEXT... [--only=layers or gates] [--key=value for train.py...]
 

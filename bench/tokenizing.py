@@ -54,7 +54,7 @@ def main() -> None:
                     f"{theirs / ours:.0%}",
                 ]
             )
-    table(["MB", "seconds", "peak GB", "bare tiktoken, seconds", "our share of its speed"], rows)
+    table(["MB", "seconds", "peak GB", "bare tiktoken, seconds", "our fraction of its speed"], rows)
 
 
 if __name__ == "__main__":

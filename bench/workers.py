@@ -125,7 +125,7 @@ def looped_decoding(act_threshold: str, checkout: str, seed: str) -> dict[str, f
 
 
 def dispatched(shape: str, recompute: str, checkout: str) -> dict[str, float]:
-    """The operations of an uncompiled forward and backward pass in bfloat16, on rows of fixed depths."""
+    """The operations of an uncompiled forward and backward pass in bfloat16, on sequences of fixed depths."""
     sys.path.insert(0, checkout)
     from model import Batch
     from ultron import Ultron, UltronConfig

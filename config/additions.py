@@ -21,7 +21,7 @@ seq_len = 16
 
 batch_size = 64
 micro_batch = 64
-packing = False  # these rows are nearly of one length, and padded rows of all depths share a micro-batch
+packing = False  # these examples are almost equally long, and padding lets all depths share a micro-batch
 max_steps = 900
 optimizer = "muon"
 lr = 3e-3

@@ -7,7 +7,7 @@ arch = "looped_qwen"
 trainable = "gates,norms"
 seq_len = 1024
 
-batch_size = 10  # full rows, about the 10,000 real tokens of the recipe's 80 padded lines
+batch_size = 10  # full sequences, about the 10,000 real tokens of the recipe's 80 padded lines
 micro_batch = "auto"
 gradient_checkpointing = "auto"
 epochs = 3

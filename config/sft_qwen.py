@@ -1,6 +1,6 @@
 """LoRA on all projections of Qwen2.5-7B-Instruct, after the RunPod script, with its environment variables.
 
-An update is BATCH_SIZE x GRAD_ACCUM examples. That script counted packed rows, so its updates were larger.
+An update is BATCH_SIZE x GRAD_ACCUM examples. That script counted packed sequences, so its updates were larger.
 """
 
 import os

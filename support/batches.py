@@ -1,51 +1,30 @@
-"""Which rows an update gets, and how they are dealt to ranks and micro-batches. Targets are shifted here, once."""
+"""From memory-mapped shards to batches: reading windows, shuffling, and splitting over ranks and micro-batches."""
 
+import bisect
 import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from model import Batch
+from support.errors import UserError
 from support.hardware import World
 
 Example = tuple[np.ndarray, np.ndarray]  # ids, and for each whether it is trained
 NO_TARGET = -1
-_PACKED_TOGETHER = 4096  # rows at most
-ENDLESS = 2**40  # the length of rows that are generated without end
-
-
-class Row(NamedTuple):
-    """The general form of a row, whose targets need not be its next inputs."""
-
-    inputs: np.ndarray  # (T,)
-    targets: np.ndarray  # (T,) what each position should predict, or NO_TARGET
-    difficulty: int = 0  # of a task's problem
-    answer_length: int = 0  # so many last targets are a problem's answer, which is right only if they all are
-
-
-def as_row(row: Row | Example) -> Row:
-    if isinstance(row, Row):
-        return row
-    ids, trained = row
-    return Row(ids[:-1], np.where(trained[1:], ids[1:].astype(np.int64), NO_TARGET))
-
-
-class Rows(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, i: int, /) -> Row | Example: ...
-
-    def size(self, i: int) -> tuple[int, int]:
-        """A row's number of inputs and of targets, without reading it."""
+_PACKED_TOGETHER = 4096  # sequences at most
+_CHECKED_AHEAD = 1 << 25  # tokens of each split; the rest are checked as they are read
+ENDLESS = 2**40  # the length of sequences that are generated without end
 
 
 class Windows:
-    """Back-to-back windows, in which every token but the first is a target once. `ragged` keeps a short last one."""
+    """Consecutive windows, in which every token but the first is a target once. `ragged` keeps a short last one."""
 
     def __init__(self, tokens: Any, seq_len: int, ragged: bool) -> None:
         self.tokens, self.seq_len = tokens, seq_len
@@ -61,6 +40,72 @@ class Windows:
     def size(self, i: int) -> tuple[int, int]:
         n = min(self.seq_len, len(self.tokens) - 1 - i * self.seq_len)
         return n, n
+
+
+class _File(NamedTuple):
+    path: Path
+    dtype: str
+    offset: int  # bytes of header
+    length: int  # tokens
+
+
+class Tokens:
+    """The shards of one split, as one long sequence."""
+
+    def __init__(self, files: list[_File]) -> None:
+        self._files = [file for file in files if file.length]
+        self._starts = [0, *itertools.accumulate(file.length for file in self._files)]
+        self._limit = 2**32
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        (start, stop, _), parts = span.indices(len(self)), []
+        while start < stop:
+            index = bisect.bisect_right(self._starts, start) - 1
+            file, skip = self._files[index], start - self._starts[index]
+            count = min(stop - start, file.length - skip)
+            offset = file.offset + skip * np.dtype(file.dtype).itemsize
+            # Mapped anew for each read: a map that stays open keeps every page that it has touched.
+            parts.append(np.array(np.memmap(file.path, file.dtype, "r", offset, (count,))))
+            if (top := parts[-1].max()) >= self._limit:
+                raise UserError(
+                    f"data: {file.path} holds the id {top}, beyond the tokenizer's vocabulary of {self._limit:,}; "
+                    "name the tokenizer that made these shards"
+                )
+            start += count
+        return np.concatenate(parts)
+
+    def check(self, vocab_size: int) -> None:
+        self._limit = vocab_size
+        for start in range(0, min(len(self), _CHECKED_AHEAD), 1 << 20):
+            self[start : start + (1 << 20)]
+
+
+class Row(NamedTuple):
+    """The general form of a sequence, whose targets need not be its next inputs."""
+
+    inputs: np.ndarray  # (T,)
+    targets: np.ndarray  # (T,) what each position should predict, or NO_TARGET
+    difficulty: int = 0  # of a task's problem
+    answer_length: int = 0  # the last n targets are a problem's answer, which is right only if they all are
+
+
+def as_row(row: Row | Example) -> Row:
+    if isinstance(row, Row):
+        return row
+    ids, trained = row
+    return Row(ids[:-1], np.where(trained[1:], ids[1:].astype(np.int64), NO_TARGET))
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, i: int, /) -> Row | Example: ...
+
+    def size(self, i: int) -> tuple[int, int]:
+        """A sequence's number of inputs and of targets, without reading it."""
 
 
 class Examples(list[Example]):
@@ -81,7 +126,7 @@ def hash_ints(*numbers: int) -> int:
 
 
 def shuffled(position: int, n: int, seed: int) -> int:
-    """The row at a position in an endless run of epochs, each its own permutation of range(n).
+    """The sequence at a position in an endless run of epochs, each its own permutation of range(n).
 
     The permutation is a Feistel network, walked until it lands below n: it needs no memory and no saved state.
     """
@@ -102,7 +147,7 @@ class _Job(NamedTuple):
 
 
 def _balance(jobs: list[_Job], ranks: int) -> list[list[_Job]]:
-    """Dearest first, each row goes to the rank with the least work so far, until that has its share of the rows."""
+    """Assign the costliest sequences first, each to the rank that has the least work so far and is not yet full."""
     shares: list[list[_Job]] = [[] for _ in range(ranks)]
     with_room = [(0, rank) for rank in range(ranks)]  # a heap of (work, rank)
     for job in sorted(jobs, key=lambda job: (job.depth * job.length, job), reverse=True):
@@ -115,7 +160,9 @@ def _balance(jobs: list[_Job], ranks: int) -> list[list[_Job]]:
 
 def _pack(jobs: list[_Job], capacity: int) -> list[list[_Job]]:
     """Longest first, each into the first group that has room."""
-    if (lots := math.ceil(len(jobs) / _PACKED_TOGETHER)) > 1:  # each has a like mix of lengths, and time stays linear
+    if (
+        lots := math.ceil(len(jobs) / _PACKED_TOGETHER)
+    ) > 1:  # each has a similar mix of lengths, and time stays linear
         return [group for lot in range(lots) for group in _pack(jobs[lot::lots], capacity)]
     groups: list[list[_Job]] = []
     room = np.full(len(jobs), capacity)
@@ -130,7 +177,7 @@ def _pack(jobs: list[_Job], capacity: int) -> list[list[_Job]]:
 
 
 def _in_answer(row: Row) -> np.ndarray:
-    """For each of a row's targets, whether it is part of the answer."""
+    """For each of a sequence's targets, whether it is part of the answer."""
     return np.arange(np.count_nonzero(row.targets != NO_TARGET))[::-1] < row.answer_length
 
 
@@ -139,7 +186,7 @@ _FILLER = Row(np.zeros(2, int), np.full(2, NO_TARGET))
 
 class _MicroBatch(NamedTuple):
     batch: Batch
-    weight: int  # 0 for the filler of a rank that has no rows left
+    weight: int  # 0 for the filler of a rank that has no sequences left
     last: bool
 
 
@@ -148,11 +195,11 @@ class Layout:
     world: World
     micro_batch: int
     seq_len: int
-    packing: bool = False  # put a micro-batch's rows end to end in one; only rows of equal depth can share it
-    before_each: Callable[[], None] | None = None  # micro-batch, on every rank
+    packing: bool = False  # concatenate a micro-batch's examples into one sequence; they must have one depth
+    before_each: Callable[[], None] | None = None  # called before each micro-batch, on every rank
 
     def deal(self, rows: Rows, indices: Sequence[int], depths: Sequence[int]) -> Iterator[_MicroBatch]:
-        """This rank's part of the rows. Every rank gets the same number of micro-batches, and about the same work."""
+        """This rank's micro-batches. Every rank gets the same number of them, and about the same work."""
         shares = self.shares(rows, indices, depths)
         mine, count = shares[self.world.rank], max(map(len, shares))
         for n in range(count):
@@ -165,7 +212,7 @@ class Layout:
             yield _MicroBatch(batch, n < len(mine), n == count - 1)
 
     def shares(self, rows: Rows, indices: Sequence[int], depths: Sequence[int]) -> list[list[list[_Job]]]:
-        """The rows of each micro-batch of each rank."""
+        """The sequences of each micro-batch of each rank."""
         jobs = [_Job(depth, rows.size(i)[0], i) for i, depth in zip(indices, depths, strict=True)]
         return [self._group(sorted(share, reverse=True)) for share in _balance(jobs, self.world.size)]
 
@@ -197,6 +244,3 @@ class Layout:
         """From pinned memory the copy is queued, so the host makes the next batch while the GPU works on this one."""
         tensor, device = torch.from_numpy(array), self.world.device
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
-mix = hash_ints  # its name in release 0.1

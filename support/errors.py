@@ -14,7 +14,7 @@ from typing import Any, TextIO
 
 
 class UserError(Exception):
-    """Something that the user can mend. The message names the cause and, where there is one, the way out."""
+    """Something that the user can fix. The message names the cause and, where there is one, the way out."""
 
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -50,6 +50,15 @@ def optional(module: str, purpose: str, package: str | None = None) -> Any:
 
 
 @contextmanager
+def _as_user_error(kinds: Any, before: str = "", after: str = "") -> Iterator[None]:
+    """Exceptions of these kinds are the user's to fix. Their message comes between `before` and `after`."""
+    try:
+        yield
+    except kinds as error:
+        raise UserError(f"{before}{error}{after}") from None
+
+
+@contextmanager
 def explain_out_of_memory(advice: str) -> Iterator[None]:
     try:
         yield
@@ -57,6 +66,16 @@ def explain_out_of_memory(advice: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or any(w in str(error) for w in ("out of memory", "can't allocate memory")):
             raise UserError(f"out of memory: {advice}. ({str(error)[:200]})") from None
         raise
+
+
+@contextmanager
+def _handling(signals: list[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    before = {number: signal.signal(number, handler) for number in signals}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
 
 
 def run_script(main: Callable[[list[str]], object]) -> None:

@@ -1,4 +1,4 @@
-"""Scoring rows: sums over every target on all ranks, divided once."""
+"""Scoring sequences: sums over every target on all ranks, divided once."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ def perplexity(loss: float) -> float:
 
 
 def evenly_spaced(rows: Rows, max_tokens: int | None) -> Sequence[int]:
-    """Fixed rows, evenly spaced, with about `max_tokens` inputs in all."""
+    """Fixed sequences, evenly spaced, with about `max_tokens` inputs in all."""
     n = len(rows)
     typical = max(sum(rows.size(i * n // 16)[0] for i in range(16)) // 16, 1)
     count = min(n, math.ceil(max_tokens / typical)) if max_tokens else n
@@ -37,7 +37,7 @@ def evaluate(
 ) -> dict[str, float]:
     """`loss`, `perplexity`, `bpb` (bits per byte), `accuracy`, `tokens` and `mean_depth`.
 
-    For a task's problems also their number, `rows`, and `exact_match`: the share whose whole answer is right.
+    For a task's problems also their number, `rows`, and `exact_match`: the fraction whose whole answer is right.
     """
     return evaluate_depths(model, tokenizer, rows, layout, max_tokens, [n_loops or model.config.n_loops])[0]
 
@@ -89,7 +89,7 @@ class _Totals(NamedTuple):
 def trace_statistics(
     model: LanguageModel, rows: Rows, layout: Layout, max_tokens: int | None, n_loops: int
 ) -> list[dict[str, float]]:
-    """For each loop t, over the scored tokens: the mean of |h_t - h_{t-1}| / |h_t|, and the share that skipped it."""
+    """For each loop t: the mean of |h_t - h_{t-1}| / |h_t| over the scored tokens, and the fraction that skip it."""
     change, stopped = torch.zeros(2, n_loops, dtype=torch.float64)
     count = 0
     with _evaluating(model, layout.world):
@@ -103,9 +103,8 @@ def trace_statistics(
                 stopped[t] += int((depth <= t).sum())
                 before = h
             count += len(depth)
-    return [
-        {"state_change": float(c) / count, "stopped": float(s) / count} for c, s in zip(change, stopped, strict=True)
-    ]
+    by_loop = zip(change.tolist(), stopped.tolist(), strict=True)
+    return [{"state_change": c / count, "stopped": s / count} for c, s in by_loop]
 
 
 def depth_by_position(model: LanguageModel, rows: Rows, layout: Layout, n_loops: int) -> list[float]:
@@ -137,6 +136,3 @@ def _evaluating(model: Any, world: World) -> Iterator[None]:
         model.train(was_training)
         if hasattr(model, "reshard"):  # FSDP leaves the root gathered for a backward pass that is not coming
             model.reshard()
-
-
-spread = evenly_spaced  # its name in release 0.1

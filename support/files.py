@@ -1,6 +1,5 @@
 """Atomic writes, reading JSON and tensors, and telling whether a file has changed."""
 
-import functools
 import hashlib
 import json
 import os
@@ -14,7 +13,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from support.errors import UserError
+from support.errors import UserError, _as_user_error
 
 WHOLLY_HASHED = 64 << 20  # bytes; larger files are sampled
 
@@ -73,10 +72,8 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
+    with _as_user_error((ValueError, RecursionError), f"{path} is not valid JSON: "):
         value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold one JSON object")
     return value
@@ -126,11 +123,3 @@ def file_digest(path: Path) -> str:
 def with_more_files(fingerprint: str, files: list[Path]) -> str:
     """A fingerprint that also covers files which release 0.1 left out of it."""
     return f"{fingerprint}+{digest([file_digest(path) for path in files])}" if files else fingerprint
-
-
-def same_content(recorded: str | None, now: str | None) -> bool:
-    """Compares two such fingerprints as far as the recorded one goes."""
-    return recorded in (now, now and now.partition("+")[0])
-
-
-whole = functools.partial(atomic_write, over_a_folder=True)  # as it was in release 0.1

@@ -1,4 +1,4 @@
-"""The one generate, for every model, with a KV cache."""
+"""Generation for every model, with a KV cache."""
 
 import math
 from collections import defaultdict
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from model import KVCache, LanguageModel
+from model import LanguageModel
+from support.cache import KVCache, _join, _select
 from support.errors import note
 
 if TYPE_CHECKING:
@@ -51,17 +51,17 @@ def generate(
     context: int | None = None,
     is_finished: Callable[[list[int]], bool] | None = None,
 ) -> Iterator[tuple[list[int], list[int]]]:
-    """Continue the rows of `tokens`, which may differ in length. Yields each step's ids, and the loops that they took.
+    """Continue the prompts in `tokens`, which may differ in length. Yields each step's ids, and the loops they took.
 
-    A row leaves the batch once `is_finished` holds of its new ids; from then on it repeats the last, with 0 loops.
-    A prompt longer than the context loses its beginning. When a row's context is full, its older half is dropped and
+    A sequence leaves the batch once `is_finished(its new ids)`; from then on it repeats the last, with 0 loops.
+    A prompt longer than the context loses its beginning. When a context is full, its older half is dropped and
     the rest is read again. Ids from `vocab_size` on, which a model may have and its tokenizer lack, are never chosen.
     """
     context, device = context or context_of(model), model.head.device
     prompts = tokens.tolist() if isinstance(tokens, Tensor) else tokens
-    running = {row: list(prompt[-context:]) for row, prompt in enumerate(prompts)}  # each row's context
+    running = {row: list(prompt[-context:]) for row, prompt in enumerate(prompts)}  # each sequence's context
     written: list[list[int]] = [[] for _ in prompts]
-    cache, cached = KVCache(), list[int]()  # and the rows that it holds, in its order
+    cache, cached = KVCache(), list[int]()  # and the sequences that it holds, in its order
 
     for _ in range(max_new_tokens):
         full = {row for row, ids in running.items() if len(ids) > context}
@@ -70,11 +70,11 @@ def generate(
         if len(staying) < len(cached):
             cache, cached = _select(cache, staying), [cached[i] for i in staying]
 
-        # Rows in the cache read their latest token. The others are prefilled, those of one length together: no padding
+        # Cached sequences read their latest token. The others are prefilled in groups of one length, with no padding
         passes = [_Pass(cached, [running[row][-1:] for row in cached], cache)] if cached else []
         passes += _prefills({row: running[row] for row in sorted(running.keys() - set(cached))})
         outputs = [model.logits(torch.tensor(new, device=device), n_loops, past, last=1) for _, new, past in passes]
-        cache, cached = _join(passes, device), [row for each in passes for row in each.rows]
+        cache, cached = _joined(passes, device), [row for each in passes for row in each.rows]
         logits, depth = (torch.cat(parts)[:, 0] for parts in zip(*outputs, strict=True))  # (B, V) and (B,)
 
         chosen = choose(logits[:, :vocab_size], temperature, top_k, top_p).tolist()
@@ -102,46 +102,19 @@ def _prefills(contexts: dict[int, list[int]]) -> list[_Pass]:
     return [_Pass(rows, [contexts[row] for row in rows], KVCache()) for rows in by_length.values()]
 
 
-def _select(cache: KVCache, rows: list[int]) -> KVCache:
-    """Keep only these rows, and drop the padding that none of them needs."""
-    if not rows:
-        return KVCache()
-    if isinstance(cache.length, Tensor):
-        cache.length = cache.length[rows]
-    longest = int(torch.as_tensor(cache.length).max())
-    for layer in cache.layers.values():
-        padding = max(layer.end - longest, 0)
-        layer.buffers, layer.end = tuple(buffer[rows, :, padding:] for buffer in layer.buffers), layer.end - padding
-    return cache
-
-
-def _join(passes: list[_Pass], device: torch.device, fill: float = 0.0) -> KVCache:
-    """One cache with the rows of all. They end at the same position, so the shorter ones are padded on the left."""
-    if len(passes) == 1:
-        return passes[0].cache
-    joined = KVCache()
-    lengths = [torch.as_tensor(cache.length, device=device).expand(len(rows), 1) for rows, _, cache in passes]
-    joined.length = torch.cat(lengths)  # (B, 1)
-    for key in list(passes[0].cache.layers):
-        layers = [each.cache.layers.pop(key) for each in passes]
-        longest = max(layer.end for layer in layers)
-        pasts = [
-            [F.pad(buffer[:, :, : layer.end], (0, 0, longest - layer.end, 0), value=fill) for buffer in layer.buffers]
-            for layer in layers
-        ]
-        joined.layers[key].extend(tuple(torch.cat(parts) for parts in zip(*pasts, strict=True)))
-    return joined
+def _joined(passes: list[_Pass], device: torch.device, fill: float = 0.0) -> KVCache:
+    return _join([each.cache for each in passes], [len(each.rows) for each in passes], device, fill)
 
 
 @torch.inference_mode()
 def _ignores_padding(model: LanguageModel, n_loops: int | None) -> bool:
-    """It doesn't if it has an attention of its own that keeps `pos.bounds` from `attend`."""
+    """False for a model whose own attention does not pass `pos.mask` to `attend`."""
     device, logits = model.head.device, []
     for fill in (0.0, 1.0):
         passes = _prefills({0: [0], 1: [0, 0]})
         for _, tokens, cache in passes:
             model.logits(torch.tensor(tokens, device=device), n_loops, cache)
-        logits.append(model.logits(torch.tensor([[0], [0]], device=device), n_loops, _join(passes, device, fill))[0])
+        logits.append(model.logits(torch.tensor([[0], [0]], device=device), n_loops, _joined(passes, device, fill))[0])
     return torch.equal(*logits)
 
 
@@ -165,7 +138,7 @@ class Completion(NamedTuple):
 def complete_all(
     model: LanguageModel, tokenizer: "Tokenizer", prompts: Sequence[list[int]], how: Decoding, micro_batch: int
 ) -> list[Completion]:
-    """What follows each prompt, in the prompts' order. Those of like length are decoded together."""
+    """What follows each prompt, in the prompts' order. Those of similar length are decoded together."""
     stop_ids, until = tokenizer.stop_ids, [text for text in how.until if text]
 
     def is_finished(ids: list[int]) -> bool:
@@ -181,7 +154,7 @@ def complete_all(
     if too_long := sum(len(prompt) > context for prompt in prompts):
         note(f"{too_long:,} prompts are longer than the context; the model reads their last {context:,} tokens")
     if micro_batch > 1 and len(set(map(len, prompts))) > 1 and not _ignores_padding(model, how.n_loops):
-        note("decoding one prompt at a time, since this model's attention does not pass pos.bounds on")
+        note("decoding one prompt at a time, since this model's attention does not pass pos.mask on")
         micro_batch = 1
     settings = how.max_new_tokens, how.temperature, how.top_k, how.top_p, how.n_loops, tokenizer.vocab_size, context
     order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))  # if memory runs out, it does so at once
@@ -217,9 +190,9 @@ class Stream:
 def as_text(
     steps: Iterable[tuple[list[int], list[int]]], tokenizer: "Tokenizer", prompt: list[int], rows: int
 ) -> Iterator[tuple[int, str, int | None]]:
-    """From `generate`'s steps to (row, text, loops) for each token, until every row has come to a stop token.
+    """From `generate`'s steps to (sequence, text, loops) for each token, until all have come to a stop token.
 
-    What a row still holds back when the steps run out comes last, with no loops.
+    What a sequence still holds back when the steps run out comes last, with no loops.
     """
     running = {row: Stream(tokenizer, prompt) for row in range(rows)}
     for ids, loops in steps:

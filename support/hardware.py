@@ -12,6 +12,7 @@ import sys
 import sysconfig
 import time
 import uuid
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -24,7 +25,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from support.errors import UserError
-from support.errors import explain_out_of_memory as explain_out_of_memory
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 _PATIENCE = timedelta(hours=6)  # for a rank that prepares data, or moves a checkpoint; torchrun notices one that died
@@ -104,7 +104,7 @@ def check_host_memory(needed: int, what: str) -> None:
 @dataclass
 class World:
     device: torch.device
-    dtype: torch.dtype  # of the products; trained weights are always float32
+    dtype: torch.dtype  # of the matmuls; trained weights are always float32
     rank: int = 0
     size: int = 1
     restarted: bool = False  # by torchrun, after a failure
@@ -124,6 +124,7 @@ class World:
         if "RANK" not in os.environ:
             yield
             return
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 has no other name for it
         store, _, _ = next(dist.rendezvous("env://", timeout=_PATIENCE))
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
         fresh = dist.PrefixStore(self._name_attempt(store), store)

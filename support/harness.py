@@ -73,9 +73,8 @@ class _Harness(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         totals = []
         for request in requests:
-            windows = get_rolling_token_windows(
-                self.tok_encode(request.args[0]), self.eot_token_id, self._layout.seq_len, 1
-            )
+            ids = self.tok_encode(request.args[0])
+            windows = get_rolling_token_windows(ids, self.eot_token_id, self._layout.seq_len, 1)
             parts = self._loglikelihood_tokens([(None, *make_disjoint_window(w)) for w in windows], disable_tqdm=True)
             totals.append(sum(log_p for log_p, _ in parts))
         return totals
@@ -122,11 +121,5 @@ def run_tasks(
         raise UserError(f"tasks: lm-eval has no task {unknown[0]}; `lm-eval ls tasks` lists them")
     harness = _Harness(model, tokenizer, layout, n_loops, chat)
     harness.max_new_tokens = max_new_tokens
-    return lm_eval.simple_evaluate(
-        harness,
-        tasks=list(tasks),
-        task_manager=manager,
-        limit=limit,
-        bootstrap_iters=1000,
-        apply_chat_template=bool(chat),
-    )
+    options = {"limit": limit, "bootstrap_iters": 1000, "apply_chat_template": bool(chat)}
+    return lm_eval.simple_evaluate(harness, tasks=list(tasks), task_manager=manager, **options)

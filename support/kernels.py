@@ -7,30 +7,24 @@ and under torch.func, the plain form is used.
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-KV = tuple[Tensor, ...]  # what attention keeps of the past: tensors of (B, heads, S, channels)
+from support.cpu_kernels import _faster_matmul, _rms_norm_on_cpu
+from support.positions import _Mask
+
 _State = TypeVar("_State")
 _16_BITS = (torch.bfloat16, torch.float16)
 _LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**24}
-_CPU = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-_MKL_SKIPS_AVX512 = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f") and torch.backends.mkldnn.is_available()
-_MKL_THREADS_A_ROW = "Intel" in _CPU.get("cpu_name", "")
-_SMALL_MATRIX = 2**12  # weights
-_LARGE_PRODUCT = 2**22  # multiplications
-_FEW_ROWS = 32
-_SHARED_FROM = 2**16  # weights; one thread has read fewer before another has started
 _SHORT_EXAMPLE = 64  # positions; up to here, starting an example's attention takes longer than doing it
-_BANDED_FROM = 128  # positions; in a shorter row, the full square under a mask is cheaper than the band's copies
+_BANDED_FROM = 128  # positions; in a shorter sequence, the full square under a mask is cheaper than the band's copies
 
 
 # Precision and derivatives
@@ -48,7 +42,7 @@ def autocast_for(weight: Tensor) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def _product_dtype(x: Tensor) -> torch.dtype:
+def _matmul_dtype(x: Tensor) -> torch.dtype:
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
@@ -74,54 +68,15 @@ class Linear(nn.Linear):
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias. In float32 on a CPU torch leaves that to MKL, which is slow in two cases."""
-    if not x.is_cpu or torch.compiler.is_compiling() or weight.numel() < _SMALL_MATRIX:
+    """x @ weight.T + bias"""
+    matmul = _faster_matmul(x, weight) if x.is_cpu and not torch.compiler.is_compiling() else None
+    if matmul is None or _matmul_dtype(x) != torch.float32 or _under_torch_func():
         return F.linear(x, weight, bias)
-    rows = x.numel() // x.size(-1)
-    if rows == 1 and _MKL_THREADS_A_ROW:
-        return F.linear(x, weight, bias)
-    if not x.dtype == weight.dtype == _product_dtype(x) == torch.float32 or _under_torch_func():
-        return F.linear(x, weight, bias)
-    is_thin = rows <= _FEW_ROWS and weight.numel() >= _SHARED_FROM and weight.is_contiguous()
-    if _MKL_SKIPS_AVX512 and rows >= 8 and rows * weight.numel() >= _LARGE_PRODUCT:
-        out = _ProductByOneDNN.apply(x.reshape(rows, -1), weight).view(*x.shape[:-1], -1)
-    elif is_thin and torch.get_num_threads() > 1 and not torch.is_grad_enabled():
-        out = _product_by_all_threads(x, weight)
-    else:
-        return F.linear(x, weight, bias)
-    return out if bias is None else out + bias
-
-
-class _ProductByOneDNN(torch.autograd.Function):
-    """a @ b.T, twice as fast where MKL does not use AVX-512. The backward pass is two more of the same."""
-
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
-        ctx.save_for_backward(a, b)
-        dense = b if b.T.is_contiguous() else b.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(a, dense, None, "none", [], "")
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (a, b), times, d_a, d_b = ctx.saved_tensors, _ProductByOneDNN.apply, None, None
-        if ctx.needs_input_grad[0]:
-            d_a = times(grad, b.T)
-        if ctx.needs_input_grad[1]:  # the first factor gets copied, so let that be the smaller
-            d_b = times(grad.T, a.T) if grad.size(1) <= a.size(1) else times(a.T, grad.T).T
-        return d_a, d_b
-
-
-def _product_by_all_threads(x: Tensor, weight: Tensor) -> Tensor:
-    """With few rows, as in decoding, the time goes to reading the weight, which MKL may leave to one thread."""
-    (n_out, n_in), threads = weight.shape, torch.get_num_threads()
-    rows, rest = x.reshape(1, -1, n_in), n_out % threads
-    parts = (weight[:-rest] if rest else weight).reshape(threads, -1, n_in)
-    out = torch.bmm(rows.expand(threads, -1, -1), parts.mT).transpose(0, 1).reshape(*x.shape[:-1], -1)
-    return torch.cat([out, F.linear(x, weight[-rest:])], dim=-1) if rest else out
+    return matmul(x, weight) if bias is None else matmul(x, weight) + bias
 
 
 def apply_each(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
-    """[layer(x) for layer in layers]. In compiled training they are one product, so there are fewer, larger ones."""
+    """[layer(x) for layer in layers]. In compiled training they are joined into one matmul."""
     if not (torch.compiler.is_compiling() and all(map(_is_fusable, layers))):
         return [layer(x) for layer in layers]
     weights: list[Any] = [layer.weight for layer in layers]
@@ -130,7 +85,7 @@ def apply_each(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
 
 
 def _is_fusable(layer: nn.Module) -> bool:
-    """A trained weight is copied anyway, to 16 bits. A layer that does anything more must be called."""
+    """Joining costs a trained weight nothing, since autocast copies it anyway. A layer with hooks must be called."""
     hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
     return type(layer) is Linear and layer.bias is None and layer.weight.requires_grad and not hooks
 
@@ -143,151 +98,88 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = upcast(x)
     if not x.is_cpu or torch.compiler.is_compiling() or _under_torch_func():
         return F.rms_norm(wide, weight.shape, upcast(weight), eps).to(x.dtype)
-    if torch.is_grad_enabled():
-        return _RMSNormOnCPU.apply(wide.contiguous(), upcast(weight), eps).to(x.dtype)
-    # When decoding, the time is that of starting operations, and each Python number in them is one more.
-    norm = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-    out = (x * torch.addcmul(_constant(eps), norm, norm, value=1 / x.size(-1)).rsqrt_()).mul_(weight)
-    return out if out.dtype == x.dtype else out.to(x.dtype)
-
-
-@cache
-def _constant(value: float) -> Tensor:
-    return torch.from_numpy(np.array(value))  # a real tensor, whatever mode torch is in
-
-
-def _inverse_rms(x: Tensor, eps: float) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.size(-1)).add_(eps).rsqrt_()
-
-
-class _RMSNormOnCPU(torch.autograd.Function):
-    """torch has no fused RMSNorm on the CPU. LayerNorm's fused backward, at a mean of 0, is off by only one term."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = _inverse_rms(x, eps)
-        ctx.save_for_backward(x, weight, scale)
-        ctx.eps = eps
-        return (x * scale).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        x, weight, scale = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return *_plain_gradients(lambda x, w: F.rms_norm(x, w.shape, w, ctx.eps), [x, weight], grad), None
-        grad = grad.contiguous()
-        wanted = [True, ctx.needs_input_grad[1], False]
-        dx, dw, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, x, weight.shape, 0 * scale, scale, weight, None, wanted
-        )
-        return dx.add_(scale * (grad @ weight)[..., None] / len(weight)), dw, None
+    return _rms_norm_on_cpu(x, wide, weight, eps)
 
 
 # Attention
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: Tensor | None = None) -> Tensor:
-    """softmax(q k' / sqrt(D)) v for the last T of S positions. Each sees the last `window` (0: all) of its example.
-
-    `bounds` is where the examples of one packed row start, and then T. In decoding it is (B, 1): each row's length.
-    """
+def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: _Mask | Tensor | None = None) -> Tensor:
+    """softmax(q k' / sqrt(D)) v, for the last T of S positions. `bounds` takes `pos.mask`, and `window` narrows it."""
+    mask = _Mask.of(bounds)._replace(window=window)
     if _under_torch_func():  # the fused kernels have one derivative, in reverse mode
         with sdpa_kernel(SDPBackend.MATH):
-            return _attend(q, k, v, window, bounds)
+            return _attend(q, k, v, mask)
     if q.is_cpu and q.dtype in _16_BITS and torch.is_grad_enabled():  # its 16-bit backward is 5 times slower
         with torch.autocast("cpu", enabled=False):
-            return _attend(q.float(), k.float(), v.float(), window, bounds).to(q.dtype)
-    return _attend(q, k, v, window, bounds)
+            return _attend(q.float(), k.float(), v.float(), mask).to(q.dtype)
+    return _attend(q, k, v, mask)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: Tensor | None = None) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask) -> Tensor:
     B, H, T, D = q.shape
-    S = k.size(2)
+    S, window = k.size(2), mask.window
     flash = q.is_cuda and q.dtype == torch.bfloat16 and D % 8 == 0 and D <= 256
-    if bounds is not None and bounds.ndim == 1:
-        return (_attend_varlen if flash else _attend_each)(q, k, v, window, bounds)
-    if T == 1:  # decoding: no causal mask, and a group's heads become the rows of one product
+    if mask.cu_seqlens is not None:
+        return (_attend_varlen if flash else _attend_each)(q, k, v, window, mask.cu_seqlens)
+    if T == 1:  # decoding: there is no future to hide, and the heads of a group become the rows of one matmul
         first = max(S - window, 0) if window else 0
         rows = q.reshape(B, k.size(1), H // k.size(1), -1)
-        real = None if bounds is None else (torch.arange(first, S, device=q.device) >= S - bounds)[:, None, None]
+        real = None if mask.lengths is None else mask.unpadded(S - first)
         return F.scaled_dot_product_attention(rows, k[:, :, first:], v[:, :, first:], real).reshape(B, H, 1, -1)
-    triangular = T == S and not 0 < window < S
-    if q.is_cuda and not (flash and triangular):  # of CUDA's fused kernels, only flash takes grouped heads
+    is_square = T == S and mask.lengths is None
+    is_triangle = is_square and not 0 < window < S
+    if q.is_cuda and not (flash and is_triangle):  # of CUDA's fused kernels, only flash takes grouped heads
         k, v = (t.repeat_interleave(H // t.size(1), dim=1) for t in (k, v))
-    if triangular:
+    if is_triangle:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    if T == S and max(2 * window, _BANDED_FROM) < S:
+    if is_square and max(2 * window, _BANDED_FROM) < S:
         return _attend_banded(q, k, v, window)
-    return F.scaled_dot_product_attention(q, k, v, _visible(T, S, window or S, q.device), enable_gqa=True)
-
-
-def _visible(T: int, S: int, window: int, device: torch.device) -> Tensor:
-    return torch.ones(T, S, dtype=torch.bool, device=device).tril(S - T).triu(S - T - window + 1)
+    return F.scaled_dot_product_attention(q, k, v, mask.matrix(T, S, q.device), enable_gqa=True)
 
 
 def _attend_banded(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-    """Cut the row into pieces of one window. Each sees itself and the one before, so the cost is T * 2 window."""
+    """Cut the sequence into pieces of one window. Each sees itself and the one before, so the cost is T * 2 window."""
     B, T = q.size(0), q.size(2)
-    first = _attend(q[:, :, :window], k[:, :, :window], v[:, :, :window])
+    first = _attend(q[:, :, :window], k[:, :, :window], v[:, :, :window], _Mask())
     q, k, v = (F.pad(t, (0, 0, 0, -T % window)).unflatten(2, (-1, window)).transpose(1, 2) for t in (q, k, v))
     k, v = (torch.cat([t[:, :-1], t[:, 1:]], dim=3).flatten(0, 1) for t in (k, v))  # (B * pieces, H, 2 window, D)
-    mask = _visible(window, 2 * window, window, q.device)
+    mask = _Mask(window).matrix(window, 2 * window, q.device)
     rest = F.scaled_dot_product_attention(q[:, 1:].flatten(0, 1), k, v, mask, enable_gqa=True)
     return torch.cat([first, rest.unflatten(0, (B, -1)).transpose(1, 2).flatten(2, 3)], dim=2)[:, :, :T]
 
 
-def _attend_varlen(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor) -> Tensor:
+def _attend_varlen(q: Tensor, k: Tensor, v: Tensor, window: int, cu_seqlens: Tensor) -> Tensor:
     H, T = q.shape[1:3]
     q, k, v = (t[0].transpose(0, 1).repeat_interleave(H // t.size(1), dim=1) for t in (q, k, v))  # (T, H, D)
-    out: Any = varlen_attn(q, k, v, bounds, bounds, T, T, window_size=(window - 1, 0))
+    out: Any = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, T, T, window_size=(window - 1, 0))
     return out.transpose(0, 1)[None]
 
 
 @torch.compiler.disable  # the lengths differ in every batch
-def _attend_each(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor) -> Tensor:
-    lengths = bounds.diff().tolist()
+def _attend_each(q: Tensor, k: Tensor, v: Tensor, window: int, cu_seqlens: Tensor) -> Tensor:
+    lengths = cu_seqlens.diff().tolist()
     if len(lengths) > 4 and max(lengths) <= _SHORT_EXAMPLE:
-        return _attend_side_by_side(q, k, v, window, bounds, max(lengths))
+        return _attend_side_by_side(q, k, v, window, cu_seqlens, max(lengths))
     examples = zip(*(t.split(lengths, dim=2) for t in (q, k, v)), strict=True)
-    return torch.cat([_attend(q, k, v, window) for q, k, v in examples], dim=2)
+    return torch.cat([_attend(q, k, v, _Mask(window)) for q, k, v in examples], dim=2)
 
 
-def _attend_side_by_side(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor, longest: int) -> Tensor:
-    """Many short examples, as the rows of one batch. Each is padded with what follows it, which it never sees."""
-    index = bounds[:-1, None] + torch.arange(longest, device=q.device)  # (examples, longest)
-    real = (index < bounds[1:, None]).flatten().nonzero()[:, 0]
+def _attend_side_by_side(q: Tensor, k: Tensor, v: Tensor, window: int, cu_seqlens: Tensor, longest: int) -> Tensor:
+    """Many short examples, as the sequences of one batch. Each is padded with what follows it, which it never sees."""
+    index = cu_seqlens[:-1, None] + torch.arange(longest, device=q.device)  # (examples, longest)
+    real = (index < cu_seqlens[1:, None]).flatten().nonzero()[:, 0]
     index = index.clamp(max=q.size(2) - 1).flatten()
     q, k, v = (t[0].transpose(0, 1).index_select(0, index).unflatten(0, (-1, longest)) for t in (q, k, v))
-    out = _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), window)  # (examples, H, longest, D)
+    out = _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), _Mask(window))  # (examples, H, longest, D)
     return out.transpose(1, 2).flatten(0, 1).index_select(0, real).transpose(0, 1)[None]
-
-
-class LayerCache:
-    """One attention layer's past, in buffers that double when full. With a window, older positions are let go."""
-
-    def __init__(self) -> None:
-        self.buffers: KV = ()
-        self.end = 0
-
-    def extend(self, new: KV, window: int = 0) -> KV:
-        n = new[0].size(2)
-        if not self.buffers or self.end + n > self.buffers[0].size(2):
-            kept = min(self.end, window - 1) if window else self.end
-            grown = tuple(t.new_empty(*t.shape[:2], 2 * kept + n, t.size(3)) for t in new)
-            for larger, old in zip(grown, self.buffers, strict=False):
-                larger[:, :, :kept] = old[:, :, self.end - kept : self.end]
-            self.buffers, self.end = grown, kept
-        for buffer, t in zip(self.buffers, new, strict=True):
-            buffer[:, :, self.end : self.end + n] = t
-        self.end += n
-        return tuple(buffer[:, :, : self.end] for buffer in self.buffers)
 
 
 # The loss
 
 
 class Softmax(nn.Module):
-    """One chunk's summed loss, and its gradient by the logits. A module, so that it compiles like a block."""
+    """One chunk's summed loss, and its gradient with respect to the logits. A module, so that it compiles."""
 
     def forward(self, logits: Tensor, targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
         if torch.compiler.is_compiling():  # written so that it fuses into one kernel, with no float32 copy
@@ -332,7 +224,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, head: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
-        V, rows, dtype = len(head), rows_a_chunk(len(head), head.device.type), _product_dtype(head)
+        V, rows, dtype = len(head), rows_a_chunk(len(head), head.device.type), _matmul_dtype(head)
         padded = F.pad(head.to(dtype), (0, 0, 0, -V % 64)) if x.is_cuda else head.to(dtype)  # for tensor cores
         loss, dx = upcast(x.new_zeros(())), torch.empty_like(x)
         dw = torch.zeros_like(padded, dtype=head.dtype) if ctx.needs_input_grad[1] else None
@@ -361,12 +253,12 @@ class _ChunkedLoss(torch.autograd.Function):
 
 def routed_swiglu(x: Tensor, chosen: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     """out[n, j] = down[e] (silu(gate[e] x[n]) * up[e] x[n]) with e = chosen[n, j]. From (N, C) to (N, k, C)."""
-    k, ids, dtype = chosen.size(1), chosen.flatten(), _product_dtype(x)
+    k, ids, dtype = chosen.size(1), chosen.flatten(), _matmul_dtype(x)
     order = ids.argsort(stable=True)
     counts = ids.new_zeros(len(gate)).scatter_add_(0, ids, torch.ones_like(ids))  # bincount waits for a GPU
     rows = x.to(dtype).index_select(0, order // k)  # (N * k, C), sorted by expert
     aligned = all(n % 8 == 0 for n in up.shape[1:])  # grouped_mm needs bfloat16 and 16-byte strides
-    by_expert = _products_by_expert(counts, dtype == torch.bfloat16 and aligned and _has_grouped_mm(x.device))
+    by_expert = _matmul_by_expert(counts, dtype == torch.bfloat16 and aligned and _has_grouped_mm(x.device))
     if torch.compiler.is_compiling() and gate.requires_grad:  # as in apply_each
         gated, raised = by_expert(rows, torch.cat([gate, up], dim=1).to(dtype).mT).chunk(2, dim=-1)
     else:
@@ -378,18 +270,18 @@ def routed_swiglu(x: Tensor, chosen: Tensor, gate: Tensor, up: Tensor, down: Ten
 
 @torch.compiler.assume_constant_result
 def _has_grouped_mm(device: torch.device) -> bool:
-    """On other GPUs than sm90 and sm100 it waits for the device in every product, forward and backward."""
+    """On other GPUs than sm90 and sm100 it waits for the device in every matmul, forward and backward."""
     return device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10))
 
 
-def _products_by_expert(counts: Tensor, grouped: bool) -> Callable[[Tensor, Tensor], Tensor]:
-    """A function of rows (N, I) and matrices (E, I, O), which takes the first counts[0] rows through the first..."""
+def _matmul_by_expert(counts: Tensor, grouped: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function of rows (N, I) and matrices (E, I, O), which multiplies the next counts[e] rows by matrices[e]."""
     if _under_torch_func():
         return partial(_plain_sliced_mm, counts=counts)
     if grouped:
         return partial(F.grouped_mm, offs=counts.cumsum(0, dtype=torch.int32))
     counts = counts.cpu()  # the one wait for the device in a block; the backward pass has none
-    return lambda rows, matrices: _SlicedProduct.apply(rows, matrices, counts)
+    return lambda rows, matrices: _SlicedMatmul.apply(rows, matrices, counts)
 
 
 def _plain_sliced_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
@@ -424,7 +316,7 @@ _SLICED_MM = _operator(_sliced_mm, lambda rows, matrices, counts: (rows.size(0),
 _SLICED_OUTER = _operator(_sliced_outer, lambda left, right, counts: (counts.size(0), left.size(1), right.size(1)))
 
 
-class _SlicedProduct(torch.autograd.Function):
+class _SlicedMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
         ctx.save_for_backward(rows, matrices, counts)
@@ -439,28 +331,7 @@ class _SlicedProduct(torch.autograd.Function):
         return _SLICED_MM(grad, matrices.mT, counts), d_matrices, None
 
 
-# Halting
-
-
-def is_lone_token(model: nn.Module, running: Tensor) -> bool:
-    """Whether one token is being decoded. It is then still running, or the loop would have been skipped."""
-    return not model.training and running.numel() == 1 and torch.is_inference_mode_enabled()
-
-
-def halt_lone_token(
-    h: Tensor, w: Tensor, b: Tensor, eps: float, threshold: float, *state: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """ultron.py's _Halting on Python's numbers, since torch takes far longer to start an operation than to do it."""
-    weighted_h, remainder, loops, running, last = state
-    vector, left = h.view(-1), remainder.item()
-    rms = math.sqrt(vector.dot(vector).item() / vector.numel() + eps)
-    p = (1 + math.tanh((vector.dot(upcast(w)).item() / rms + b.item()) / 2)) / 2  # the sigmoid
-    if 1 - left + p < threshold and not last.item():
-        return weighted_h.add(h, alpha=p), torch.full_like(remainder, left - p), loops + 1, running
-    return weighted_h.add(h, alpha=left), remainder, loops + 1, ~running
-
-
-# The rows of a loop's state: a tensor, or tuples of tensors and None
+# Indexing
 
 
 def to_device(numbers: Sequence[Any], device: torch.device) -> Tensor:
@@ -469,30 +340,8 @@ def to_device(numbers: Sequence[Any], device: torch.device) -> Tensor:
 
 
 def reorder_rows(state: _State, order: list[int], device: torch.device) -> _State:
-    """state[order]"""
+    """state[order], for a tensor or for each tensor in nested tuples."""
     if order == sorted(order):
         return state
     index = to_device(order, device)
     return tree_map_only(Tensor, lambda t: t.index_select(0, index), state)
-
-
-def repeat_rows(step: Callable[[_State, int, int], _State], state: _State, counts: list[int]) -> _State:
-    """Apply step(state, t, n) to row i counts[i] times. The counts descend, so it gets just the first n rows."""
-    rows, finished = len(counts), []
-    for t in range(counts[0]):
-        n = sum(count > t for count in counts)
-        if n < rows:
-            state, leaving = _split_rows(state, n)
-            finished.append(leaving)
-            rows = n
-        state = step(state, t, n)
-    return tree_map(_join_rows, state, *reversed(finished)) if finished else state
-
-
-def _split_rows(state: _State, n: int) -> tuple[_State, _State]:
-    """The first part is a copy, since a block would be compiled anew for a view."""
-    return tree_map_only(Tensor, lambda t: t[:n].clone(), state), tree_map_only(Tensor, lambda t: t[n:], state)
-
-
-def _join_rows(*parts: Any) -> Any:
-    return torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0]

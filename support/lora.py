@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from model import LanguageModel
 from support import archs
+from support.archs import LORA_TARGETS, their_name
 from support.errors import UserError
-from support.hf_names import LORA_TARGETS, their_name
 from support.nf4 import NF4Linear, round_trip
 from support.parallel import Weights
 
@@ -42,9 +42,7 @@ class LoRALinear(nn.Module):
 
 def block_linears(model: LanguageModel) -> dict[str, nn.Linear]:
     inside = {module for block in model.blocks() for module in block.modules()}
-    return {
-        name: module for name, module in model.named_modules() if module in inside and isinstance(module, nn.Linear)
-    }
+    return {name: layer for name, layer in model.named_modules() if layer in inside and isinstance(layer, nn.Linear)}
 
 
 def find_targets(model: LanguageModel, arch: str, targets: tuple[str, ...]) -> list[str]:

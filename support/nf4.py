@@ -1,7 +1,7 @@
 """4-bit NormalFloat weights with double quantisation (QLoRA, arXiv 2305.14314), in plain torch.
 
 A block of 64 weights is 64 four-bit codes and a scale. The scales, less their mean, are 8-bit codes in blocks of 256.
-That is 4 + 8 / 64 + 32 / (64 * 256) = 4.127 bits a weight.
+That is 4 + 8 / 64 + 32 / (64 * 256) = 4.127 bits per weight.
 """
 
 from typing import Any
@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from support.kernels import _matmul_dtype
 
 
 def _nf4_levels() -> Tensor:
@@ -63,12 +65,9 @@ class NF4Linear(nn.Linear):
         return blocks.flatten()[: self.out_features * self.in_features].view(self.out_features, self.in_features)
 
     def forward(self, x: Tensor) -> Tensor:
-        device = x.device.type
         if torch.compiler.is_compiling():  # the compiler would keep the dequantised weight after all, unless told
             return checkpoint(lambda x: F.linear(x, self.dequantize().to(x.dtype), self.bias), x, use_reentrant=False)
-        out = _FrozenProduct.apply(
-            x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x, self
-        )
+        out = _FrozenProduct.apply(x.to(_matmul_dtype(x)), self)
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
 

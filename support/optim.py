@@ -45,17 +45,13 @@ class Optimizer:
                 self.muon[p.shape].append(p)
             else:
                 decayed.append(p)
-        groups = [
-            {"params": decayed, "weight_decay": settings.weight_decay},
-            {"params": undecayed, "weight_decay": 0.0},
-        ]
-        self.adamw: Any = torch.optim.AdamW(
-            groups, betas=(settings.beta1, settings.beta2), eps=settings.eps, fused=True
-        )
+        groups = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
+        options = {"betas": (settings.beta1, settings.beta2), "eps": settings.eps, "fused": True}
+        self.adamw: Any = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, **options)
         self.state = self.adamw.state  # Muon's momentum stands beside AdamW's moments
         self.scaled = world.dtype == torch.float16
         self.scale = torch.tensor(2.0**16 if self.scaled else 1.0, device=world.device)
-        self.streak = torch.zeros((), device=world.device)  # good updates in a row, or minus the bad ones
+        self.streak = torch.zeros((), device=world.device)  # consecutive applied updates; negative: skipped ones
         self._skipped = torch.zeros((), device=world.device)
 
     @torch.no_grad()

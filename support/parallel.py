@@ -1,19 +1,16 @@
-"""Putting a model on its devices: loading block by block, DDP or FSDP, compilation."""
+"""Loading a model onto its device block by block, and the tensors that FSDP has sharded."""
 
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from model import LanguageModel, Positions
+from model import LanguageModel
 from support.errors import UserError
 from support.hardware import World, keep_freed_memory
 from support.nf4 import NF4Linear
@@ -22,7 +19,7 @@ Weights = dict[str, Callable[[], Tensor]]  # each tensor is read when it is aske
 
 
 def dtype_for(name: str, tensor: Tensor, world: World) -> torch.dtype:
-    """Frozen matrices take the dtype of the products, other real numbers float32 or wider. Integers stay."""
+    """Frozen matrices take the dtype of the matmuls, other real numbers float32 or wider. Integers stay."""
     if not tensor.is_floating_point():
         return tensor.dtype
     if name.endswith("weight") and tensor.ndim > 1 and not tensor.requires_grad:
@@ -71,34 +68,19 @@ def place(model: LanguageModel, weights: Weights, world: World, shard: bool = Fa
         keep_freed_memory()  # only now, so that what loading needed has gone back
 
 
-def _with_any_batch_size(compiled: Callable[..., Any], *args: Any) -> Any:
-    """Say at once that the rows will vary, or the first batch size would get graphs of its own."""
-    for tensor in tree_leaves([arg for arg in args if not isinstance(arg, Positions)]):
-        if isinstance(tensor, Tensor):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    return compiled(*args)
-
-
-def compile_blocks(model: LanguageModel) -> None:
-    """Blocks of one kind share their graphs, whatever their number and however often they are run."""
+def _with_dynamic_batch(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks the batch size as varying from the first call on, or that call's size would get graphs of its own."""
     settings: Any = torch._dynamo.config
-    settings.recompile_limit = 64  # counted over all kinds of block, since they are one function
+    settings.recompile_limit = 64  # counted over all kinds of block, since they share one function
     settings.optimize_ddp = False  # the graphs are small already, so the all-reduce overlaps as it is
-    for module in model.compilable():
-        module.forward = partial(_with_any_batch_size, torch.compile(module.forward))
 
+    def call(*args: Any) -> Any:
+        for tensor in tree_leaves(args):
+            if isinstance(tensor, Tensor):
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(*args)
 
-def replicate(model: LanguageModel, world: World, sharded: bool) -> nn.Module:
-    """The module to call in training, whose backward pass averages gradients over the ranks."""
-    if sharded or not dist.is_initialized():
-        return model
-    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 has no other name for it
-    return DistributedDataParallel(model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
-
-
-def reducing(module: nn.Module, now: bool) -> AbstractContextManager[Any]:
-    """DDP reduces only an update's last micro-batch. FSDP reduces each, so that gradients stay sharded."""
-    return module.no_sync() if isinstance(module, DistributedDataParallel) and not now else nullcontext()
+    return call
 
 
 def local(tensor: Any) -> Tensor:
@@ -118,6 +100,3 @@ def placed_like(whole: Tensor, model_tensor: Any) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(whole, model_tensor.device_mesh, model_tensor.placements, src_data_rank=None)
-
-
-like = placed_like  # its name in release 0.1

@@ -1,7 +1,8 @@
-"""Replacing what we wrote in a folder that may also hold a user's files, so that the old or the new always stands.
+"""Writing to a folder that may also hold a user's files: a run's, a sweep's, or one of shards.
 
-The new content is made in a draft inside the folder. One rename makes that the folder's current content. Its files are
-then linked into place; whoever writes to the folder next finishes that, if it was interrupted.
+We recognise our own files by their content, not their names, and replace only those. New content is made in a draft
+inside the folder, and one rename makes it current, so the old or the new is always complete. Its files are then linked
+into place; if that is interrupted, the next writer finishes it.
 """
 
 import os
@@ -11,10 +12,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from support.errors import UserError
 from support.files import atomic_write, remove
 
-Kind = Literal["run", "shards"]  # one folder may hold both
+Kind = Literal["run", "sweep", "shards"]  # one folder may hold several kinds
 Written = Callable[[Path], list[Path]]  # the files in a folder that we can show we wrote; what shows it comes last
+
+
+def _claim(folder: Path, kind: Kind, written: Written, needed: Iterable[Path], complaint: str) -> list[Path]:
+    """Our files in the folder. Raises an error if any of the `needed` paths is taken by something else."""
+    settle(folder, kind, written)
+    ours = written(folder)
+    if in_the_way := [path for path in needed if path.exists() and path not in ours]:
+        raise UserError(f"{in_the_way[0]} {complaint}; move it away, or choose another out_dir")
+    return ours
 
 
 def draft(folder: Path, kind: Kind) -> Path:

@@ -1,13 +1,34 @@
+import gc
 import os
 
+gc.disable()  # until the imports are done: they make millions of objects, and no garbage
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests' tensors are tiny, and pytest runs a worker on each core
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or the compiler first builds a probe for each instruction set
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 if "LOOPLAB_DATA" not in os.environ:
     os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pytest
-from helpers import prose
+from helpers import ULTRON_MOE, pretrain, prose
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(50_000)
+    gc.enable()
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or Python takes seconds to exit
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_waiting_for_the_disk_or_git(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        patch.setattr("support.runs.checkpoint._ROOT", tmp_path_factory.mktemp("no_git"))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -15,8 +36,21 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def few_validation_problems(monkeypatch):
+    monkeypatch.setattr("support.data.dataset._VAL_PROBLEMS", 16)
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     path = tmp_path_factory.mktemp("corpus") / "prose.txt"
-    path.write_text(prose(3000), encoding="utf-8")
+    path.write_text(prose(1200), encoding="utf-8")
     return path
+
+
+@pytest.fixture(scope="session")
+def trained_ultron(corpus, tmp_path_factory):
+    """With experts, and tokens that halt at different loops."""
+    folder = tmp_path_factory.mktemp("trained")
+    flags = ["--max_steps=30", "--lr=2e-2", "--eval_interval=10", "--act_threshold=0.5", f"--data_dir={folder}"]
+    return pretrain(corpus, ULTRON_MOE, *flags, out=folder / "run")

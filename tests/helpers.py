@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import eval as evaluation
@@ -55,6 +56,15 @@ TASK = [str(ROOT / "config/think.py"), "--dim=16", "--n_heads=2", "--intermediat
 TASK += ["--max_steps=6", "--log_interval=1", "--device=cpu"]
 FINE_TUNE = ["--init_from=base", "--batch_size=5", "--max_steps=4", "--lr=1e-2", "--lora_r=4", "--log_interval=1"]
 FINE_TUNE += ["--device=cpu", "--dtype=float32"]
+
+
+def first_is_quick(cases):
+    """For `parametrize`, where the later cases repeat the first one's check and are left to `make test-all`."""
+    first, *others = cases
+    return [
+        first,
+        *(pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.slow) for case in others),
+    ]
 
 
 def randomize(model, std=0.2):

@@ -10,6 +10,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import sft_lora
 import train
+from support.data import dataset
 from support.hardware import World
 from support.parallel import local
 
@@ -27,6 +28,7 @@ def watched(run, steps, layout, module, optimizer):
 
 
 train.update = watched
+dataset._VAL_PROBLEMS = 16  # as the fixture few_validation_problems does
 with World.detect("cpu").connected():
     World.connected = lambda _: contextlib.nullcontext()
     for script, flags, stop in json.loads(Path("runs.json").read_text()):

@@ -248,6 +248,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize("template", ["qwen3", "llama3_1", "deepseek_r1_distill", "mistral", "gemma"])
+@pytest.mark.slow
 def test_a_word_in_any_field_is_in_the_tokens_or_its_place_is_named(template):
     chat, draw = chat_with(template)[0], random.Random(template)
     for shape in SHAPES:

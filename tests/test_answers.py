@@ -6,7 +6,6 @@ import math
 from importlib.util import find_spec
 from pathlib import Path
 
-import lm_eval
 import pytest
 import transformers
 from helpers import (
@@ -22,8 +21,6 @@ from helpers import (
     summary,
     write_jsonl,
 )
-from lm_eval.models.huggingface import HFLM
-from lm_eval.tasks import TaskManager
 from published import publish
 
 import export
@@ -34,12 +31,11 @@ from support.data.chat import Chat
 from support.data.conversations import Columns, Conversation
 from support.data.grading import Grader
 from support.data.questions import Question, encode_prompts, read_questions
-from support.data.records import Row
+from support.data.rows import Row
 from support.data.tokenizer import load_tokenizer, read_tokenizer
 from support.errors import UserError
 from support.generate import Completion
 from support.hardware import World
-from support.harness import run_tasks
 from support.runs.loading import Stored, open_model
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -68,6 +64,7 @@ def no_model_runs(monkeypatch):
 # Training
 
 
+@pytest.mark.slow
 def test_packing_changes_nothing_and_a_looped_model_draws_its_depths():
     rows = write_jsonl("rows.jsonl", ROWS)
     packed, padded = (
@@ -89,6 +86,7 @@ def test_both_trainers_see_the_same_rows_and_labels():
     assert summary(whole)["params_trainable"] == summary(whole)["params"]
 
 
+@pytest.mark.slow
 def test_lora_draws_depths_only_if_asked(corpus):
     pretrain(corpus, ULTRON, "--act_threshold=0", "--seq_len=48", out="base")
     assert set(losses(fine_tune(), "mean_depth")) == {3}
@@ -97,6 +95,7 @@ def test_lora_draws_depths_only_if_asked(corpus):
         fine_tune("--depth_sampling=poisson")
 
 
+@pytest.mark.slow
 def test_a_run_on_rows_resumes_and_needs_no_template_file_to_be_used():
     Path("t.jinja").write_text(
         "{% for m in messages %}{{ m.content }}{{ '#' if m.role == 'user' else eos_token }}{% endfor %}"
@@ -292,7 +291,14 @@ def test_a_tasks_problems_from_a_file(capsys):
     assert read_jsonl("said.jsonl")[1]["response"] == capsys.readouterr().out.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_lm_eval_through_the_chat_template_scores_as_through_its_own_back_end(monkeypatch):
+    import lm_eval
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    from support.harness import run_tasks
+
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").resolve())
     write_jsonl("rows.jsonl", [{"start": "the loop " * i + "runs", "end": "deep"} for i in range(5)])
     task = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}, "test_split": "test"}

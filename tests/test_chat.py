@@ -9,7 +9,7 @@ from published import byte_level_tokenizer, publish
 import sft_lora
 from support.data.chat import Chat
 from support.data.conversations import Columns, Conversation, read_row
-from support.data.records import make_row
+from support.data.rows import make_row
 from support.data.tokenizer import load_tokenizer, read_tokenizer
 from support.errors import UserError
 

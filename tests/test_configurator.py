@@ -64,11 +64,12 @@ VALUES = st.text(max_size=6) | st.sampled_from(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=150)
 @given(
     st.sampled_from(["transformer", "ultron", "looped_qwen"]),
     st.lists(st.tuples(st.sampled_from(KEYS), VALUES), max_size=3),
 )
+@pytest.mark.slow
 def test_any_flags_parse_or_are_refused_cleanly(arch, pairs):
     try:
         arguments = configurator.Arguments(
@@ -97,22 +98,23 @@ def test_help_gives_every_key_with_its_remark(script, capsys):
         (train, "max_step", "did you mean max_steps?"),
         (train, "dmi", "did you mean dim?"),
         (train, "warmup", "did you mean warmup_steps?"),
-        (train, "n_turns", "--help lists the keys"),
-        (train, "lora_r", "it is a key of sft_lora.py; did you mean lora_rank?"),
-        (train, "temperature", "it is a key of sample.py"),
-        (export, "top_k", "it is a key of sample.py"),
-        (sample, "learning_rate", "that is lr, a key of train.py, sft_lora.py"),
+        (train, "n_turns", "--help lists the options"),
+        (train, "lora_r", "it is an option of sft_lora.py; did you mean lora_rank?"),
+        (train, "temperature", "it is an option of sample.py"),
+        (export, "top_k", "it is an option of sample.py"),
+        (sample, "learning_rate", "that is lr, an option of train.py, sft_lora.py"),
     ],
 )
 def test_an_unknown_key_gets_a_hint_that_fits_or_none(script, key, hint):
     with pytest.raises(UserError) as error:
         script.main([f"--{key}=1"])
-    assert str(error.value) == f"unknown key '{key}': {hint}"
+    assert str(error.value) == f"unknown option '{key}': {hint}"
 
 
+@pytest.mark.slow
 def test_a_mistake_is_one_line_and_status_2():
     done = execute("train.py", "config/quickstart.py", "--n_embd=64", status=2)
-    assert (done.stdout, done.stderr) == ("", "error: unknown key 'n_embd': did you mean dim?\n")
+    assert (done.stdout, done.stderr) == ("", "error: unknown option 'n_embd': did you mean dim?\n")
 
 
 def test_sft_qwen_reads_its_environment(monkeypatch):

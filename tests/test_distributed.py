@@ -8,7 +8,6 @@ import subprocess
 import time
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 from helpers import (
@@ -35,8 +34,8 @@ IDLE = [
     "--n_experts=24",
     "--n_experts_per_tok=1",
     "--micro_batch=2",
-    "--max_steps=20",
-    "--eval_interval=10",
+    "--max_steps=9",
+    "--eval_interval=5",
 ]
 
 
@@ -49,10 +48,18 @@ def assert_same_losses(run, reference):
 
 def on_ranks(ranks, runs):
     Path("runs.json").write_text(json.dumps(runs))
-    execute("tests/on_ranks.py", ranks=ranks)
+    return execute("tests/on_ranks.py", ranks=ranks).stdout
 
 
-def test_ranks_and_sharding_change_nothing(corpus):
+def test_two_ranks_learn_what_one_does(corpus):
+    execute("train.py", *ULTRON_MOE, f"--data={corpus}", "--micro_batch=2", "--out_dir=two", ranks=2)
+    assert_same_losses("two", pretrain(corpus, ULTRON_MOE))
+
+
+@pytest.mark.slow
+def test_ranks_and_sharding_change_nothing(corpus, few_validation_problems):
+    import peft
+
     publish("qwen3")
     deepseek = publish("deepseek_v3", "deepseek")
     tuned = [*FINE_TUNE, f"--data={write_jsonl('rows.jsonl', chat_rows(30))}", "--lora_dropout=0"]
@@ -71,7 +78,10 @@ def test_ranks_and_sharding_change_nothing(corpus):
             "train",
             [*IDLE, f"--data={corpus}", "--act_threshold=0", "--backprop_loops=2", "--gradient_checkpointing"],
         ),
-        "task": ("train", [*TASK, "--data=task:s3", "--n_experts=4", "--micro_batch=2"]),
+        "task": (
+            "train",
+            [*TASK, "--data=task:s3", "--n_experts=4", "--micro_batch=2", "--difficulty=2..4", "--n_loops=4"],
+        ),
         "repeated": (
             "train",
             [*continued, "--loop_layers=1:", "--between_loops=damped", "--depth_sampling=poisson", "--loops_from=1"],
@@ -87,12 +97,15 @@ def test_ranks_and_sharding_change_nothing(corpus):
         {"train": train, "sft_lora": sft_lora}[script].main([*flags, f"--out_dir={name}"])
         runs += [(script, [*flags, f"--parallel={kind}", f"--out_dir={name}-{kind}"], None) for kind in ("ddp", "fsdp")]
     moving = [*experiments["ultron"][1], "--out_dir=moving"]
-    on_ranks(2, [*runs, ("train", moving, 7)])
-    assert checkpoint.steps_in(Path("moving")) == [7]  # one rank had the signal, and both saved and left
-    on_ranks(3, [("train", [*moving, "--parallel=fsdp"], 13), ("train", moving, None)])
+    auto = [*experiments["ultron"][1], "--micro_batch=auto", "--gradient_checkpointing=auto", "--out_dir=auto"]
+    said = on_ranks(2, [*runs, ("train", auto, None), ("train", moving, 3)])
+    assert "micro_batch=3 (auto), gradient_checkpointing=False (auto)" in said
+    assert checkpoint.steps_in(Path("moving")) == [3]  # one rank had the signal, and both saved and left
+    on_ranks(3, [("train", [*moving, "--parallel=fsdp"], 6), ("train", moving, None)])
 
     assert any(0 in row[0] for row in losses("ultron", "expert_load"))
     assert_same_losses("moving", "ultron")
+    assert_same_losses("auto", "ultron")
     for name in experiments:
         for kind in ("ddp", "fsdp"):
             assert_same_losses(f"{name}-{kind}", name)
@@ -108,8 +121,9 @@ def test_ranks_and_sharding_change_nothing(corpus):
     assert (ours - before).abs().max() > 0.01 and (theirs - ours).abs().max() < 1e-4
 
 
+@pytest.mark.slow
 def test_two_nodes_train_one_model_and_outlive_a_killed_rank(corpus):
-    flags = [*IDLE, f"--data={corpus}", "--save_interval=2"]
+    flags = [*IDLE, f"--data={corpus}", "--save_interval=2", "--max_steps=16"]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launcher = [
@@ -127,7 +141,7 @@ def test_two_nodes_train_one_model_and_outlive_a_killed_rank(corpus):
         ]
     try:
         while len(losses("nodes")) < 5 and nodes[1].poll() is None:
-            time.sleep(0.005)
+            time.sleep(0.02)
         worker = subprocess.run(["pgrep", "-P", str(nodes[1].pid)], capture_output=True, text=True).stdout.split()[0]
         os.kill(int(worker), signal.SIGKILL)
         assert [node.wait(120) for node in nodes] == [0, 0], Path("log").read_text()

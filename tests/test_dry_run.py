@@ -5,7 +5,7 @@ import os
 import re
 
 import pytest
-from helpers import ROOT, TRANSFORMER, ULTRON_MOE, assert_close, execute, fine_tune, losses, pretrain, summary, weights
+from helpers import ROOT, TRANSFORMER, ULTRON_MOE, assert_close, fine_tune, losses, pretrain, summary, weights
 from published import publish
 
 import train
@@ -21,6 +21,7 @@ def dry(capsys, *flags):
     return json.loads(out.splitlines()[-1]), err
 
 
+@pytest.mark.slow
 def test_the_flagship_is_planned_with_no_network_and_nothing_written(capsys):
     plan, said = dry(capsys, str(ROOT / "config/ultron_moe.py"), "--ranks=8", "--device=cuda")
     assert (plan["params"], plan["steps"], plan["tokens"]) == (102_549_121, 10_000, 10_000 * 64 * 1024)
@@ -37,6 +38,7 @@ def test_the_plan_is_that_of_the_real_run(corpus, capsys):
     assert plan["disk_gb"] * 1e9 == pytest.approx(sum(path.stat().st_size for path in run.rglob("*.pt")), rel=0.03)
 
 
+@pytest.mark.slow
 def test_auto_takes_fewer_rows_and_only_then_recomputes(corpus, capsys):
     def chosen(gb, *flags):
         plan, said = dry(capsys, *LARGE, *AUTO, f"--data={corpus}", f"--max_memory_gb={gb}", *flags)
@@ -53,25 +55,26 @@ def test_auto_takes_fewer_rows_and_only_then_recomputes(corpus, capsys):
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
-        (["--ranks=2", "--micro_batch=4"], "micro_batch=4 is more than a rank's 3 rows"),
+        (["--ranks=2", "--micro_batch=4"], "micro_batch=4 is more than a rank's 3 sequences"),
         (["--ranks=6", "--micro_batch=1"], "6 ranks are too many"),
         (["--ranks=4", "--micro_batch=1"], "4 ranks are too many"),
         (["--micro_batch=5", "--max_memory_gb=0.1"], "try --micro_batch=auto"),
     ],
 )
+@pytest.mark.slow
 def test_a_wasteful_layout_is_warned_of(flags, warning, corpus, capsys):
     assert warning in dry(capsys, *TRANSFORMER, f"--data={corpus}", *flags)[1]
 
 
+@pytest.mark.slow
 def test_auto_changes_nothing_that_is_learned(corpus, capsys):
     plain = pretrain(corpus, ULTRON_MOE, out="plain")
     tight = pretrain(corpus, ULTRON_MOE, *AUTO, "--max_memory_gb=0.1", out="tight")
     assert "micro_batch=1 (auto), gradient_checkpointing=True (auto)" in capsys.readouterr().out
-    said = execute("train.py", *ULTRON_MOE, *AUTO, f"--data={corpus}", "--out_dir=two", ranks=2).stdout
-    assert "micro_batch=3 (auto), gradient_checkpointing=False (auto)" in said
-    assert_close([losses(tight), losses("two")], [losses(plain)] * 2)
+    assert_close(losses(tight), losses(plain))
 
 
+@pytest.mark.slow
 def test_a_run_with_auto_resumes_exactly(corpus):
     flags = [*ULTRON_MOE, *AUTO, "--save_interval=3", "--dropout=0.1"]
     run = pretrain(corpus, flags)
@@ -82,8 +85,9 @@ def test_a_run_with_auto_resumes_exactly(corpus):
 
 
 @pytest.mark.parametrize("flag", ["--use_4bit=False", "--use_4bit=True", "--packing=False"])
+@pytest.mark.slow
 def test_a_fine_tune_takes_auto(flag, capsys):
     publish("llama")
     given, auto = fine_tune(flag, "--lora_dropout=0", out="given"), fine_tune(flag, "--lora_dropout=0", *AUTO)
-    assert re.search(r"5 rows in 1 micro-batch: micro_batch=\d \(auto\)", capsys.readouterr().out)
+    assert re.search(r"5 sequences in 1 micro-batch: micro_batch=\d \(auto\)", capsys.readouterr().out)
     assert_close(losses(auto), losses(given))

@@ -23,6 +23,7 @@ OWN_MODEL = """
 import math, repeated
 import support.kernels as K
 import torch
+from support.kernels import LayerCache  # where release 0.2 had it
 
 class Mine(repeated.Repeated):
     def __init__(self, config: repeated.RepeatedConfig):
@@ -48,6 +49,7 @@ def greedy(model, rows, n_loops):
     return [list(row) for row in zip(*(chosen for chosen, _ in steps), strict=True)]
 
 
+@pytest.mark.slow
 def test_every_looped_model_runs_in_transformers_at_two_depths(monkeypatch):
     """LOOPLAB_OTHER_PYTHON names the interpreter of another environment."""
     Path("mine.py").write_text(OWN_MODEL)
@@ -76,6 +78,7 @@ def test_every_looped_model_runs_in_transformers_at_two_depths(monkeypatch):
 
 @pytest.mark.parametrize("name", WRAPPED)
 @torch.no_grad()
+@pytest.mark.slow
 def test_we_open_an_export_again_without_running_its_code(name, monkeypatch):
     model = export_tiny(name, monkeypatch)
     for path in Path(name).glob("*.py"):
@@ -85,7 +88,8 @@ def test_we_open_an_export_again_without_running_its_code(name, monkeypatch):
 
 def test_the_exported_code_is_our_own_files(monkeypatch):
     export_tiny("experts", monkeypatch)
-    ours = {"model.py": "model.py", "ultron.py": "ultron.py", "kernels.py": "support/kernels.py"}
+    support = ["kernels", "cpu_kernels", "cache", "loop", "tracing", "positions", "model_config", "latent_attention"]
+    ours = {"model.py": "model.py", "ultron.py": "ultron.py"} | {f"{name}.py": f"support/{name}.py" for name in support}
     assert {path.name for path in Path("experts").glob("*.py")} == {*ours, "modeling_looplab.py"}
     for name, source in ours.items():
         copied, own = (

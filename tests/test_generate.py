@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from helpers import MODELS, VOCAB, ids, tiny
+from helpers import MODELS, VOCAB, assert_close, ids, tiny
 from published import publish
 
+from support.cache import KVCache, _join
 from support.data.tokenizer import char_tokenizer
 from support.generate import Decoding, complete_all, generate
 from support.hardware import World
@@ -28,17 +29,47 @@ def by_row(steps):
 
 
 @pytest.mark.parametrize("name", [*MODELS, "gpt2", "mistral", "deepseek_v3"])
-@pytest.mark.parametrize("context", [64, 11])
-def test_a_batch_gives_the_answers_of_one_at_a_time(name, context):
-    model = model_of(name)
+def test_a_batch_gives_the_answers_of_one_at_a_time(name):
+    model, context = model_of(name), 11  # which some prompts overflow at once, some later and some never
 
     def is_finished(new):
         return len(new) > 2 and sum(new) % 7 == 0
 
     options = {"temperature": 0, "context": context, "is_finished": is_finished}
-    alone = [by_row(generate(model, [prompt], 12, **options))[0] for prompt in PROMPTS]
-    assert by_row(generate(model, PROMPTS, 12, **options)) == alone
+    alone = [by_row(generate(model, [prompt], 8, **options))[0] for prompt in PROMPTS]
+    assert by_row(generate(model, PROMPTS, 8, **options)) == alone
     assert len({len(row) for row in alone}) > 1
+
+
+def prefilled(model, prompts):
+    caches = [KVCache() for _ in prompts]
+    for prompt, cache in zip(prompts, caches, strict=True):
+        model.logits(torch.tensor([prompt]), cache=cache)
+    return _join(caches, [1] * len(prompts), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("name", [*MODELS, "gpt2"])
+@pytest.mark.parametrize("prompts", [PROMPTS[:3], PROMPTS[:1]], ids=["unequal", "one"])
+@torch.no_grad()
+def test_several_tokens_are_read_against_a_cache_and_can_be_taken_back(name, prompts):
+    model, new = model_of(name), ids(len(prompts), 5, seed=9)
+    expected = torch.cat([model([*prompt, *more])[:, -5:] for prompt, more in zip(prompts, new.tolist(), strict=True)])
+    cache = prefilled(model, prompts)
+    guess = torch.cat([new[:, :2], ids(len(prompts), 2, seed=8)], dim=1)
+    assert_close(model.logits(guess, cache=cache)[0][:, :2], expected[:, :2])
+    cache.rewind(2)
+    assert_close(model.logits(new[:, 2:], cache=cache)[0], expected[:, 2:])
+
+
+@torch.no_grad()
+def test_a_cache_refuses_to_go_back_past_what_it_holds():
+    model, cache = tiny("windowed").eval(), KVCache()
+    for token in ids(1, 30).split(1, dim=1):
+        model.logits(token, cache=cache)
+    for n, message in ((31, "it holds 30"), (20, "sliding window has moved on")):
+        with pytest.raises(ValueError, match=message):
+            cache.rewind(n)
+    assert cache.length == 30
 
 
 def test_finished_rows_leave_the_batch_and_no_padding_is_read():

@@ -4,7 +4,19 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import LAYERS, MODELS, SHAPE, VOCAB, assert_close, batch_of, gradients, ids, randomize, tiny
+from helpers import (
+    LAYERS,
+    MODELS,
+    SHAPE,
+    VOCAB,
+    assert_close,
+    batch_of,
+    first_is_quick,
+    gradients,
+    ids,
+    randomize,
+    tiny,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -12,10 +24,15 @@ import model as base
 from model import Batch, KVCache, Transformer, TransformerConfig, attend
 from support import kernels
 from support.parallel import compile_blocks
+from support.positions import _Mask
 from ultron import Ultron, UltronConfig
 
 every_model = pytest.mark.parametrize("name", MODELS)
 ULTRONS = [name for name, (arch, _) in MODELS.items() if arch == "ultron"]
+
+
+def final_states(model, tokens, depths, bounds=None):
+    return model.hidden(*model._embed_batch(tokens, None, bounds), depths, None).states
 
 
 @every_model
@@ -29,7 +46,7 @@ def test_no_position_sees_the_future(name):
 
 
 @every_model
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", first_is_quick([1, 3]))
 @torch.no_grad()
 def test_cached_decoding_equals_the_full_pass(name, rows):
     model, tokens, cache = tiny(name).eval(), ids(rows, 24), KVCache()
@@ -75,6 +92,22 @@ def test_flops_count_only_the_keys_in_the_window():
 def test_without_rotation_one_layer_is_blind_to_order():
     model, tokens = tiny("transformer", n_layers=1, rope_theta=0), ids(1, 6)
     assert_close(model(tokens[:, [3, 1, 4, 0, 2, 5]])[:, -1], model(tokens)[:, -1], 1e-5)
+
+
+@pytest.mark.parametrize("T", [1, 3, 9])
+@pytest.mark.parametrize("window", [0, 2])
+def test_attention_over_padding_equals_each_sequence_alone(T, window):
+    q, k, v, lengths = torch.randn(3, 4, T, 8), torch.randn(3, 2, 12, 8), torch.randn(3, 2, 12, 8), [12, 9, 10]
+    alone = [attend(q[[i]], k[[i], :, -n:], v[[i], :, -n:], window) for i, n in enumerate(lengths)]
+    assert_close(attend(q, k, v, window, _Mask(lengths=torch.tensor(lengths)[:, None])), torch.cat(alone))
+
+
+@pytest.mark.parametrize("starts", [[0, 5, 12], [0, 1, 4, 6, 7, 12]])
+@pytest.mark.parametrize("window", [0, 3])
+def test_attention_over_packed_examples_follows_the_masks_matrix(starts, window):
+    (q, k, v), mask = torch.randn(3, 1, 2, 12, 8), _Mask(window, torch.tensor(starts, dtype=torch.int32))
+    expected = F.scaled_dot_product_attention(q, k, v, mask.matrix(12, 12, q.device))
+    assert_close(attend(q, k, v, window, mask), expected)
 
 
 def test_a_window_costs_in_proportion_to_the_length():
@@ -125,7 +158,7 @@ def written_out(model, tokens, depth):
 
 
 @pytest.mark.parametrize("name", ULTRONS)
-@pytest.mark.parametrize("depth", [1, 3, 10])
+@pytest.mark.parametrize("depth", first_is_quick([3, 1, 10]))
 def test_ultron_follows_its_equations(name, depth):
     model, tokens = tiny(name), ids(2, 9)
     total, grads = gradients(model, batch_of(tokens, [depth] * 2))
@@ -183,8 +216,8 @@ def plain_experts(layer, x):
 
 @pytest.mark.parametrize("grouped", [False, True])
 def test_sorted_experts_equal_a_plain_loop(grouped, monkeypatch):
-    products = kernels._products_by_expert
-    monkeypatch.setattr(kernels, "_products_by_expert", lambda counts, _: products(counts, grouped))
+    products = kernels._matmul_by_expert
+    monkeypatch.setattr(kernels, "_matmul_by_expert", lambda counts, _: products(counts, grouped))
     layer, x = tiny("experts").core[0].mlp, torch.randn(2, 9, 32, requires_grad=True)
     layer.selection_bias[1] = -9  # an idle expert
     outs, wanted = (layer(x)[0], plain_experts(layer, x)), [x, *layer.parameters()]
@@ -193,6 +226,7 @@ def test_sorted_experts_equal_a_plain_loop(grouped, monkeypatch):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_an_overloaded_experts_share_falls():
     model, batch = tiny("experts", balance_rate=0.02), batch_of(ids(8, 17))
     model.core[0].mlp.selection_bias[0] = 1.0
@@ -222,6 +256,7 @@ def test_the_chunked_loss_equals_the_plain_one(name, monkeypatch):
 
 
 @every_model
+@pytest.mark.slow
 def test_checkpointed_equals_eager(name):
     model = tiny(name, dropout=0.2)
     batch = batch_of(ids(3, 12), model.draw_depths(3, torch.Generator().manual_seed(3)))
@@ -242,10 +277,11 @@ def test_packed_examples_equal_separate_ones(name):
     packed = Batch(tokens, targets, bounds=torch.tensor([0, 5, 17, 18], dtype=torch.int32))
     assert_close(gradients(model, packed), gradients(model, *batches), 2e-3)
     changed = tokens.index_fill(1, torch.arange(5), 7)
-    before, after = (model._run(t, None, None, packed.bounds).states for t in (tokens, changed))
+    before, after = (final_states(model, t, [model.config.n_loops], packed.bounds) for t in (tokens, changed))
     assert_close(after[:, 5:], before[:, 5:], 1e-5)
 
 
+@pytest.mark.slow
 def test_compiled_equals_eager():
     torch.compiler.reset()
     model, batch = tiny("transformer"), batch_of(ids(3, 12))
@@ -255,6 +291,7 @@ def test_compiled_equals_eager():
 
 
 @pytest.mark.parametrize("in_bfloat16", [False, True])
+@pytest.mark.slow
 def test_depths_and_routing_neither_recompile_nor_break_a_graph(in_bfloat16):
     torch.compiler.reset()
     counters = torch._dynamo.utils.counters
@@ -286,9 +323,10 @@ def test_flops_agree_with_torchs_counter(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "experts"])  # routing needs real values
+@pytest.mark.slow
 def test_no_tensor_is_made_on_the_wrong_device(name):
     model = tiny(name).to("meta")
-    assert model._run(ids(2, 12).to("meta"), model.draw_depths(2, torch.Generator()), None, None).states.is_meta
+    assert final_states(model, ids(2, 12).to("meta"), model.draw_depths(2, torch.Generator())).is_meta
 
 
 @torch.no_grad()

@@ -118,13 +118,13 @@ def test_ultrons_loops_and_halting_can_be_changed(corpus):
         (["--coda_layers=0"], "coda.0.* would be left unused"),
         (["--n_layers=2"], "no effect on arch=ultron"),
         (["--ponder_cost=1"], "not being trained"),
-        (["--expert_dim=8"], "no effect with n_experts=0"),
+        (["--kv_latent_dim=8"], "no effect with attn_type=gqa"),
         (["--act_threshold=2"], "between 0 and 1"),
     ],
 )
-def test_a_key_that_a_stored_model_cannot_take_is_refused(corpus, flags, message):
+def test_a_key_that_a_stored_model_cannot_take_is_refused(trained_ultron, flags, message):
     with pytest.raises(UserError, match=message):
-        scores(pretrain(corpus, ULTRON), *flags)
+        scores(trained_ultron, *flags)
 
 
 def test_a_config_files_keys_still_give_way_to_a_later_init_from(corpus):
@@ -135,6 +135,7 @@ def test_a_config_files_keys_still_give_way_to_a_later_init_from(corpus):
 
 
 @pytest.mark.parametrize("family", ["llama3", "mistral", "qwen2", "qwen3"])
+@pytest.mark.slow
 def test_changed_keys_reach_an_export(corpus, family):
     publish(family)
     run, tokens = pretrain(corpus, CONTINUE, "--rope_theta=30", "--sliding_window=3"), ids(2, 12)
@@ -180,6 +181,7 @@ def odd(monkeypatch):
     return [*TRANSFORMER, "--arch=odd", "--seed=7", "--seq_len=64"]
 
 
+@pytest.mark.slow
 def test_tensors_of_every_kind_reload(odd, corpus):
     base = pretrain(corpus, odd, out="base")
     model, loss = looplab.load(base)[0], summary(base)["val_loss"]
@@ -256,6 +258,7 @@ def forget(run, *keys):
 
 
 @pytest.mark.parametrize("flag", ["--gain=2", "--grad_clip=0.5", "--intermediate_dim=8"])
+@pytest.mark.slow
 def test_a_key_that_a_run_lacks_counts_as_its_default(odd, corpus, flag):
     forget(pretrain(corpus, odd), "gain", "grad_clip", "intermediate_dim")
     with pytest.raises(UserError, match=f"{flag[2:].partition('=')[0]} was .* and is now"):
@@ -280,7 +283,7 @@ def test_a_run_records_its_commit_and_torchs_version(corpus, monkeypatch):
         return subprocess.check_output(["git", "-C", "repo", *identity, *arguments], text=True).strip()
 
     Path("repo").mkdir()
-    monkeypatch.setattr("support.runs.provenance._ROOT", Path("repo").resolve())
+    monkeypatch.setattr("support.runs.checkpoint._ROOT", Path("repo").resolve())
     assert summary(pretrain(corpus, TRANSFORMER, out="none"))["git_commit"] is None
     git("init")
     git("commit", "--allow-empty", "-m", "first")

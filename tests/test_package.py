@@ -14,6 +14,8 @@ from helpers import ROOT, TRANSFORMER
 SCRIPTS = {"train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot", "sweep"}
 REFERENCES = {"transformers", "peft", "trl", "accelerate", "bitsandbytes"}
 WRAPPER = "support.published.in_transformers"  # runs only in the transformers of whoever loads an export
+UNDER_THE_MODELS = ["kernels", "cpu_kernels", "cache", "loop", "tracing", "positions", "model_config"]
+UNDER_THE_MODELS += ["latent_attention"]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for path in [*ROOT.glob("*.py"), *ROOT.glob("support/**/*.py")]
@@ -45,9 +47,11 @@ def test_what_may_import_what():
         assert {name.partition(".")[0] for name in imported} & REFERENCES <= allowed and WRAPPER not in imported, module
         assert imported & SCRIPTS <= ({"train"} if module in ("sft_lora", "prepare_data", "sweep") else set()), module
         assert not module.startswith("support") or max(map(layer, imported), default=0) <= layer(module), module
-    for module in ("model", "ultron", "looped_qwen", "repeated", "tasks"):
-        outside = {name for name in graph[module] if name.partition(".")[0] not in {"torch", *sys.stdlib_module_names}}
-        assert outside <= {"model", "support.kernels"}, module
+    for module in ("model", "ultron", "looped_qwen", "repeated", "tasks", *(f"support.{m}" for m in UNDER_THE_MODELS)):
+        outside = {
+            name for name in graph[module] if name.partition(".")[0] not in {"torch", "numpy", *sys.stdlib_module_names}
+        }
+        assert outside <= {"model", *(f"support.{name}" for name in UNDER_THE_MODELS)}, module
 
 
 def test_an_old_path_and_the_packages_path_give_the_very_module():
@@ -59,6 +63,7 @@ def test_an_old_path_and_the_packages_path_give_the_very_module():
         importlib.import_module("looplab.nothing")
 
 
+@pytest.mark.slow
 def test_the_wheel_installs_one_name_and_needs_only_the_core_packages(corpus):
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "--outdir=dist", ROOT], check=True, capture_output=True
@@ -90,7 +95,7 @@ assert Ultron is ultron.Ultron
 try:
     looplab.load("runs/shakespeare_cpu", lr=1)
 except Exception as error:
-    assert "a key of train.py" in str(error)
+    assert "an option of train.py" in str(error)
 """
     done = python("-c", program)
     assert (done.returncode, done.stdout) == (0, "(1, 1, 3, 256) 5\nmy own train.py\n"), done.stderr

@@ -14,7 +14,7 @@ from published import byte_level_tokenizer
 
 import prepare_data
 from support.batches import Windows, shuffled
-from support.data import corpus, encoding, shards
+from support.data import corpus, shards
 from support.errors import UserError
 
 ON_SHARDS = [flag for flag in TRANSFORMER if not flag.startswith(("--tokenizer", "--val_fraction"))]
@@ -62,11 +62,12 @@ CHARS = st.characters(exclude_categories=["Cs"], exclude_characters="\r\0\ufeffâ
 @pytest.mark.parametrize("kind", ["bytes", "char", "gpt2", "byte_level", "pieces"])
 @settings(derandomize=True, deadline=None, max_examples=20)
 @given(parts=st.lists(FRAGMENTS | CHARS, min_size=10, max_size=60))
+@pytest.mark.slow
 def test_text_survives_and_pieces_give_the_ids_of_the_whole(vocabularies, kind, parts):
     text = "a" + "".join(parts)
     with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
         patch.setattr(corpus, "_PIECE", 3)
-        patch.setattr(encoding, "_JOB", 5)
+        patch.setattr(corpus, "_JOB", 5)
         for name, content in {"train.txt": text, "val.txt": "a"}.items():
             (Path(scratch) / name).write_text(content, encoding="utf-8")
         name = kind if kind in ("bytes", "char") else vocabularies / kind
@@ -100,7 +101,7 @@ def test_no_document_is_in_two_splits(monkeypatch):
 
 
 def test_an_epoch_visits_each_window_once_across_shards(monkeypatch):
-    monkeypatch.setattr(encoding, "_JOB", 1)
+    monkeypatch.setattr(corpus, "_JOB", 1)
     write_jsonl("rows.jsonl", [prose(5, seed) for seed in range(60)])
     found = prepared("rows.jsonl", "--shard_tokens=50")
     files = sorted(Path("shards").glob("train_*.bin"))
@@ -114,7 +115,7 @@ def test_an_epoch_visits_each_window_once_across_shards(monkeypatch):
 
 
 def test_an_interrupted_preparation_carries_on_from_its_last_whole_shard(monkeypatch):
-    monkeypatch.setattr(encoding, "_JOB", 100)
+    monkeypatch.setattr(corpus, "_JOB", 100)
     write_jsonl("rows.jsonl", [prose(20, seed) for seed in range(99)])
     expected, written = prepared("rows.jsonl", "--shard_tokens=1000", out="calm"), []
 

@@ -5,7 +5,20 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import TRANSFORMER, ULTRON, assert_close, ids, logits_of, losses, pretrain, prose, scores, summary, weights
+from helpers import (
+    TRANSFORMER,
+    ULTRON,
+    assert_close,
+    first_is_quick,
+    ids,
+    logits_of,
+    losses,
+    pretrain,
+    prose,
+    scores,
+    summary,
+    weights,
+)
 from published import FAMILIES, publish, reload
 from safetensors.torch import load_file, save_file
 
@@ -159,12 +172,14 @@ def test_shards_of_another_tokenizer_are_refused(corpus):
 
 @pytest.mark.parametrize(
     ("flags", "kinds"),
-    [
-        ([], {"gate", "norm"}),
-        (["--trainable=gates"], {"gate"}),
-        (["--n_loops=1"], {"norm"}),
-        (["--backprop_loops=1", "--dtype=bfloat16"], {"gate", "norm"}),
-    ],
+    first_is_quick(
+        [
+            ([], {"gate", "norm"}),
+            (["--trainable=gates"], {"gate"}),
+            (["--n_loops=1"], {"norm"}),
+            (["--backprop_loops=1", "--dtype=bfloat16"], {"gate", "norm"}),
+        ]
+    ),
 )
 def test_the_looped_model_trains_and_stores_only_gates_and_norms(corpus, flags, kinds):
     publish("qwen3")

@@ -140,6 +140,7 @@ def test_the_base_loss_of_a_looped_run_is_the_bases(corpus, kind):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.slow
 def test_an_adapter_remembers_its_loop(family):
     publish(family)
     plain = fine_tune(out="plain")
@@ -226,6 +227,7 @@ def test_a_published_looped_model_equals_a_plain_pass_and_goes_back_as_it_was(na
     assert {path.stem.partition("_")[2] for path in Path("deeper").glob("*.py")} == {config["model_type"]}
 
 
+@pytest.mark.slow
 def test_ouro_is_fine_tuned_and_keeps_its_code_and_its_gate(corpus):
     tensors = publish_looped("ouro")
     tuned, whole = fine_tune(), pretrain(corpus, CONTINUE)

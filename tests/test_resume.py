@@ -1,9 +1,9 @@
 import errno
+import multiprocessing
 import os
 import random
 import shutil
 import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from helpers import (
     ULTRON_MOE,
     assert_close,
     chat_rows,
-    command,
+    first_is_quick,
     losses,
     pretrain,
     scores,
@@ -37,6 +37,13 @@ NOISY = [*ULTRON_MOE, "--dropout=0.1", "--save_interval=2", "--eval_interval=3"]
 
 class Crash(Exception):
     pass
+
+
+@pytest.fixture(scope="module")
+def calm(corpus, tmp_path_factory):
+    """The run that nothing disturbs."""
+    folder = tmp_path_factory.mktemp("calm")
+    return pretrain(corpus, NOISY, f"--data_dir={folder}", out=folder / "run")
 
 
 def before_step(monkeypatch, step, action):
@@ -64,7 +71,7 @@ def assert_same_run(run, other):
         assert losses(run, key) == losses(other, key)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", first_is_quick(["float32", "float16"]))
 def test_the_same_command_resumes_exactly(corpus, monkeypatch, dtype):
     settings = [*NOISY, f"--dtype={dtype}"]
     interrupted(monkeypatch, corpus, settings, step=6)
@@ -74,42 +81,51 @@ def test_the_same_command_resumes_exactly(corpus, monkeypatch, dtype):
 
 
 def wait_for_step(process, run, step):
-    while process.poll() is None and max(losses(run, "step"), default=0) < step:
-        time.sleep(0.002)
+    while process.is_alive() and max(losses(run, "step"), default=0) < step:
+        time.sleep(0.01)
 
 
 @pytest.mark.parametrize(("script", "task"), [("train.py", None), ("train.py", "task:s3"), ("sft_lora.py", None)])
+@pytest.mark.slow
 def test_sigkill_at_random_moments_loses_nothing(corpus, script, task):
     """LOOPLAB_KILLS=20 gives the long form. Every step saves, so most kills land in a save."""
     kills, draw = int(os.environ.get("LOOPLAB_KILLS", "2")), random.Random(0)
-    flags = [*TASK, f"--data={task}"] if task else [*NOISY, f"--data={corpus}"]
+    flags = (
+        [*TASK, f"--data={task}", "--difficulty=2..3", "--n_loops=3", "--micro_batch=256"]
+        if task
+        else [*NOISY, f"--data={corpus}"]
+    )
     if script == "sft_lora.py":
         pretrain(corpus, ULTRON_MOE, "--seq_len=64", out="base")
         flags = [*FINE_TUNE, f"--data={write_jsonl('rows.jsonl', chat_rows(30))}", "--eval_interval=3"]
     flags += [f"--max_steps={8 * kills + 8}", "--save_interval=1"]
-    mid_save = 0
+    main, mid_save = {"train.py": train, "sft_lora.py": sft_lora}[script].main, 0
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["torch._dynamo"])  # so that torch is imported once, and not for every kill
     for kill in range(kills):
-        process = subprocess.Popen(command(script, *flags, "--out_dir=run"), stdout=subprocess.DEVNULL)
+        process = processes.Process(target=main, args=([*flags, "--out_dir=run"],))
+        process.start()
         wait_for_step(process, "run", max(losses("run", "step"), default=0) + 2)
-        while kill % 2 and process.poll() is None and not list(Path("run/checkpoints").glob(".*.partial")):
-            pass
+        while kill % 2 and process.is_alive() and not list(Path("run/checkpoints").glob(".*.partial")):
+            time.sleep(0.001)
         time.sleep(0 if kill % 2 else draw.uniform(0, 0.05))
         process.kill()
-        assert process.wait() == -signal.SIGKILL
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
         mid_save += bool(list(Path("run/checkpoints").glob(".*.partial")))
     print(f"{mid_save} of {kills} kills left a save half done")
     for out in ("run", "calm"):
-        {"train.py": train, "sft_lora.py": sft_lora}[script].main([*flags, f"--out_dir={out}"])
+        main([*flags, f"--out_dir={out}"])
     assert_same_run("run", "calm")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_finishes_the_step_and_saves(corpus, monkeypatch, number):
+@pytest.mark.parametrize("number", first_is_quick([signal.SIGTERM, signal.SIGINT]))
+def test_a_signal_finishes_the_step_and_saves(corpus, calm, monkeypatch, number):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match=str(128 + number)):
         before_step(patch, 5, lambda: signal.raise_signal(number))
         pretrain(corpus, NOISY)
     assert checkpoint.steps_in(Path("run"))[-1] == 5 and not Path("run/TRAINING_COMPLETE").exists()
-    assert_same_run(pretrain(corpus, NOISY), pretrain(corpus, NOISY, out="calm"))
+    assert_same_run(pretrain(corpus, NOISY), calm)
 
 
 def test_a_finished_run_says_so_and_a_larger_budget_extends_it(corpus, capsys, monkeypatch):
@@ -128,14 +144,12 @@ def test_a_finished_run_says_so_and_a_larger_budget_extends_it(corpus, capsys, m
     assert losses("elsewhere")[:6] == before and summary("elsewhere")["steps"] == len(losses("elsewhere")) == 9
 
 
-@pytest.mark.parametrize(
-    "flag", ["--lr=1e-3", "--dim=16", "--seed=1", "--batch_size=4", "--max_steps=5", "--data=other.txt"]
-)
-def test_another_experiment_is_refused_by_name(corpus, flag):
+def test_another_experiment_is_refused_by_name(corpus):
     Path("other.txt").write_text(corpus.read_text("utf-8").replace("loop", "pool", 1), "utf-8")
     before = losses(pretrain(corpus, TRANSFORMER))
-    with pytest.raises(UserError, match=f"{flag[2:].partition('=')[0]}.*out_dir.*init_from.*overwrite"):
-        pretrain(corpus, TRANSFORMER, flag)
+    for flag in ["--lr=1e-3", "--dim=16", "--seed=1", "--batch_size=4", "--max_steps=5", "--data=other.txt"]:
+        with pytest.raises(UserError, match=f"{flag[2:].partition('=')[0]}.*out_dir.*init_from.*overwrite"):
+            pretrain(corpus, TRANSFORMER, flag)
     assert losses("run") == before and Path("run/TRAINING_COMPLETE").exists()
 
 
@@ -153,18 +167,20 @@ def test_overwrite_removes_only_what_a_run_wrote(corpus):
             pretrain(corpus, TRANSFORMER, "--overwrite", out=name)
 
 
+@pytest.mark.slow
 def test_two_runs_cannot_share_a_folder(corpus):
     with run_folder.locked(Path("run")), pytest.raises(UserError, match="another run is using"):
         pretrain(corpus, TRANSFORMER)
 
 
 @pytest.mark.parametrize("file", ["model.pt", "optimizer.pt", "state.json"])
-def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(corpus, monkeypatch, capsys, file):
+@pytest.mark.slow
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_used(corpus, calm, monkeypatch, capsys, file):
     interrupted(monkeypatch, corpus, NOISY, step=6)
     content = bytearray((path := Path("run/checkpoints/step_000004") / file).read_bytes())
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
-    assert_same_run(pretrain(corpus, NOISY), pretrain(corpus, NOISY, out="calm"))
+    assert_same_run(pretrain(corpus, NOISY), calm)
     assert "step_000004 is damaged" in capsys.readouterr().err
 
 
@@ -175,6 +191,7 @@ def test_a_run_never_starts_over_unasked(corpus, state, message):
         pretrain(corpus, TRANSFORMER)
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_kept_besides_the_last_ones(corpus):
     run = pretrain(
         corpus,
@@ -191,6 +208,7 @@ def test_the_best_checkpoint_is_kept_besides_the_last_ones(corpus):
 
 
 @pytest.mark.parametrize("where", ["loss", "gradient"])
+@pytest.mark.slow
 def test_a_step_that_is_not_finite_changes_nothing(corpus, monkeypatch, where):
     def poison(run, steps, layout, module, optimizer, update=train.update):
         if run.progress.step == 3 and where == "loss":
@@ -200,15 +218,16 @@ def test_a_step_that_is_not_finite_changes_nothing(corpus, monkeypatch, where):
         return update(run, steps, layout, module, optimizer)
 
     monkeypatch.setattr(train, "update", poison)
-    with pytest.raises(UserError, match="not finite in the last 25 updates"):
+    monkeypatch.setattr("support.runs.stages._MAX_SKIPPED", 4)
+    with pytest.raises(UserError, match="not finite in the last 4 updates"):
         pretrain(corpus, ULTRON_MOE, "--max_steps=50", "--save_interval=3", "--keep_last=99")
     for name in ("model", "optimizer"):
-        before, after = (checkpoint.read_tensors(checkpoint.folder_of(Path("run"), step), name) for step in (3, 27))
+        before, after = (checkpoint.read_tensors(checkpoint.folder_of(Path("run"), step), name) for step in (3, 6))
         assert_close(after | {"streak": 0}, before | {"streak": 0}, 0)
     assert losses("run", "grad_norm")[-1] is None
 
 
-def test_a_full_disk_is_reported_and_the_last_checkpoint_survives(corpus, monkeypatch):
+def test_a_full_disk_is_reported_and_the_last_checkpoint_survives(corpus, calm, monkeypatch):
     def full(_):
         if list(Path("run/checkpoints").glob(".step_000004.partial")):
             raise OSError(errno.ENOSPC, "No space left on device")
@@ -217,7 +236,7 @@ def test_a_full_disk_is_reported_and_the_last_checkpoint_survives(corpus, monkey
         patch.setattr(os, "fsync", full)
         pretrain(corpus, NOISY, "--keep_last=1")
     assert os.listdir("run/checkpoints") == ["step_000003"]
-    assert_same_run(pretrain(corpus, NOISY), pretrain(corpus, NOISY, out="calm"))
+    assert_same_run(pretrain(corpus, NOISY), calm)
 
 
 def test_out_of_memory_names_the_keys(corpus, monkeypatch):

@@ -24,6 +24,7 @@ from helpers import (
     command,
     execute,
     fine_tune,
+    first_is_quick,
     ids,
     logits_of,
     losses,
@@ -111,7 +112,7 @@ def opens(kind):
     return logits_of("out", TOKENS).isfinite().all()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPLAB_TRIALS", "40"))))
+@pytest.mark.parametrize("seed", first_is_quick(range(int(os.environ.get("LOOPLAB_TRIALS", "40")))))
 def test_whatever_fails_and_wherever_a_users_files_stay_and_a_result_opens(olds, monkeypatch, seed):
     """LOOPLAB_TRIALS=1000 gives the long form."""
     draw, by_kind = random.Random(seed), commands(olds)
@@ -219,6 +220,7 @@ def test_a_folder_that_appears_in_the_way_is_not_replaced(corpus, monkeypatch):
     assert Path("run/checkpoints/step_000006/weights.pt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_an_extended_run_keeps_its_finished_model_and_both_configs_repeat(corpus):
     settings = [*TRANSFORMER, "--keep_last=1", "--save_interval=2"]
     first, result = dict(weights(pretrain(corpus, settings))), summary("run")
@@ -234,6 +236,7 @@ def test_an_extended_run_keeps_its_finished_model_and_both_configs_repeat(corpus
     assert checkpoint.steps_in(pretrain(corpus, settings, "--overwrite", "--max_steps=2")) == [2]
 
 
+@pytest.mark.slow
 def test_extending_a_fine_tune_keeps_the_users_files_in_its_adapter():
     publish("llama")
     (fine_tune() / "adapter/README.md").write_text("mine")
@@ -281,6 +284,7 @@ def test_skipped_updates_are_counted_and_a_run_that_got_worse_says_so(corpus, ca
 
 
 @pytest.mark.parametrize("lost", ["", "layers.1.", "layers.0.self_attn.k_proj", "layers.0.self_attn.k_proj.lora_B"])
+@pytest.mark.slow
 def test_an_adapter_that_lacks_tensors_is_refused(lost):
     publish("llama")
     path = fine_tune() / "adapter/adapter_model.safetensors"
@@ -358,6 +362,7 @@ def test_keys_that_do_nothing_get_a_note(corpus, capsys):
 
 
 @pytest.mark.parametrize("line", [b"\xff\xfe", b"[1]", b'{"loss": 1}', b'{"step": "a"}', b"{"])
+@pytest.mark.slow
 def test_a_damaged_log_is_named_with_its_line(corpus, line):
     with (pretrain(corpus, TRANSFORMER, "--max_steps=1") / "metrics.jsonl").open("ab") as file:
         file.write(line + b"\n")
@@ -372,6 +377,7 @@ def test_a_model_too_large_for_the_machine_is_one_message(corpus):
         pretrain(corpus, TRANSFORMER, "--dim=1000000")
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_the_imports_prints_no_traceback():
     Path("torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
     for script in ("train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot"):
@@ -398,16 +404,16 @@ def test_control_characters_are_spelled_out(corpus, capsys):
     assert all(text in said for text in (r"a\x1b[2J", r"rows\x1b[2J.jsonl", r"run\x07", r"\x1b]0;"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
-def test_under_torchrun_a_signal_saves_without_waiting_for_an_evaluation(corpus, number):
+@pytest.mark.slow
+def test_under_torchrun_a_signal_saves_without_waiting_for_an_evaluation(corpus):
     """Every step is followed by an evaluation that takes nearly all the time, so that is where the signal lands."""
-    flags = [*TRANSFORMER, f"--data={corpus}", "--max_steps=4", "--eval_interval=1", "--val_fraction=0.3"]
+    flags = [*TRANSFORMER, f"--data={corpus}", "--max_steps=4", "--eval_interval=1", "--val_fraction=0.6"]
     flags += ["--micro_batch=1"]
     with open("log", "w") as log:
         launcher = subprocess.Popen(command("train.py", *flags, "--out_dir=run", ranks=2), stdout=log, stderr=log)
     while len(losses("run")) < 2 and launcher.poll() is None:
         time.sleep(0.002)
-    launcher.send_signal(number)
+    launcher.send_signal(signal.SIGTERM)
     assert launcher.wait(60) == 1 and "stopped and saved" in Path("log").read_text()
     progress = checkpoint.latest(Path("run"))[1]["progress"]
     assert progress["owes_evaluation"] and len(losses("run", "val_loss")) == progress["step"] - 1

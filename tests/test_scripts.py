@@ -5,14 +5,11 @@ import re
 import shutil
 from pathlib import Path
 
-import lm_eval
 import matplotlib.figure
 import pytest
 import torch
 import transformers
-from helpers import TRANSFORMER, ULTRON_MOE, execute, ids, pretrain, prose, scores, summary, tiny, write_jsonl
-from lm_eval.models.huggingface import HFLM
-from lm_eval.tasks import TaskManager
+from helpers import TRANSFORMER, execute, ids, pretrain, prose, scores, summary, tiny, write_jsonl
 from published import publish
 
 import plot
@@ -22,15 +19,12 @@ from support.data.tokenizer import load_tokenizer
 from support.errors import UserError
 from support.generate import Stream, choose, generate
 from support.hardware import World
-from support.harness import run_tasks
 from support.runs.loading import open_model
 
 
-@pytest.fixture(scope="module")
-def trained(corpus, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained")
-    flags = ["--max_steps=30", "--lr=2e-2", "--eval_interval=10", "--act_threshold=0.5", f"--data_dir={folder}"]
-    return pretrain(corpus, ULTRON_MOE, *flags, out=folder / "run")
+@pytest.fixture
+def trained(trained_ultron):
+    return shutil.copytree(trained_ultron, Path("trained"))  # eval.py writes into the folder
 
 
 @pytest.mark.parametrize("name", ["transformer", "halting", "looped"])
@@ -138,7 +132,14 @@ TASKS = {
 }
 
 
+@pytest.mark.slow
 def test_lm_eval_scores_as_through_its_own_back_end(trained, monkeypatch):
+    import lm_eval
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    from support.harness import run_tasks
+
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").resolve())
     write_jsonl("rows.jsonl", [{"start": prose(3 + 30 * i, i).strip(), "end": "deep café"} for i in range(5)])
     data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}, "test_split": "test"}
@@ -163,6 +164,7 @@ def test_lm_eval_scores_as_through_its_own_back_end(trained, monkeypatch):
     assert [row["n_loops"] for row in rows] == [1, 3] and rows[0]["perplexity"] != rows[1]["perplexity"]
 
 
+@pytest.mark.slow
 def test_a_sample_is_printed_in_an_ascii_locale(trained):
     done = execute(
         "sample.py", f"--model={trained}", "--max_new_tokens=99", "--temperature=9", env={"PYTHONIOENCODING": "ascii"}

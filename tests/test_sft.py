@@ -2,8 +2,6 @@ import io
 import json
 from pathlib import Path
 
-import bitsandbytes.functional as bnb
-import peft
 import pytest
 import torch
 import transformers
@@ -51,7 +49,10 @@ CPU = World(torch.device("cpu"), torch.float32)
         ("deepseek_v2_lite", "auto"),
     ],
 )
+@pytest.mark.slow
 def test_peft_and_the_merged_export_give_our_logits(family, targets):
+    import peft
+
     base = publish(family)
     run = fine_tune(f"--lora_targets={targets}")
     with torch.no_grad():
@@ -65,7 +66,10 @@ def test_peft_and_the_merged_export_give_our_logits(family, targets):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.slow
 def test_gradients_equal_pefts(family):
+    import peft
+
     theirs = peft.get_peft_model(
         publish(family), peft.LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False)
     )
@@ -94,7 +98,10 @@ def test_gradients_equal_pefts(family):
     ],
 )
 @torch.no_grad()
+@pytest.mark.slow
 def test_an_adapter_made_by_peft_loads_or_is_refused_by_name(options, refused):
+    import peft
+
     publish("qwen3")
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"], init_lora_weights=True, **options)
     theirs = peft.get_peft_model(reload("base"), config)
@@ -115,7 +122,10 @@ def quantized(weight):
     return layer
 
 
+@pytest.mark.slow
 def test_nf4_agrees_with_bitsandbytes():
+    import bitsandbytes.functional as bnb
+
     torch.manual_seed(0)
     weight = torch.randn(192, 512) * torch.rand(192, 1)
     codes, state = bnb.quantize_4bit(weight, blocksize=64, quant_type="nf4", compress_statistics=True)
@@ -170,6 +180,7 @@ def test_the_best_adapter_is_kept_and_tested():
     assert {tensor.dtype for tensor in weights(run).values()} == {torch.float32}
 
 
+@pytest.mark.slow
 def test_an_ultron_run_learns_to_answer_and_stop(corpus, capsys, monkeypatch):
     pretrain(
         corpus,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from helpers import assert_close, ids, tiny
 
 from model import KVCache, linear
-from support import kernels
+from support import cpu_kernels, kernels
 from support.batches import Layout, Windows
 from support.hardware import World
 
@@ -25,7 +25,7 @@ def test_a_product_shared_among_threads_is_the_plain_one(threads, n_out, shape, 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("n_out", [70, 200])
 def test_onednns_product_has_the_plain_ones_derivatives(n_out, monkeypatch):
-    monkeypatch.setattr(kernels, "_MKL_SKIPS_AVX512", True)
+    monkeypatch.setattr(cpu_kernels, "_MKL_SKIPS_AVX512", True)
     inputs = [torch.randn(shape).div(8).requires_grad_() for shape in ((4, 150, 128), (n_out, 128), (n_out,))]
     results = []
     for product in (kernels.product, F.linear):

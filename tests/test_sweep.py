@@ -8,7 +8,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, TRANSFORMER, ULTRON, assert_close, command, losses, pretrain, summary, tiny, weights
+from helpers import (
+    TINY,
+    TRANSFORMER,
+    ULTRON,
+    assert_close,
+    command,
+    first_is_quick,
+    losses,
+    pretrain,
+    summary,
+    tiny,
+    weights,
+)
 from matplotlib.figure import Figure
 
 import plot
@@ -16,7 +28,7 @@ import sweep
 import train
 from support.errors import UserError
 from support.runs import checkpoint, run_folder
-from support.runs.workers import Workers
+from support.runs.sweep_runner import Workers
 
 SHARED = [*TINY, "--max_steps=3", "--save_interval=1"]
 GRID = ["--arms==plain.py,$loop$.py", "--over=lr=1e-3,1e-2 seed=0,1"]
@@ -56,6 +68,7 @@ def texts_in_the_figure(monkeypatch, *arguments):
     return figures[0], [text for text in figures[0].findobj(lambda part: hasattr(part, "get_parse_math"))]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_to_the_same_table_and_names_stay_text(corpus, arms, in_process, monkeypatch, capsys):
     flags = [*SHARED, f"--data={corpus}", *GRID]
     sweep.main([*flags, "--out_dir=whole"])
@@ -94,6 +107,7 @@ def test_a_killed_sweep_resumes_to_the_same_table_and_names_stay_text(corpus, ar
             plot.main(["whole", flag])
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_marked_and_the_others_go_on(corpus, in_process):
     flags = [*TRANSFORMER, f"--data={corpus}", "--grad_clip=0", "--over=lr=1e39,1e-2 seed=0", "--out_dir=s"]
     with pytest.raises(SystemExit, match="1"):
@@ -112,14 +126,14 @@ def test_a_failed_run_is_marked_and_the_others_go_on(corpus, in_process):
     [
         ("--over=lr=1e-3,-1", "lr=-1.0 must be positive"),
         ("--over=dim=32,33", "must divide dim=33"),
-        ("--over=lrr=1,2", "unknown key 'lrr'"),
-        ("--over=lr", "over takes keys and their values"),
+        ("--over=lrr=1,2", "unknown option 'lrr'"),
+        ("--over=lr", "over takes options and their values"),
         ("--over=lr=0.01,1e-2", "over repeats lr"),
         ("--over=muon_lr=1,2", "no effect with optimizer=adamw"),
         ("--loops_from=9", "as long as the whole run"),
         ("--overwrite=True", "a sweep has no overwrite"),
         ("--arms=missing.py", "no config file missing.py"),
-        ("--match=a:b", "match takes control:arm"),
+        ("--match=a:b", "match takes control:variant"),
         ("--more_seeds=1", "more_seeds come after other seeds"),
         ("--test_data=missing.txt", "no file or folder missing.txt"),
     ],
@@ -130,6 +144,7 @@ def test_all_settings_are_checked_before_the_first_run(corpus, arms, flag, messa
     assert not Path("s").exists()
 
 
+@pytest.mark.slow
 def test_a_control_is_sized_and_is_run_once_for_a_key_that_it_lacks(corpus, arms, capsys):
     sweep.main([*SHARED, f"--data={corpus}", GRID[0], "--over=ponder_cost=0,1", "--match==plain:$loop$", "--dry_run"])
     control, looped, _, total = capsys.readouterr().out.splitlines()
@@ -138,6 +153,7 @@ def test_a_control_is_sized_and_is_run_once_for_a_key_that_it_lacks(corpus, arms
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_control_follows_a_swept_size_of_its_arm(corpus, arms, capsys):
     grid = [GRID[0], "--over=recurrent_layers=1,4", "--match==plain:$loop$", "--match_key=n_layers"]
     sweep.main([*SHARED, f"--data={corpus}", *grid, "--dry_run"])
@@ -164,7 +180,7 @@ WSD = [*ULTRON, "--optimizer=muon", "--schedule=wsd", "--cooldown=0.25", "--warm
 PARENT = "--branch_from=parent/checkpoints/step_000004"
 
 
-@pytest.mark.parametrize(("steps", "more"), [(6, []), (14, ["--loops_from=0.5", "--dropout=0.1"])])
+@pytest.mark.parametrize(("steps", "more"), first_is_quick([(6, []), (14, ["--loops_from=0.5", "--dropout=0.1"])]))
 def test_a_branch_ends_where_a_run_with_its_budget_would(corpus, steps, more, capsys):
     parent = pretrain(corpus, WSD, "--max_steps=10", "--keep_steps=4", *more, out="parent")
     branch = pretrain(corpus, WSD, f"--max_steps={steps}", PARENT, *more, out="branch")
@@ -180,10 +196,11 @@ def test_a_branch_ends_where_a_run_with_its_budget_would(corpus, steps, more, ca
     ("both", "steps", "why"),
     [
         ("--cooldown=1", 12, "one of the two had begun to cool down"),
-        ("--warmup_steps=0.2", 20, "warmup_steps=0.2 is a share of each budget"),
+        ("--warmup_steps=0.2", 20, "warmup_steps=0.2 is a fraction of each budget"),
         ("--loops_from=0.2", 20, "would have begun to loop after step 4, and not 2"),
     ],
 )
+@pytest.mark.slow
 def test_a_branch_that_cannot_says_so(corpus, both, steps, why, capsys):
     pretrain(corpus, WSD, "--max_steps=10", "--keep_steps=4", both, out="parent")
     pretrain(corpus, WSD, f"--max_steps={steps}", PARENT, both)
@@ -200,6 +217,7 @@ def test_a_branch_of_another_experiment_is_refused(corpus):
         pretrain(corpus, WSD, PARENT, out="parent")
 
 
+@pytest.mark.slow
 def test_a_shallow_start_is_paid_for_as_such_and_stays_where_it_was_planned(corpus):
     flags = [*TRANSFORMER, "--loop_layers=:", "--n_loops=4", "--min_loops=2", "--loops_from=0.6"]
     run = pretrain(corpus, flags, "--max_flops=4e8")

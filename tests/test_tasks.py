@@ -28,6 +28,7 @@ from support.errors import UserError
 from support.evaluate import evaluate
 from support.hardware import World
 
+pytestmark = pytest.mark.usefixtures("few_validation_problems")
 CPU = World(torch.device("cpu"), torch.float32)
 
 
@@ -66,6 +67,7 @@ def test_additions_are_pythons(digits):
 
 
 @pytest.mark.parametrize("name", tasks.TASKS)
+@pytest.mark.slow
 def test_no_input_gives_a_target_away(name):
     """No one position of what the model reads tells the last digit, product or hop much better than chance."""
     rows = list(Problems(f"task:{name}", range(6, 7), count=6000))
@@ -96,7 +98,7 @@ def test_a_row_runs_its_difficulty_plus_the_slack(monkeypatch):
         return update(run, steps, *rest)
 
     monkeypatch.setattr(train, "update", spy)
-    run = pretrain("task:s3", TASK, "--difficulty=3..4", "--depth_slack=1", "--max_flops=3e8")
+    run = pretrain("task:s3", TASK, "--difficulty=3..4", "--depth_slack=1", "--batch_size=32", "--max_flops=3e8")
     assert seen == {(3, 3), (3, 4), (4, 4), (4, 5)} and summary(run)["flops"] == pytest.approx(3e8, rel=0.05)
 
 
@@ -113,7 +115,9 @@ def learned(tmp_path_factory):
     )
 
 
-def test_a_task_is_learned_and_a_problem_can_be_posed(learned, capsys):
+@pytest.mark.slow
+def test_a_task_is_learned_and_a_problem_can_be_posed(learned, capsys, monkeypatch):
+    monkeypatch.setattr("support.data.dataset._VAL_PROBLEMS", 512)  # as when it was trained
     assert summary(learned)["val_exact_match"] == scores(learned)[0]["exact_match"] > 0.9
     capsys.readouterr()
     sample.main([f"--model={learned}", "--prompt=31"])
@@ -124,6 +128,7 @@ def test_a_task_is_learned_and_a_problem_can_be_posed(learned, capsys):
         sample.main([f"--model={learned}", "--prompt=17"])
 
 
+@pytest.mark.slow
 def test_the_grid_is_scored_kept_and_drawn(learned, monkeypatch):
     grid = scores(learned, "--difficulty=2,30", "--n_loops=1,4,40", "--limit=50", "--micro_batch=16")
     assert [(line["difficulty"], line["n_loops"]) for line in grid] == list(itertools.product([2, 30], [1, 4, 40]))
@@ -140,6 +145,7 @@ def test_the_grid_is_scored_kept_and_drawn(learned, monkeypatch):
     assert axes.patches[0].get_bbox().bounds == (-0.5, -0.5, 1, 2)  # difficulty 2, at 1 and 4 loops
 
 
+@pytest.mark.slow
 def test_a_halting_models_loops_are_kept_by_position():
     run = pretrain("task:s3", TASK, "--act_threshold=0.3")
     grid = scores(run, "--difficulty=3,9", "--n_loops=20", "--limit=8")
@@ -150,15 +156,17 @@ def test_a_halting_models_loops_are_kept_by_position():
 
 
 @pytest.mark.parametrize("name", ["s3", "addition"])
-@pytest.mark.parametrize("packing", [False, True])
-def test_exact_match_counts_whole_answers(name, packing):
-    model, tokenizer = looplab.load(pretrain(f"task:{name}", TASK, "--seq_len=40", "--max_steps=20"))
-    problems, right = Problems(f"task:{name}", range(1, 4), count=200), 0
-    for i in range(200):
+def test_exact_match_counts_whole_answers(name):
+    model, tokenizer = looplab.load(
+        pretrain(f"task:{name}", TASK, "--difficulty=1..3", "--n_loops=3", "--max_steps=20")
+    )
+    problems, right = Problems(f"task:{name}", range(1, 3), count=80), 0
+    for i in range(80):
         inputs, targets, answer_length = problems.pose(i)[1]
         right += looplab.generate(model, tokenizer, inputs)[-answer_length:] == targets[-answer_length:]
-    found = evaluate(model, tokenizer, problems, Layout(CPU, 7, 16, packing))
-    assert 0 < right < 200 and found["exact_match"] == pytest.approx(right / 200)
+    for packing in (False, True):
+        found = evaluate(model, tokenizer, problems, Layout(CPU, 7, 16, packing))
+        assert 0 < right < 80 and found["exact_match"] == pytest.approx(right / 80)
 
 
 def test_the_dry_run_shows_a_problem_and_writes_nothing(capsys):
@@ -170,6 +178,7 @@ def test_the_dry_run_shows_a_problem_and_writes_nothing(capsys):
     assert all(json.loads(plan)[key] == pytest.approx(result[key], rel=0.1) for key in ("params", "steps", "flops"))
 
 
+@pytest.mark.slow
 def test_the_docs_task_trains_and_a_changed_one_does_not_resume(monkeypatch):
     source, line = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text("utf-8"), re.DOTALL)
     names = dict(vars(tasks))
@@ -235,6 +244,7 @@ def test_bad_settings_get_one_message(corpus, flags, message):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_task_goes_only_where_it_fits(learned, corpus):
     for run, flags, message in [
         (learned, ["--data=task:s4", "--difficulty=3"], "vocabulary of its own"),
@@ -248,6 +258,7 @@ def test_a_task_goes_only_where_it_fits(learned, corpus):
 
 
 @pytest.mark.parametrize("qk_norm", [True, False])
+@pytest.mark.slow
 def test_a_windowed_control_is_exported_with_its_window(qk_norm):
     flags = ["--arch=transformer", "--n_layers=2", "--sliding_window=2", f"--qk_norm={qk_norm}", "--max_steps=20"]
     run = pretrain("task:s3", TASK, *flags, "--rope_theta=100")

@@ -2,19 +2,32 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import MODELS, ROOT, ULTRON_MOE, assert_close, batch_of, ids, pretrain, randomize, scores, summary, tiny
+from helpers import (
+    MODELS,
+    ROOT,
+    SHAPE,
+    assert_close,
+    batch_of,
+    first_is_quick,
+    ids,
+    randomize,
+    scores,
+    summary,
+    tiny,
+)
 from published import publish
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import looplab
 import plot
 import sample
-from model import Batch, RMSNorm, run_loops
+from model import Batch, Hidden, Recurrence, RMSNorm, Transformer, TransformerConfig, run_loops
 from support.errors import printable
 
 every_model = pytest.mark.parametrize("name", MODELS)
@@ -22,11 +35,9 @@ ULTRONS = [name for name, (arch, _) in MODELS.items() if arch == "ultron"]
 MOST_LOOPS = {"repeated": 4, "transformer": 1, "looped_qwen": 2, "ultron": 10}
 
 
-@pytest.fixture(scope="module")
-def trained(corpus, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained")
-    flags = ["--max_steps=30", "--lr=2e-2", "--act_threshold=0.5", f"--data_dir={folder}"]
-    return pretrain(corpus, ULTRON_MOE, *flags, out=folder / "run")
+@pytest.fixture
+def trained(trained_ultron):
+    return shutil.copytree(trained_ultron, Path("trained"))  # eval.py writes into the folder
 
 
 @every_model
@@ -46,13 +57,39 @@ def test_one_pass_gives_the_sums_of_every_depth(name):
     assert_close(model.sums_by_depth(batch_of(tokens), depths), [model(batch_of(tokens, [n] * 3)) for n in depths], 0)
 
 
+@pytest.mark.parametrize("name", ["ultron", "halting", "repeated"])
 @torch.no_grad()
-def test_all_depths_cost_two_passes_and_not_one_each():
-    model, calls = tiny("ultron").eval(), []
-    model.core[0].register_forward_hook(lambda *_: calls.append(1))
-    trace = model.trace(ids(1, 5), 20)
-    assert len(calls) == 20
-    assert len(trace.logits) == 20 and len(calls) == 20 + 39
+def test_all_depths_cost_one_pass(name):
+    model, calls = tiny(name), []  # in training mode, so that halting skips no loop
+    model.blocks()[1].register_forward_hook(lambda *_: calls.append(1))
+    assert len(model.trace(ids(1, 5), 8).logits) == len(calls) == 8
+    assert len(model.sums_by_depth(batch_of(ids(1, 5)), range(1, 9))) == len(calls) - 8 == 8
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda loop: loop.last, lambda loop: loop.depth, lambda loop: loop[2], lambda loop: next(iter([*loop][3:]))],
+    ids=["last", "depth", "indexed", "unpacked"],
+)
+@torch.no_grad()
+def test_a_step_that_reads_where_the_run_ends_is_still_traced_exactly(read):
+    class Reader(Transformer):
+        def recurrence(self, x, pos, cache):
+            return Recurrence(x, lambda h, loop: self.layers[0](h + read(loop)[:, None, None], pos).stream, Hidden)
+
+    model, tokens = randomize(Reader(TransformerConfig(**SHAPE, n_layers=1, n_loops=2))), ids(2, 6)
+    assert torch.equal(model.trace(tokens, 3).logits, torch.stack([model(tokens, n_loops=n) for n in (1, 2, 3)]))
+    expected = [model(batch_of(tokens, [n, n])) for n in (3, 1)]
+    assert_close(model.sums_by_depth(batch_of(tokens), [3, 1]), expected, 0)
+
+
+@pytest.mark.parametrize(("name", "part"), [("halting", "core.0.mlp"), ("ultron", "coda.0.mlp"), ("damped", "norm")])
+@torch.no_grad()
+def test_a_traces_logits_are_of_the_same_run_as_its_states(name, part):
+    model, tokens = tiny(name).eval(), ids(1, 5)
+    with model.get_submodule(part).register_forward_hook(lambda _, __, out: 2 * out):
+        trace, hooked = model.trace(tokens, 3), model(tokens, n_loops=3)
+    assert torch.equal(trace.logits[-1], hooked) and not torch.equal(hooked, model(tokens, n_loops=3))
 
 
 @torch.no_grad()
@@ -75,6 +112,7 @@ def test_ultrons_step_goes_from_each_state_to_the_next(name):
 
 
 @pytest.mark.parametrize("name", ULTRONS)
+@pytest.mark.slow
 def test_the_jacobian_of_a_loop_is_its_slope(name):
     model, tokens = tiny(name).double().eval(), ids(1, 3)
     h, direction = model.trace(tokens, 1).states[0].detach(), torch.randn(1, 3, 32, dtype=torch.float64)
@@ -96,6 +134,7 @@ def test_the_norm_has_the_higher_derivatives_of_torchs():
 
 
 @pytest.mark.parametrize("name", ["transformer", "windowed", "ultron", "experts", "looped"])
+@pytest.mark.slow
 def test_a_hessian_vector_product_is_the_gradients_slope(name):
     model, batch = tiny(name).double(), batch_of(ids(2, 7))
     params = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -118,7 +157,7 @@ def test_a_hessian_vector_product_is_the_gradients_slope(name):
 
 
 @every_model
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("dtype", first_is_quick([torch.bfloat16, torch.float16, torch.float64]))
 def test_a_model_runs_in_any_dtype_with_no_autocast(name, dtype):
     model, tokens = randomize(tiny(name), std=0.05).eval(), ids(2, 9)
     expected = model(tokens)
@@ -130,7 +169,7 @@ def test_a_model_runs_in_any_dtype_with_no_autocast(name, dtype):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "deepseek_v3"])
-@pytest.mark.parametrize("dtype", ["float32", torch.bfloat16, "float16", torch.float64])
+@pytest.mark.parametrize("dtype", first_is_quick(["float32", torch.bfloat16, "float16", torch.float64]))
 @torch.no_grad()
 def test_a_published_model_loads_ready_to_call(family, dtype):
     tokens = ids(2, 9)
@@ -206,7 +245,7 @@ def test_eval_traces_each_loop_and_plot_draws_it(trained):
     assert lines[0]["state_change"] == pytest.approx(1) and lines[-1]["state_change"] < lines[1]["state_change"]
     assert json.loads((trained / "trace.json").read_text())["trace"] == lines
     plot.main([str(trained), "--panels=state_change,stopped", "--out=trace.svg"])
-    assert "share of tokens stopped" in Path("trace.svg").read_text()
+    assert "fraction of tokens stopped" in Path("trace.svg").read_text()
 
 
 def test_the_docs_python_page_runs(trained):

@@ -5,7 +5,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TRANSFORMER, ULTRON, ULTRON_MOE, assert_close, losses, pretrain, summary, tiny, weights
+from helpers import (
+    ROOT,
+    TRANSFORMER,
+    ULTRON,
+    ULTRON_MOE,
+    assert_close,
+    first_is_quick,
+    losses,
+    pretrain,
+    summary,
+    tiny,
+    weights,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -43,7 +55,9 @@ def test_config_json_repeats_the_run(corpus):
     assert losses("again") == losses(run)
 
 
-@pytest.mark.parametrize("flag", ["--micro_batch=1", "--micro_batch=3", "--gradient_checkpointing=True"])
+@pytest.mark.parametrize(
+    "flag", first_is_quick(["--micro_batch=1", "--micro_batch=3", "--gradient_checkpointing=True"])
+)
 def test_the_layout_changes_nothing(corpus, flag):
     runs = pretrain(corpus, ULTRON_MOE), pretrain(corpus, ULTRON_MOE, flag, out="other")
     for key in ("loss", "grad_norm", "mean_depth", "expert_imbalance", "flops", "val_loss"):
@@ -65,7 +79,7 @@ def test_the_gradient_is_that_of_the_mean_over_all_targets(corpus, monkeypatch):
     assert {key: row[key] for key in seen} == pytest.approx(seen, rel=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", first_is_quick(["bfloat16", "float16"]))
 @pytest.mark.parametrize("model", [ULTRON_MOE, [*ULTRON, "--act_threshold=0", "--backprop_loops=1"]])
 def test_16_bit_steps_follow_float32(corpus, model, dtype):
     runs = pretrain(corpus, model), pretrain(corpus, model, f"--dtype={dtype}", out="half")
@@ -73,6 +87,7 @@ def test_16_bit_steps_follow_float32(corpus, model, dtype):
     assert losses(runs[1], "grad_norm") == pytest.approx(losses(runs[0], "grad_norm"), rel=0.1)
 
 
+@pytest.mark.slow
 def test_max_flops_buys_steps_by_the_expected_depth(corpus):
     result = summary(pretrain(corpus, ULTRON, "--max_flops=2e9"))
     assert result["flops"] == pytest.approx(2e9, rel=0.06) and result["steps"] > 20
@@ -124,6 +139,7 @@ def test_a_gpu_that_torch_cannot_use_is_reported(monkeypatch):
 @pytest.mark.parametrize("name", ["quickstart", "shakespeare_cpu", "transformer", "ultron_small", "ultron_moe"])
 def test_each_pretraining_config_takes_a_step(corpus, name):
     small = ["--tokenizer=bytes", "--dim=48", "--seq_len=16", "--batch_size=2", "--max_steps=1", "--eval_tokens=16"]
+    small += ["--micro_batch=2", "--gradient_checkpointing=False"]  # auto has its own tests
     assert summary(pretrain(corpus, [str(ROOT / f"config/{name}.py"), *small, "--val_fraction=0.005"]))["steps"] == 1
 
 

@@ -1,4 +1,4 @@
-"""A second control: the looped arms' depth and cost a token, with no weights shared."""
+"""A second control: the looped variants' depth and cost per token, with no weights shared."""
 
 arch = "transformer"
 n_layers = 4

@@ -1,6 +1,7 @@
 """What the studies on text share. A study is this file and then fresh.py, ten_epochs.py or eight_gpus.py.
 
-Every arm has the same layers, and the looped ones run the middle third twice. An arm takes the keys that are its own.
+Every variant has the same layers, and the looped ones run the middle third twice.
+Each ignores the options of the other architectures.
 """
 
 tokenizer = "bytes"

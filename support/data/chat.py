@@ -12,9 +12,7 @@ import numpy as np
 
 from support.batches import Example
 from support.data.conversations import Conversation, Message
-from support.data.omissions import omissions
-from support.data.templates import Rejected as Rejected
-from support.data.templates import compile_template, find_template
+from support.data.templates import Rejected, compile_template, find_template, omissions
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError
 
@@ -153,9 +151,8 @@ class Chat:
 
     def spelling(self, prompt: Conversation, answer: Message) -> str:
         """What the model is trained to write for this answer, without the end of the turn."""
-        text, spans, _ = self._spans(
-            self._escaped(Conversation([*prompt.messages, answer | {"weight": 1}], prompt.tools))
-        )
+        answered = Conversation([*prompt.messages, answer | {"weight": 1}], prompt.tools)
+        text, spans, _ = self._spans(self._escaped(answered))
         return text[slice(*spans[-1])].removesuffix(self.end_of_turn).replace(_BREAK, "")
 
     def _spans(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]], list[tuple[int, int]]]:
@@ -233,9 +230,8 @@ class Chat:
 
 
 def _require_calls(message: Message, rendered: str) -> None:
-    if message["role"] == "assistant" and any(
-        c["function"]["name"] not in rendered for c in message.get("tool_calls", [])
-    ):
+    calls = message.get("tool_calls", []) if message["role"] == "assistant" else []
+    if any(call["function"]["name"] not in rendered for call in calls):
         raise Rejected("it has no form for tool calls")
 
 
@@ -255,9 +251,8 @@ def _marked(message: Message) -> Message:
 
 
 def _spelled_out(message: Message) -> Message:
-    calls = [
-        call
-        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
-        for call in message.get("tool_calls", [])
-    ]
+    calls = []
+    for call in message.get("tool_calls", []):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls} if calls else message

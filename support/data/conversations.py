@@ -5,10 +5,8 @@ import os
 from typing import Any, NamedTuple
 
 from support.data.ledger import Ledger, Unread, is_filled
-from support.data.records import Row, as_text, normalized_name, without_fillers
-from support.data.roles import ROLE_FIELDS, role_of
-from support.data.turns import THINKING, TurnReader, as_turns, is_marked_untrained, listed, parsed
-from support.data.turns import Message as Message
+from support.data.rows import ROLE_FIELDS, Row, as_text, normalized_name, role_of, without_fillers
+from support.data.turns import THINKING, Message, TurnReader, as_turns, is_marked_untrained, listed, parsed
 from support.errors import UserError
 
 _TURNS = ("messages", "conversations", "conversation", "contents")

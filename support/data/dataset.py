@@ -1,4 +1,4 @@
-"""The one way to open data, of any kind: windows of text, rows with answers, or a task's problems."""
+"""Opening data of any kind: windows of text, rows with answers, or a task's problems."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class Dataset:
     val: Rows
     fingerprint: str  # changes when the rows do, wherever they came from
     test: Rows = field(default_factory=Examples)
-    packing: bool = False  # several rows may share one, end to end
+    packing: bool = False  # several examples may be packed into one sequence
     report: str = ""  # what was left out or changed on the way
     counts: dict[str, int] = field(default_factory=dict)
     records: Callable[[str], Iterator[Record]] | None = None  # of rows with answers: a split's, as they were saved
@@ -40,7 +40,7 @@ class Dataset:
 
 @dataclass
 class _AllSettings(CorpusSettings):
-    """Every key of either trainer that bears on the data. A run that lacks one was made with its default."""
+    """Every option of either trainer that affects the data. A run that lacks one was made with its default."""
 
     train_on: str = "text"
     difficulty: int | str = "2..12"

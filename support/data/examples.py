@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ from support.batches import Example, Examples
 from support.data.chat import Chat, Rejected
 from support.data.conversations import Columns, Conversation, MarkedBad, read_for_training
 from support.data.ledger import Ledger
-from support.data.omissions import is_content
-from support.data.records import MAX_RECORD, Record, TextFile, where_is
+from support.data.records import Record, where_is
 from support.data.sources import Reader
+from support.data.templates import is_content
+from support.data.text_files import MAX_RECORD, TextFile
 from support.data.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
 from support.errors import UserError
 
@@ -63,7 +65,7 @@ class FineTuningData:
         self.rows = 0
         self._readers = readers
         self._origins: dict[str, set[tuple[str, int]]] = {"train": set(), "val": set(), "test": set()}
-        self._dropped: dict[str, list[str]] = {}  # by reason, where each row was
+        self._dropped: dict[str, list[str]] = defaultdict(list)  # by reason, where each row was
         self._ledger = Ledger()
         keyed = {name: list(self._read(read, seed)) for name, read in readers.items()}
 
@@ -71,17 +73,13 @@ class FineTuningData:
         order = sorted({entry.key for entry in keyed["train"]})
         owner = {entry.key: name for name in ("val", "test") for entry in keyed.get(name, [])}
         free = (key for key in order if key not in owner)
-        made = {
-            key: name
-            for name, share in shares.items()
-            if share
-            for key in itertools.islice(free, max(round(share * len(order)), 1))
-        }
+        sizes = {name: max(round(share * len(order)), 1) for name, share in shares.items() if share}
+        made = {key: name for name, size in sizes.items() for key in itertools.islice(free, size)}
         self.splits = {name: Examples() for name in ("train", "val", "test")}
         for name, entries in keyed.items():
             for key, where, number, example in entries:
                 if owner.get(key, name) != name:
-                    self._drop(f"also in the {owner[key]} split", where)
+                    self._dropped[f"also in the {owner[key]} split"].append(where)
                 else:
                     self.splits[made.get(key, name)].append(example)
                     self._origins[made.get(key, name)].add((name, number))
@@ -91,9 +89,6 @@ class FineTuningData:
         for name, read in self._readers.items():
             yield from (record for number, record in enumerate(read()) if (name, number) in self._origins[split])
 
-    def _drop(self, reason: str, where: str) -> None:
-        self._dropped.setdefault(reason, []).append(where)
-
     def _read(self, read: Reader, seed: int) -> Iterator[_Entry]:
         for number, record in enumerate(tqdm(read(), "encoding", unit="row", delay=2, mininterval=1)):
             self.rows += 1
@@ -101,7 +96,7 @@ class FineTuningData:
             try:
                 example = self._encode(self._content(record), where)
             except (_Unusable, MarkedBad) as error:
-                self._drop(str(error), where)
+                self._dropped[str(error)].append(where)
             else:
                 key = hashlib.sha256(f"{seed}:".encode() + example[0].tobytes()).digest()[:12]
                 yield _Entry(key, where, number, example)
@@ -196,15 +191,11 @@ def load_examples(s: Any, arguments: Arguments, tokenizer: Tokenizer | None, seq
     """From either trainer's settings. With no tokenizer, one is made of the characters in the rendered rows."""
     columns = Columns(s.prompt_column, s.response_column, s.text_column)
     readers = s.readers(s.open(columns.names()))
-    own = {
-        "val_fraction": "val" in readers,
-        "test_fraction": "test" in readers or ("val" in readers and not s.val_data),
-    }
+    has_val = "val" in readers
+    has_test = "test" in readers or (has_val and not s.val_data)
+    own = {"val_fraction": has_val, "test_fraction": has_test}
     arguments.refuse_inert({key: "data that brings its own splits" for key in own if own[key]})
-    shares = {
-        "val": 0 if own["val_fraction"] else s.val_fraction,
-        "test": 0 if own["test_fraction"] else s.test_fraction,
-    }
+    shares = {"val": 0 if has_val else s.val_fraction, "test": 0 if has_test else s.test_fraction}
     template = getattr(s, "chat_template", None)
     chat = Chat(tokenizer or _char_tokenizer_for(readers, columns, template), template)
     return FineTuningData(readers, chat, columns, shares, s.seed, seq_len, s.train_on == "all")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from support.data.questions import Question
-from support.data.records import normalized_name
+from support.data.rows import normalized_name
 from support.errors import UserError
 from support.generate import Completion
 

@@ -1,4 +1,4 @@
-"""The account of a user's data: what was left out or changed, how often, and where first.
+"""The report on a user's data: what was left out or changed, how often, and where first.
 
 A reader takes from an object what it uses. Whatever is left at the end goes into the ledger by its name, so that a
 field which nobody has thought of is still not dropped in silence.
@@ -6,27 +6,21 @@ field which nobody has thought of is still not dropped in silence.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 _MOST_ENTRIES = 200  # data may have a new name in every row
 
 
-@dataclass
-class _Entry:
-    first: str
-    count: int = 0
-
-
 class Ledger:
     def __init__(self) -> None:
-        self._entries: dict[tuple[str, str], _Entry] = {}
+        self._entries: dict[tuple[str, str], tuple[int, str]] = {}  # by what and unit: how many, and where first
 
     def add(self, what: str, unit: str, where: str, count: int = 1) -> None:
         """Reported as "<what> <count> <unit>, first at <where>"."""
         if (what, unit) not in self._entries and len(self._entries) >= _MOST_ENTRIES:
             what, unit = "not used: yet other things, in", "places"
-        self._entries.setdefault((what, unit), _Entry(where)).count += count
+        so_far, first = self._entries.get((what, unit), (0, where))
+        self._entries[what, unit] = so_far + count, first
 
     @contextmanager
     def reading(self, fields: dict[str, Any], unit: str, where: str) -> Iterator["Unread"]:
@@ -37,10 +31,8 @@ class Ledger:
                 self.add(f"not used: the field `{name[:60]}` in", unit, where)
 
     def lines(self) -> list[str]:
-        return [
-            f"{what} {entry.count:,} {unit}, first at {entry.first}".lstrip()
-            for (what, unit), entry in self._entries.items()
-        ]
+        entries = self._entries.items()
+        return [f"{what} {count:,} {unit}, first at {first}".lstrip() for (what, unit), (count, first) in entries]
 
 
 class Unread(dict[str, Any]):

@@ -18,7 +18,6 @@ import configurator
 from model import require
 from support import replacing
 from support.data import corpus, shards
-from support.data.encoding import encode_documents
 from support.data.sources import Reader, Source, open_source, revision_of
 from support.data.splits import how_to_name
 from support.data.tokenizer import TOKENIZER_FILES, Tokenizer, char_tokenizer, load_tokenizer, saved_files
@@ -34,7 +33,7 @@ _RECORD_KEYS = {"format", "key", "shards", "shard_tokens"}
 class SourceSettings:
     data: str = ""  # a file, folder, glob, URL, Hub dataset (owner/name[:subset]), stdlib, or a folder of shards
     val_data: str | None = None  # validation data; none: the data's own split, or val_fraction of it
-    val_fraction: float = 0.1  # the share that is held out when there is no validation data
+    val_fraction: float = 0.1  # the fraction that is held out when there is no validation data
     text_column: str | None = None  # the column that holds the text; none: text, content, document or body
     encoding: str | None = None  # of files that are neither UTF-8 nor UTF-16, such as cp1252
     data_dir: str = "data"  # where shards and downloads are kept
@@ -47,13 +46,9 @@ class SourceSettings:
     def open(self, columns: Any, revisions: dict[str, str | None] | None = None) -> list[Source]:
         """`data`, and `val_data` if it is given. `revisions` are those of Hub datasets, by name."""
         named = [key for key in ("text_column", "prompt_column", "response_column") if getattr(self, key, None)]
-        return [
-            open_source(
-                name, columns, self.encoding, self.data_dir, (revisions or {}).get(name), named, self.guess_splits
-            )
-            for name in (self.data, self.val_data)
-            if name
-        ]
+        open_one = partial(open_source, column_keys=named, guess_splits=self.guess_splits)
+        names = [name for name in (self.data, self.val_data) if name]
+        return [open_one(name, columns, self.encoding, self.data_dir, (revisions or {}).get(name)) for name in names]
 
     def readers(self, sources: list[Source]) -> dict[str, Reader]:
         """The splits that the data brings, with `val_data` in place of its validation split."""
@@ -71,10 +66,10 @@ class SourceSettings:
 
 @dataclass
 class CorpusSettings(SourceSettings):
-    tokenizer: str | None = None  # gpt2, bytes, char, or a published model; none: that of the shards or model, or gpt2
-    max_tokens: int | None = None  # stop reading the corpus after so many training tokens
+    tokenizer: str | None = None  # gpt2, bytes, char, or a pretrained model; none: that of the shards or model, or gpt2
+    max_tokens: int | None = None  # stop reading the corpus after this many training tokens
     min_chars: int = 0  # leave out shorter documents
-    shard_tokens: int = 100_000_000  # a shard ends soon after so many tokens
+    shard_tokens: int = 100_000_000  # a shard ends soon after this many tokens
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -130,9 +125,8 @@ def _written(folder: Path) -> list[Path]:
     if not (record := _record(folder)):
         return []
     in_flight = not (folder / "meta.json").exists()  # then a shard may stand that is not listed yet
-    names = [
-        f"{split}_{i:06d}.bin" for split, listed in record["shards"].items() for i in range(len(listed) + in_flight)
-    ]
+    counts = {split: len(listed) + in_flight for split, listed in record["shards"].items()}
+    names = [f"{split}_{i:06d}.bin" for split, count in counts.items() for i in range(count)]
     names += [f"tokenizer/{name}" for name in saved_files(folder / "tokenizer", record.get("tokenizer_files"))]
     names += [name for name in ("progress.json", "meta.json") if has_keys(folder / name, _RECORD_KEYS)]
     return [folder / name for name in names if (folder / name).is_file()]
@@ -140,14 +134,14 @@ def _written(folder: Path) -> list[Path]:
 
 def _claim(folder: Path, key: str, overwrite: bool) -> Path:
     """Where to find or to make the shards: the folder, or a draft in it if others must stand until these do."""
-    replacing.settle(folder, "shards", _written)
-    record, ours = _record(folder), _written(folder)
-    if record and record["key"] == key and not overwrite and folder / "meta.json" in ours:
-        return folder
-    paths = [folder / "meta.json", folder / "progress.json", *(folder / "tokenizer" / name for name in TOKENIZER_FILES)]
-    paths += [path for path in sorted(folder.iterdir()) if re.fullmatch(r"(train|val)(_\d{6})?\.bin", path.name)]
-    if in_the_way := [path for path in paths if path.exists() and path not in ours]:
-        raise UserError(f"{in_the_way[0]} was not written by prepare_data.py; move it away, or choose another out_dir")
+    record = _record(replacing.current(folder, "shards"))
+    if record and record["key"] == key and not overwrite and folder / "meta.json" in _written(folder):
+        needed = []  # the shards are there, and nothing will be written
+    else:
+        needed = [path for path in sorted(folder.iterdir()) if re.fullmatch(r"(train|val)(_\d{6})?\.bin", path.name)]
+        needed += [folder / "meta.json", folder / "progress.json"]
+        needed += [folder / "tokenizer" / name for name in TOKENIZER_FILES]
+    replacing._claim(folder, "shards", _written, needed, "was not written by prepare_data.py")
     if not record or (record["key"] == key and not overwrite):
         return folder
     if not overwrite:
@@ -182,7 +176,7 @@ def prepare(
 
 def _say_again(folder: Path) -> None:
     if (not_used := read_json(folder / "meta.json").get("not_used")) is None:
-        note(f"{folder} was made by release 0.1, which kept no account of what it left out; delete it to have one")
+        note(f"{folder} was made by release 0.1, which did not record what it left out; delete it to get a report")
     elif not_used:
         note("\n  ".join([f"as when {folder} was made:", *not_used]))
 
@@ -215,7 +209,7 @@ def _make_shards(s: CorpusSettings, sources: list[Source], tokenizer: Tokenizer 
     tokenizer.save(folder / "tokenizer")
     skipped, cut = corpus.Skipped(), []
     for split, limit in (("train", s.max_tokens or math.inf), ("val", MAX_VAL_TOKENS)):
-        arrays = encode_documents(splits[split](skipped), tokenizer, skip=meta["arrays"][split])
+        arrays = corpus.encode_documents(splits[split](skipped), tokenizer, skip=meta["arrays"][split])
         _write_split(folder, split, arrays, meta, limit)
         arrays.close()
         if not meta[f"{split}_tokens"]:
@@ -238,10 +232,8 @@ def load_corpus(
         arguments.refuse_inert(dict.fromkeys([*made, "guess_splits"], "data that is in shards already"))
     found = shards.open_shards(folder or prepare(s, required))
     tokenizer = required or found.tokenizer or load_tokenizer(s.tokenizer or "gpt2")
-    if found.tokenizer and found.tokenizer.fingerprint != tokenizer.fingerprint:
-        raise UserError(
-            f"data={s.data} was made with another tokenizer ({found.tokenizer.name}) than that of init_from"
-        )
+    if (theirs := found.tokenizer) and theirs.fingerprint != tokenizer.fingerprint:
+        raise UserError(f"data={s.data} was made with another tokenizer ({theirs.name}) than that of init_from")
     if required or (folder and found.tokenizer):
         refuse_another_tokenizer(s, arguments, tokenizer, "init_from" if required else "data")
     if folder and not found.tokenizer:

@@ -42,9 +42,7 @@ def read_difficulty(given: int | str) -> range:
         raise UserError(f"difficulty takes a whole number, or a range such as 2..12, but got {given!r}")
     low, high = int(match[1]), int(match[2] or match[1])
     if not 1 <= low <= high:
-        raise UserError(
-            f"difficulty={given} is no range of problems: it must start at 1 or more, and not end below that"
-        )
+        raise UserError(f"difficulty={given} is no range of problems: it must start at 1 or more, and not end lower")
     return range(low, high + 1)
 
 

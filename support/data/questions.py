@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from support.data.chat import Chat, Rejected
 from support.data.conversations import RESPONSES, Columns, Conversation, Message, read_row
-from support.data.records import Record, Row, lines_of, normalized_name
+from support.data.records import Record
+from support.data.rows import Row, normalized_name
+from support.data.text_files import lines_of
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError, note
 

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from support.data.records import MAX_RECORD, Row, normalized_name
+from support.data.rows import Row, normalized_name
+from support.data.text_files import MAX_RECORD
 from support.errors import UserError, note
 from support.files import atomic_write
 from support.generate import Completion

@@ -1,7 +1,9 @@
-"""Where a chat template comes from, and the sandbox that it runs in."""
+"""Where a chat template comes from, the sandbox that it runs in, and what it leaves out of a conversation."""
 
 import json
 import re
+from collections import Counter
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,9 +12,10 @@ import jinja2
 import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from support.data.records import TextFile
+from support.data.conversations import Conversation
+from support.data.text_files import TextFile
 from support.data.tokenizer import read_tokenizer, template_in
-from support.errors import UserError
+from support.errors import UserError, _as_user_error
 from support.files import read_json
 from support.published import hub
 
@@ -27,6 +30,10 @@ BUILT_IN = {
     ),
     "raw": "{% for m in messages %}{{ m.content }}{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}",
 }
+THINKING = "turns whose thinking the template drops"
+_TOOLS = "conversations whose tool definitions the template leaves out"
+_NO_CONTENT = ("role", "weight", "is_history")
+_WORD = re.compile(r"[^\W_]+")
 
 
 class Rejected(Exception):
@@ -38,15 +45,13 @@ def find_template(name: str, has_bos: bool) -> str:
     if name in BUILT_IN:
         return "{{ bos_token }}" * has_bos + BUILT_IN[name]
     path = Path(name).expanduser()
-    try:
+    with _as_user_error(UserError, "chat_template takes a file, a model, plain or raw: "):
         if not path.is_file():
             source = _template_of_model(name)
         elif path.suffix.lower() == ".json":  # such as tokenizer_config.json
             source = template_in(read_json(path))
         else:
             source = "".join(TextFile(path, None).chunks())
-    except UserError as error:
-        raise UserError(f"chat_template takes a file, a model, plain or raw: {error}") from None
     if not isinstance(source, str) or not source.strip():
         raise UserError(f"chat_template={name} has no template")
     return source
@@ -74,9 +79,8 @@ def compile_template(source: str) -> jinja2.Template:
     def reject(message: str) -> NoReturn:
         raise Rejected(message)
 
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
+    extensions = [jinja2.ext.loopcontrols, _GenerationTag]
+    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
         value, ensure_ascii=ensure_ascii, **options
     )
@@ -84,3 +88,59 @@ def compile_template(source: str) -> jinja2.Template:
     if not re.search(r"strftime_now\s+is\s+(not\s+|un)?defined", source):  # else it has a date of its own
         sandbox.globals["strftime_now"] = _TODAY.strftime
     return sandbox.from_string(source)
+
+
+def omissions(conversation: Conversation, rendering: str) -> list[str]:
+    """A description for each turn and field of which something is missing, found by looking for all of it."""
+    contents = list(_contents(conversation))
+    # Templates trim and rearrange, so words are counted. Where escaping has glued some together, whole texts are.
+    lacking = Counter(_WORD.findall(" ".join(text for _, texts in contents for text in texts)))
+    lacking -= Counter(_WORD.findall(rendering))
+    times = Counter(text for _, texts in contents for text in texts)
+    missing: Counter[str] = Counter()  # of each text, how many copies
+    for text in times:
+        words = _WORD.findall(text)
+        if not words or any(word in lacking for word in words):
+            missing[text] = max(times[text] - sum(map(rendering.count, _spellings(text))), 0)
+
+    found = []
+    for what, texts in contents:
+        if any(missing[text] > 0 for text in texts):
+            found.append(what)
+            missing.subtract(texts)
+    return found
+
+
+def is_content(omission: str) -> bool:
+    """Ids that link a call to its result are not: most templates go by the order."""
+    return not re.search(r"id`|of the tool whose `name`", omission)
+
+
+def _spellings(text: str) -> set[str]:
+    return {text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1], repr(text)[1:-1]}
+
+
+def _contents(conversation: Conversation) -> Iterator[tuple[str, list[str]]]:
+    for message in conversation.messages:
+        fields = {name: value for name, value in message.items() if name not in _NO_CONTENT}
+        if message["role"] == "assistant" and "</think>" in message["content"]:
+            thinking, _, fields["content"] = message["content"].rpartition("</think>")
+            yield THINKING, _texts(thinking.replace("<think>", ""))
+        if calls := fields.get("tool_calls"):
+            fields["tool_calls"] = [call["function"] for call in calls]
+            yield from (("tool calls whose `id` the template leaves out", _texts(call.get("id"))) for call in calls)
+        for name, value in fields.items():
+            what = f"turns of the {message['role']} whose `{name}` the template leaves out, whole or in part"
+            yield THINKING if name == "reasoning_content" else what, _texts(value)
+    yield _TOOLS, _texts(conversation.tools)
+
+
+def _texts(value: Any, key: str = "") -> list[str]:
+    """The strings and numbers in it, and the names of a call's arguments."""
+    if isinstance(value, dict):
+        names = list(value) if key in ("arguments", "properties") else []
+        return names + [text for name, item in value.items() for text in _texts(item, name)]
+    if isinstance(value, list):
+        return [text for item in value for text in _texts(item)]
+    is_content = value is not None and not isinstance(value, bool) and (key, value) != ("type", "function")
+    return [text] if is_content and (text := str(value).strip()) else []

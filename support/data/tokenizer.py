@@ -1,4 +1,4 @@
-"""Tokenizers: bytes, characters, GPT-2 through tiktoken, and published ones through `tokenizers`.
+"""Tokenizers: bytes, characters, GPT-2 through tiktoken, and pretrained ones through `tokenizers`.
 
 A tokenizer is made from a few small files, and is saved by writing them out again. `encode` takes the spelling of a
 special token as ordinary text.
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import tiktoken
 
-from support.errors import UserError, optional
+from support.errors import UserError, _as_user_error, optional
 from support.published import hub
 from support.published.tokenizer_config import overrule
 
@@ -119,9 +119,8 @@ class CharTokenizer(Tokenizer):
     def encode(self, text: str) -> np.ndarray:
         ids = self._ids.take(np.frombuffer(text.encode("utf-32-le"), np.uint32), mode="clip")
         if (ids < 0).any():
-            raise UserError(
-                f"the character {text[int(ids.argmin())]!r} is not in this {self.name} tokenizer's vocabulary"
-            )
+            unknown = text[int(ids.argmin())]
+            raise UserError(f"the character {unknown!r} is not in this {self.name} tokenizer's vocabulary")
         return ids
 
     def start(self) -> list[int]:
@@ -170,7 +169,7 @@ class PublishedTokenizer(Tokenizer):
 
     def __init__(self, files: dict[str, bytes]) -> None:
         super().__init__(files)
-        self.backend = optional("tokenizers", "a published tokenizer").Tokenizer.from_buffer(files["tokenizer.json"])
+        self.backend = optional("tokenizers", "a pretrained tokenizer").Tokenizer.from_buffer(files["tokenizer.json"])
         self.backend.no_truncation()
         self.backend.no_padding()
         self.backend.encode_special_tokens = True
@@ -306,7 +305,7 @@ def read_tokenizer(
 
     An adapter's `base` has what the folder lacks. What we saved is read `as_trained`, with no other file's say.
     """
-    try:
+    with _as_user_error((ValueError, KeyError), f"the tokenizer in {folder} is damaged: "):
         if files := _read(folder, [_OURS]):
             return _ours(json.loads(files[_OURS])["kind"], files | _read(folder, _GPT2_FILES))
         files = _read(folder, [*_PUBLISHED, *_HANDED_ON]) | _generation_config(folder)
@@ -319,8 +318,6 @@ def read_tokenizer(
             files = _publish_gpt2(pair).files | files
         tokenizer = PublishedTokenizer(files)
         tokenizer = tokenizer if as_trained else _as_transformers_reads(tokenizer, folder)
-    except (ValueError, KeyError) as error:
-        raise UserError(f"the tokenizer in {folder} is damaged: {error}") from None
     tokenizer.name = name or tokenizer.name
     return tokenizer
 
@@ -341,9 +338,8 @@ def _as_transformers_reads(tokenizer: PublishedTokenizer, folder: Path) -> Publi
     if not tokenizer.special("eos_token") and tokenizer.backend.token_to_id(_END_OF_TEXT) is not None:
         config = config | {"eos_token": _END_OF_TEXT}  # GPT-2's files omit it
         files = files | {"tokenizer_config.json": json.dumps(config).encode()}
-    if named := {
-        path.stem: path.read_text("utf-8") for path in sorted(folder.glob("additional_chat_templates/*.jinja"))
-    }:
+    paths = sorted(folder.glob("additional_chat_templates/*.jinja"))
+    if named := {path.stem: path.read_text("utf-8") for path in paths}:
         files = _with_templates(files, config, ({"default": own} if (own := tokenizer.chat_template) else {}) | named)
     added = json.loads(_read(folder, ["added_tokens.json"]).get("added_tokens.json", "{}"))
     if mended := overrule(tokenizer.backend, config, added):
@@ -362,12 +358,10 @@ def saved_files(folder: Path, recorded: list[str] | None) -> list[str]:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """`gpt2`, `bytes`, or a published model's id or folder. (`char` is made from a corpus.)"""
+    """`gpt2`, `bytes`, or a pretrained model's id or folder. (`char` is made from a corpus.)"""
     if name == "bytes":
         return _ours("bytes", {})
     if name == "gpt2":  # tiktoken's own host is out of many clusters' reach; the Hub has the same files
         return _ours("gpt2", _read(hub.fetch("openai-community/gpt2", _GPT2_FILES, cache_first=True), _GPT2_FILES))
-    try:
+    with _as_user_error(UserError, "tokenizer takes gpt2, bytes, char or a pretrained model: "):
         return read_tokenizer(hub.fetch(name, hub.SMALL_FILES), name)
-    except UserError as error:
-        raise UserError(f"tokenizer takes gpt2, bytes, char or a published model: {error}") from None

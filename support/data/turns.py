@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from support.data.ledger import Ledger, Unread
-from support.data.records import as_text, normalized_name
-from support.data.roles import ROLE_FIELDS, ROLE_OF, SPELLINGS, role_of
+from support.data.rows import ROLE_FIELDS, ROLE_OF, SPELLINGS, as_text, normalized_name, role_of
 from support.errors import UserError
 
 Message = dict[str, Any]
@@ -58,9 +57,8 @@ def as_turns(value: Any, in_text: bool = True) -> list[Any] | None:
     if in_text and re.match(r"\s*\[?\s*\{", value):
         with suppress(UserError):
             turns = listed(parsed(value, "", ""))
-            speak = (
-                isinstance(turn, dict) and {*_CONTENT, "tool_calls"} & {*map(normalized_name, turn)} for turn in turns
-            )
+            spoken = {*_CONTENT, "tool_calls"}
+            speak = (isinstance(turn, dict) and spoken & {*map(normalized_name, turn)} for turn in turns)
             return turns if all(speak) and any(map(role_of, turns)) else None
     return None
 
@@ -143,10 +141,8 @@ class TurnReader:
             if head.get("type") == "function":
                 del head["type"]
             arguments = fields.take("arguments", "parameters", "args", "input") or {}
-            name, arguments = (
-                as_text(fields.pop("name"), self.where, "name"),
-                parsed(arguments, self.where, "a tool call's arguments"),
-            )
+            name = as_text(fields.pop("name"), self.where, "name")
+            arguments = parsed(arguments, self.where, "a tool call's arguments")
         return kept | {"type": "function", "function": {"name": name, "arguments": arguments}}
 
     def tool_definitions(self, fields: Unread) -> list[dict[str, Any]]:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from model import LanguageModel
 from support import archs
+from support.archs import their_name
 from support.errors import UserError
 from support.files import atomic_write, has_keys, read_json, write_json
-from support.hf_names import their_name
 from support.lora import LoRA, block_linears
 from support.published import hf
 
@@ -115,16 +115,13 @@ def read_adapter(folder: Path, model: LanguageModel, arch: str) -> tuple[dict[st
             raise UserError(f"{folder / CONFIG}: {key}={value!r} is not implemented")
     files = [folder / _WEIGHTS, folder / "adapter_model.bin"]
     found = hf.read_file(next((path for path in files if path.exists()), files[0]))
-    modules = [
-        name for name in block_linears(model) if all(_key(arch, f"{name}.lora_{m}.weight") in found for m in "AB")
-    ]
+    layers = block_linears(model)
+    modules = [name for name in layers if all(_key(arch, f"{name}.lora_{m}.weight") in found for m in "AB")]
     names = [f"{name}.lora_{m}.weight" for name in modules for m in "AB"]
     tensors = {name: found.pop(_key(arch, name))() for name in names}
     if found:
         raise UserError(f"the adapter in {folder} has tensors that are not implemented: {', '.join(sorted(found)[:4])}")
-    missing = [
-        name for name in block_linears(model) if name not in modules and _targets(config, their_name(arch, name))
-    ]
+    missing = [name for name in layers if name not in modules and _targets(config, their_name(arch, name))]
     if missing or not modules:
         which = f" for {their_name(arch, missing[0])}, which its config names" if missing else ""
         raise UserError(f"the adapter in {folder} is incomplete: it has no tensors{which}")

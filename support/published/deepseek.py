@@ -99,9 +99,8 @@ class DeepSeek(Transformer):
         pair = torch.arange(D // 2, device=device).float()
         frequency = 1 / theta ** (2 * pair / D)
         waves = yarn["original_max_position_embeddings"] / (2 * math.pi)
-        fast, slow = (
-            D / 2 * math.log(waves / n, theta) for n in (yarn.get("beta_fast") or 32, yarn.get("beta_slow") or 1)
-        )
+        betas = yarn.get("beta_fast") or 32, yarn.get("beta_slow") or 1
+        fast, slow = (D / 2 * math.log(waves / beta, theta) for beta in betas)
         first, last = max(math.floor(fast), 0), min(math.ceil(slow), D - 1)
         return torch.lerp(frequency, frequency / yarn["factor"], ((pair - first) / (last - first or 1e-3)).clamp(0, 1))
 

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from model import LanguageModel
 from support import archs
+from support.archs import their_name
 from support.errors import UserError, optional
 from support.files import read_json, read_pickled, write_json
-from support.hf_names import LORA_TARGETS as LORA_TARGETS
-from support.hf_names import their_name
 from support.parallel import Weights
 from support.published import hub
 
@@ -33,7 +32,7 @@ def read_file(path: Path) -> Weights:
     if path.suffix != ".safetensors":
         tensors = read_pickled(path)
         return {key: partial(tensors.__getitem__, key) for key in tensors}
-    safetensors = optional("safetensors", "reading a published model")
+    safetensors = optional("safetensors", "reading a pretrained model")
 
     def read(key: str) -> Tensor:
         with safetensors.safe_open(path, "pt") as file:  # opened for each, or the map would hold a second copy

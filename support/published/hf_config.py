@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from support import archs
-from support.errors import UserError
+from support.errors import UserError, _as_user_error
 
 _FAMILIES = {  # model_type: its class in transformers
     "llama": "LlamaForCausalLM",
@@ -64,15 +64,10 @@ class _Reader:
 
 
 def _rope(read: _Reader, scaled: str) -> dict[str, Any]:
-    rope = {
-        key: value
-        for key, value in ((read("rope_scaling", 0) or {}) | (read("rope_parameters", 0) or {})).items()
-        if value is not None
-    }
-    theta, kind = (
-        rope.pop("rope_theta", read("rope_theta", 10000.0)),
-        rope.pop("rope_type", rope.pop("type", "default")),
-    )
+    given = (read("rope_scaling", 0) or {}) | (read("rope_parameters", 0) or {})
+    rope = {key: value for key, value in given.items() if value is not None}
+    theta = rope.pop("rope_theta", read("rope_theta", 10000.0))
+    kind = rope.pop("rope_type", rope.pop("type", "default"))
     if kind not in ("default", scaled):
         raise ValueError(f"rope_scaling of type {kind!r} is not implemented")
     if rope.pop("partial_rotary_factor", read("partial_rotary_factor", 1)) != 1:
@@ -161,30 +156,26 @@ def _nanbeige(read: _Reader) -> dict[str, Any]:
 
 
 def from_hf(raw: dict[str, Any], name: str) -> tuple[str, Any]:
-    """Our `arch` and config for a published model."""
+    """Our `arch` and config for a pretrained model."""
     read = _Reader(raw)
     by_class = [family for family, cls in _FAMILIES.items() if cls in (raw.get("architectures") or [])]
     family = read("model_type", None) or next(iter(by_class), "gpt2" if "n_embd" in raw else None)
-    try:
+    with _as_user_error((ValueError, TypeError, AttributeError), f"{name}, config.json: "):
         if family not in _FAMILIES:
             raise ValueError(f"model_type={family!r} is not implemented; there are {', '.join(_FAMILIES)}")
         if scheme := raw.get("quantization_config"):
-            raise ValueError(
-                f"quantization_config ({scheme.get('quant_method')}) is not implemented; use 16-bit weights"
-            )
+            method = scheme.get("quant_method")
+            raise ValueError(f"quantization_config ({method}) is not implemented; use 16-bit weights")
         arch, values = ("gpt2", _gpt2(read)) if family == "gpt2" else ("transformer", _llama_like(read, family))
         if family.startswith("deepseek"):
             arch, values = "deepseek", values | _deepseek(read, v3=family.endswith("3"))
         if family in LOOPED_FAMILIES:
             arch, values = "repeated", values | (_ouro if family == "ouro" else _nanbeige)(read)
-        if unread := [
-            f"{key}={value!r}" for key, value in read.left.items() if value and not _NO_BEARING.fullmatch(key)
-        ]:
+        unread = [f"{key}={value!r}" for key, value in read.left.items() if value and not _NO_BEARING.fullmatch(key)]
+        if unread:
             raise ValueError(f"{', '.join(unread)} is not implemented")
         published = raw | {"model_type": family, "architectures": [_FAMILIES[family]]}
         return arch, archs.classes(arch)[0](**values, seq_len=min(values["max_positions"], 1024), published=published)
-    except (ValueError, TypeError, AttributeError) as error:
-        raise UserError(f"{name}, config.json: {error}") from None
 
 
 def to_hf(arch: str, config: Any) -> dict[str, Any]:

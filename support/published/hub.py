@@ -1,4 +1,4 @@
-"""Getting a published model's files from the Hugging Face Hub, or from a folder."""
+"""Getting a pretrained model's files from the Hugging Face Hub, or from a folder."""
 
 import re
 import time

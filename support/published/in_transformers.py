@@ -31,7 +31,7 @@ class LooplabConfig(PretrainedConfig):
 
 
 class _Past:
-    """A cache for all the rows; or one for each, if some are padded, so that the model never meets padding."""
+    """A cache for all the sequences; or one for each, if some are padded, so that the model never meets padding."""
 
     is_compileable = False
 
@@ -134,7 +134,7 @@ class LooplabForCausalLM(PreTrainedModel, GenerationMixin):
 def _refuse_unused(arguments: dict[str, Any], is_masked: bool) -> None:
     positions = arguments.get("position_ids")
     if positions is not None and not is_masked and (positions.diff() != 1).any():
-        raise ValueError("position_ids that restart are not implemented; pad the rows, and give an attention_mask")
+        raise ValueError("position_ids that restart are not implemented; pad the sequences, and give an attention_mask")
     for name, value in arguments.items():
         if name not in _NO_BEARING and value is not None and value is not False:
             raise ValueError(f"{name} is not implemented; model.model.trace(input_ids) gives the states of each loop")

@@ -16,7 +16,7 @@ def overrule(backend: Any, config: dict[str, Any], added_tokens: dict[str, int])
     if not (missing or marks_only_the_start):
         return None
 
-    tokenizers = optional("tokenizers", "a published tokenizer")
+    tokenizers = optional("tokenizers", "a pretrained tokenizer")
     spec = json.loads(backend.to_str())
     if marks_only_the_start:  # the file would put a space before every stretch of text, as after each special token
         scheme = "never" if config.get("add_prefix_space") is False else "first"
@@ -24,9 +24,8 @@ def overrule(backend: Any, config: dict[str, Any], added_tokens: dict[str, int])
         spec["pre_tokenizer"] = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
     backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
     for i, token in sorted(missing.items()):
-        options = {
-            key: token[key] for key in ("special", "lstrip", "rstrip", "single_word", "normalized") if key in token
-        }
+        flags = ("special", "lstrip", "rstrip", "single_word", "normalized")
+        options = {key: token[key] for key in flags if key in token}
         backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
         if (found := backend.token_to_id(token["content"])) != i:
             note(f"warning: the added token {token['content']!r} gets the id {found}, as in transformers, and not {i}")

@@ -10,13 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from configurator import keys
-from support import archs
+from support import archs, compat
+from support.archs import WRAPPED
 from support.errors import UserError
-from support.hf_names import WRAPPED
 
 _ROOT = Path(__file__).parents[2]
 _WRAPPER = "modeling_looplab"
 _STAND_IN = "from model import Transformer as Model  # export.py names the model's own class here"
+_OUR_MODELS = ("model", "ultron", "looped_qwen", "repeated")
+_OLD_NAMES = """
+
+def __getattr__(name):
+    import importlib
+
+    if not (moved := {moved}.get(name)):
+        raise AttributeError(name)
+    return getattr(importlib.import_module(moved[0], __package__), moved[1])
+"""
 _CARD = """---
 library_name: transformers
 pipeline_tag: text-generation
@@ -42,7 +52,7 @@ print(tokenizer.decode(model.generate(**prompt, max_new_tokens=20)[0]))
 
 `generate` and the model itself also take `n_loops`. `looplab.load(folder)` runs none of the code here.
 
-| key | value |
+| option | value |
 |---|---|
 {keys}
 """
@@ -88,14 +98,20 @@ def write_code(folder: Path, arch: str) -> None:
         for new in imported - sources.keys():
             sources[new] = Path(str(sys.modules[new].__file__)).read_text("utf-8")
             for_later.append(new)
+    if model.__module__ not in _OUR_MODELS:  # a user's model may use names that a release had in another file
+        sources["support.kernels"] += _OLD_NAMES.format(moved=_moved_from("support.kernels"))
     # transformers copies a file to its cache only if the wrapper has `from .file import`.
-    sources[_WRAPPER] += "\n\n" + "".join(
-        f"from .{_stem(m)} import __doc__ as _\n" for m in sorted(sources) if m != _WRAPPER
-    )
+    imports = [f"from .{_stem(module)} import __doc__ as _\n" for module in sorted(sources) if module != _WRAPPER]
+    sources[_WRAPPER] += "\n\n" + "".join(imports)
     if len(set(map(_stem, sources))) < len(sources):
         raise UserError(f"two of the model's files have the same name: {', '.join(sorted(sources))}")
     for module, source in sources.items():
         (folder / f"{_stem(module)}.py").write_text(source, "utf-8")
+
+
+def _moved_from(module: str) -> dict[str, list[str]]:
+    entries = ((*old.partition(":"), new) for old, new in compat._TABLE.items())
+    return {name: new.removeprefix("support").split(":") for owner, _, name, new in entries if owner == module}
 
 
 def _stem(module: str) -> str:
@@ -106,9 +122,7 @@ def _is_ours(module: str) -> bool:
     """A file of this checkout, or of a user's model; not one that pip installed."""
     file = Path(getattr(sys.modules.get(module), "__file__", None) or "__init__.py")
     at_the_root = file == _ROOT.joinpath(*module.split(".")).with_suffix(".py")
-    installed = (
-        any(file.is_relative_to(prefix) for prefix in (sys.prefix, sys.base_prefix)) or "site-packages" in file.parts
-    )
+    installed = any(map(file.is_relative_to, (sys.prefix, sys.base_prefix))) or "site-packages" in file.parts
     return file.name != "__init__.py" and (at_the_root or not installed)
 
 
@@ -140,10 +154,8 @@ def _imported_as(module: str, name: str) -> str:
 def write_card(folder: Path, name: str, arch: str, config: Any, params: int, prompt: str, task: str | None) -> None:
     about = (sys.modules[archs.classes(arch)[1].__module__].__doc__ or arch).partition("\n\n")[0]
     if task:
-        about += (
-            f"\n\nIt was trained on {task}. Unless that task feeds its answers back, they are the likeliest tokens at"
-        )
-        about += " each position of one forward pass, and `generate` is of no use."
+        about += f"\n\nIt was trained on {task}. Unless that task feeds its answers back, they are the likeliest tokens"
+        about += " at each position of one forward pass, and `generate` is of no use."
     shown = [key for key in keys(type(config)) if key not in (*config.training_keys, *config.inert())]
     table = "\n".join(f"| `{key}` | `{getattr(config, key)}` |" for key in shown)
     card = _CARD.format(name=name, about=about, params=params, n_loops=config.n_loops, prompt=prompt, keys=table)

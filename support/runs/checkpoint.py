@@ -7,6 +7,8 @@ tokenizer/
 """
 
 import re
+import subprocess
+import sys
 import zipfile
 import zlib
 from contextlib import suppress
@@ -14,13 +16,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from support import kernels, loop, positions
 from support.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from support.errors import UserError, note
 from support.files import atomic_write, digest, read_json, read_pickled, write_json
 
 FORMAT = 1
+_ROOT = Path(__file__).parents[2]
 
 
 class _Damaged(UserError):
@@ -129,7 +133,40 @@ def best(run: Path) -> tuple[Path, dict[str, Any]]:
 
 
 def final(run: Path) -> tuple[Path, dict[str, Any]]:
-    """The checkpoint that stands for the run: its newest, or a fine-tune's best."""
+    """The checkpoint that loading the run's folder gives: its newest, or a fine-tune's best."""
     if not (newest := latest(run, skip="optimizer.pt")):
         raise UserError(f"the run in {run} has no checkpoint yet")
     return best(run) if newest[1]["lora"] else newest
+
+
+def source_digests(model: nn.Module) -> dict[str, str]:
+    """A hash of each file that defines a part of the model, by the file's name."""
+    modules = {cls.__module__ for part in model.modules() for cls in type(part).__mro__}
+    modules |= {kernels.__name__, loop.__name__, positions.__name__}
+    ours = {name for name in modules if name.partition(".")[0] not in ("torch", *sys.stdlib_module_names)}
+    files = [Path(getattr(sys.modules.get(name), "__file__", "")) for name in sorted(ours)]
+    return {path.name: digest(path.read_text("utf-8")) for path in files if path.is_file()}
+
+
+def note_changed_source(recorded: dict[str, str], now: dict[str, str], since: str) -> None:
+    if changed := [name for name in recorded if now.get(name, recorded[name]) != recorded[name]]:
+        note(f"{' and '.join(changed)} changed after {since}")
+
+
+def _git(*arguments: str) -> str | None:
+    if not (_ROOT / ".git").exists():  # an installed copy may lie inside some other project's repository
+        return None
+    try:
+        return subprocess.check_output(["git", *arguments], cwd=_ROOT, text=True, stderr=subprocess.DEVNULL).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def versions() -> dict[str, Any]:
+    """Outside a git checkout, the commit and whether the tree differs from it are None."""
+    changes = _git("--no-optional-locks", "status", "--porcelain")
+    return {
+        "git_commit": _git("rev-parse", "HEAD"),
+        "git_dirty": None if changes is None else bool(changes),
+        "torch_version": str(torch.__version__),
+    }

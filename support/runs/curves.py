@@ -30,7 +30,7 @@ class Series:
 
     label: str
     runs: list[Tables] = field(default_factory=list)  # one a seed
-    trials: list[Trial] = field(default_factory=list)  # all of a sweep's arm, or the finished ones of `runs`
+    trials: list[Trial] = field(default_factory=list)  # all of a sweep's variant, or the finished ones of `runs`
 
     def logged(self, table: str, x: str, y: str) -> Curve | None:
         """Seeds that were not logged alike are read at the points of the shortest."""
@@ -42,7 +42,7 @@ class Series:
         return Curve(shortest.tolist(), np.array([np.interp(shortest, *line) for line in lines]).T.tolist())
 
     def final(self, x: str, y: str) -> Curve | None:
-        """A figure of the summaries. For each value of x, the other swept keys are at their best."""
+        """A figure of the summaries. For each value of x, the other swept options are at their best."""
         trials = self.trials
         if trials and x not in ("arm", "seed"):  # a value is not compared on seeds that the others lack
             trials = [trial for trial in trials if trial.swept.get("seed") in sweep_folder.shared_seeds(self.trials)]
@@ -56,7 +56,7 @@ class Series:
 
 
 def _value(trial: Trial, key: str) -> Any:
-    """Of a swept key, as a number if it is one; or of a figure."""
+    """Of a swept option, as a number if it is one; or of a figure."""
     for keys, text in trial.swept.items():
         if key in (keys, *keys.split("+")):
             return text if (number := as_number(text)) is None else number
@@ -103,7 +103,7 @@ def read_series(folders: list[Path]) -> list[Series]:
 
 
 def _of_sweep(folder: Path, prefix: str) -> list[Series]:
-    """Each arm at its best setting; or if there is only one arm, each of its settings."""
+    """Each variant at its best setting; or if there is only one variant, each of its settings."""
 
     def runs(trials: list[Trial]) -> list[Tables]:
         return [tables for trial in trials if (tables := _tables(folder / trial.folder))]

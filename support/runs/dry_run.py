@@ -22,7 +22,7 @@ from support.runs.run import Run
 
 _STEPS_LOOKED_AT = 100
 _GPT2_VOCABULARY = 50_257
-_Step = list[list[list[Any]]]  # the rows of each micro-batch of each rank
+_Step = list[list[list[Any]]]  # the sequences of each micro-batch of each rank
 
 
 class _AbsentGPU(World):
@@ -80,8 +80,8 @@ def report(s: Any, job: Job, data: Dataset, world: World, steps: Any) -> None:
     try:
         memory_gb = estimate.peak(fit.micro_batch, fit.gradient_checkpointing, _deepest(dealt, job)) / 1e9
         most_gb = estimate.peak(fit.micro_batch, fit.gradient_checkpointing) / 1e9
-        worst = f"; {most_gb:.3g} if every row drew {estimate.depth} loops" if most_gb > memory_gb else ""
-        run.say(f"memory  {memory_gb:.3g} GB a rank{worst}")
+        worst = f"; {most_gb:.3g} if every sequence drew {estimate.depth} loops" if most_gb > memory_gb else ""
+        run.say(f"memory  {memory_gb:.3g} GB per rank{worst}")
     except memory.CannotEstimate as error:
         memory_gb = None
         note(str(error).partition(";")[0])
@@ -92,9 +92,9 @@ def report(s: Any, job: Job, data: Dataset, world: World, steps: Any) -> None:
         run.say(f"ranks   wait for the slowest for {idle:.1%} of a step, by their FLOPs")
 
     if s.micro_batch != "auto" and s.micro_batch > estimate.rank_rows:
-        note(f"warning: micro_batch={s.micro_batch} is more than a rank's {estimate.rows} rows, and gains nothing")
+        note(f"warning: micro_batch={s.micro_batch} is more than a rank's {estimate.rows} sequences, and gains nothing")
     if world.size > s.batch_size:
-        note(f"warning: {world.size} ranks are too many for batch_size={s.batch_size}: some would get no row")
+        note(f"warning: {world.size} ranks are too many for batch_size={s.batch_size}: some would get no sequence")
     elif idle > 0.2:
         note(f"warning: {world.size} ranks are too many for batch_size={s.batch_size} to be shared evenly")
     if memory_gb and memory_gb * 1e9 > estimate.limit and "auto" not in (s.micro_batch, s.gradient_checkpointing):
@@ -119,7 +119,7 @@ def _checkpoints(s: Any, job: Job, steps: int) -> int:
 
 
 def _deepest(dealt: list[_Step], job: Job) -> float:
-    """The loops with gradient in the heaviest micro-batch, as a mean over the rows of a full one."""
+    """The loops with gradient in the heaviest micro-batch, as a mean over the sequences of a full one."""
     batches = [batch for step in dealt for share in step for batch in share]
     most = job.model.config.backprop_loops or math.inf
     if job.packing:

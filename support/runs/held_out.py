@@ -13,15 +13,16 @@ from support.data import corpus, problems, shards
 from support.data.chat import Chat
 from support.data.conversations import Columns
 from support.data.dataset import reopen_data
-from support.data.encoding import encode_documents
 from support.data.examples import FineTuningData
 from support.data.preparation import CorpusSettings, load_corpus
 from support.data.questions import Question, read_questions
-from support.data.records import Record, Row
+from support.data.records import Record
+from support.data.rows import Row
 from support.data.sources import Reader, open_source
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError, note
-from support.files import read_json, same_content
+from support.files import read_json
+from support.runs.legacy import same_content
 from support.runs.loading import Stored
 
 
@@ -56,7 +57,7 @@ def open_held_out(s: Any, stored: Stored, tokenizer: Tokenizer, seq_len: int) ->
         return _answered(s, readers[split], columns, tokenizer, seq_len)
 
     skipped = corpus.Skipped()
-    arrays = list(encode_documents(corpus.documents(readers[split], text_columns, 0, skipped), tokenizer))
+    arrays = list(corpus.encode_documents(corpus.documents(readers[split], text_columns, 0, skipped), tokenizer))
     for line in skipped.lines():
         note(line)
     return _windows(s.data, np.concatenate(arrays or [np.zeros(0, int)]), seq_len)

@@ -8,21 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from configurator import Arguments
 from model import LanguageModel
 from repeated import RepeatedConfig
 from support import archs
-from support.batches import Rows, Windows
-from support.data.dataset import Dataset
-from support.data.problems import Problems
+from support.batches import Rows
 from support.data.tokenizer import Tokenizer
-from support.errors import UserError, note
+from support.errors import UserError
 from support.files import read_json
 from support.hardware import check_host_memory
 from support.lora import LoRA
 from support.runs import checkpoint
 from support.runs.loading import Stored, open_model
-from support.runs.model_keys import choose_model as choose_model
 from support.skeleton import skeleton
 
 _KEYS_OF_THE_LOOP = ("loop_layers", "between_loops", "inject_alpha")
@@ -86,49 +82,6 @@ def open_init_from(name: str, out_dir: str, overwrite: bool) -> Stored:
         if origin and (kept := Path(origin["name"])).is_dir() and kept.parent.parent == Path(name).resolve():
             return open_model(str(kept))
     return open_model(name)
-
-
-def check_trainable(arch: str, config: Any, base: Stored | None) -> None:
-    if not base and not all(p.requires_grad for p in skeleton(arch, config).parameters()):
-        raise UserError(f"arch={arch} leaves most weights frozen, so it needs init_from")
-
-
-def inert_depth_keys(config: Any) -> dict[str, str]:
-    never_deeper = config.n_loops == config.min_loops and config.depth_sampling != "difficulty"
-    return ({"loops_from": f"n_loops={config.n_loops}, the least depth"} if never_deeper else {}) | config.inert()
-
-
-def check_depth_keys(s: Any, arguments: Arguments, config: Any, draws_depths: bool) -> None:
-    if config.min_loops > config.n_loops:
-        raise UserError(f"min_loops={config.min_loops} is more than n_loops={config.n_loops}")
-    arguments.refuse_inert(inert_depth_keys(config))
-    arguments.refuse_inert({} if draws_depths or s.loops_from else {"min_loops": "a fixed depth and no loops_from"})
-
-
-def check_fit(name: str, data: Dataset, config: Any, draws_depths: bool = True) -> None:
-    """Say what was lost in reading the data, and whether a model with this config can be trained on the rest."""
-    train, val = data.train, data.val
-    if data.report:
-        note(data.report)
-    if isinstance(train, Windows) and isinstance(val, Windows) and not (train and val):
-        raise UserError(
-            f"data={name} has {len(train.tokens):,} training and {len(val.tokens):,} validation tokens: less than "
-            f"one window of seq_len={config.seq_len}"
-        )
-    if not (train and val):
-        raise UserError(f"data={name} leaves no examples for the {'val' if train else 'train'} split")
-    if not isinstance(train, Problems):
-        if draws_depths and config.depth_sampling == "difficulty":
-            raise UserError(f"depth_sampling=difficulty needs data=task:NAME: the rows of {name} have no difficulty")
-        return
-    hardest = train.difficulties[-1]
-    longest = max(len(row.inputs) for row in Problems(name, range(hardest, hardest + 1), count=16))
-    if longest > config.seq_len:
-        raise UserError(
-            f"seq_len={config.seq_len} is too short: a problem of difficulty {hardest} has {longest} tokens"
-        )
-    if config.depth_sampling == "difficulty" and config.n_loops < hardest:
-        note(f"validation runs n_loops={config.n_loops} loops, fewer than the hardest problems get in training")
 
 
 def build_model(arch: str, config: Any, base: Stored | None, seed: int, with_weights: bool) -> LanguageModel:

@@ -1,4 +1,4 @@
-"""Opening a model from any kind of place: a run, a checkpoint, an adapter, a Hugging Face folder or a Hub id."""
+"""Opening a model from any path or model id: a run, a checkpoint, an adapter, a Hugging Face folder or a Hub id."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -12,17 +12,17 @@ import torch
 
 from model import LanguageModel
 from support import archs, replacing
+from support.archs import WRAPPED
 from support.data.tokenizer import Tokenizer, read_tokenizer
-from support.errors import UserError, note
-from support.files import digest, file_digest, read_json, same_content, with_more_files
+from support.errors import UserError, _as_user_error, note
+from support.files import digest, file_digest, read_json, with_more_files
 from support.hardware import World
-from support.hf_names import WRAPPED
 from support.lora import LoRA, merge
 from support.parallel import Weights, place
 from support.published import adapter, hf, hub, wrapped
 from support.published.hf_config import from_hf
 from support.runs import checkpoint
-from support.runs.provenance import note_changed_source, source_digests
+from support.runs.legacy import _upgraded, same_content
 from support.skeleton import skeleton
 
 _ANOTHER_BASE = "--base names another copy, for eval.py, sample.py and export.py"
@@ -46,11 +46,9 @@ class Stored:
 
     def check_depths(self, depths: Iterable[int]) -> None:
         model = self.skeleton()
-        try:
+        with _as_user_error(ValueError, after=how_to_loop(self.arch)):
             for n_loops in depths:
                 model.check_depth(n_loops)
-        except ValueError as error:
-            raise UserError(f"{error}{how_to_loop(self.arch)}") from None
 
     def data_names(self) -> list[str | None]:
         """The `data` and `val_data` of its run."""
@@ -58,7 +56,7 @@ class Stored:
         return [config.get("data"), config.get("val_data")]
 
     def run_as(self, arch: str, **keys: Any) -> "Stored":
-        """The same weights under other keys, or under another arch that has the same tensors."""
+        """The same weights under other options, or under another arch that has the same tensors."""
         if arch == self.arch:
             return dataclasses.replace(self, config=self.config.with_keys(**keys))
         config = archs.stored_config(arch, dataclasses.asdict(self.config) | keys)
@@ -70,7 +68,7 @@ class Stored:
     def load(self, world: World) -> LanguageModel:
         """Ready for inference."""
         model, weights = self.skeleton().requires_grad_(False).eval(), self.weights()
-        note_changed_source(self.source, source_digests(model), "this model was trained")
+        checkpoint.note_changed_source(self.source, checkpoint.source_digests(model), "this model was trained")
         if unused := weights.keys() - model.state_dict().keys():
             note(f"not used by the model as it is now: {', '.join(sorted(unused)[:4])}{', ...' * (len(unused) > 4)}")
         place(model, weights, world)
@@ -95,10 +93,8 @@ def _open_base(origin: dict[str, Any], beside: Path, instead: str | None) -> Sto
         note(f"base: {instead} stands in for {origin['name']}")
         return open_model(instead)
     if origin["hub"]:
-        try:
+        with _as_user_error(UserError, f"the base of {beside} can't be opened: ", f". {_ANOTHER_BASE}"):
             return open_model(origin["name"], origin["revision"])
-        except UserError as error:
-            raise UserError(f"the base of {beside} can't be opened: {error}. {_ANOTHER_BASE}") from None
     path = Path(origin["name"])
     tails = [Path(*path.parts[-n:]) for n in (1, 2, 3)]
     for folder in [path, *(parent / tail for parent in beside.resolve().parents[:3] for tail in tails)]:
@@ -112,6 +108,7 @@ def _open_base(origin: dict[str, Any], beside: Path, instead: str | None) -> Sto
 
 
 def _checkpoint(folder: Path, state: dict[str, Any], other_base: str | None) -> Stored:
+    state = _upgraded(state)
     config = archs.checked_config(state["arch"], state["model"], folder)
 
     @cache
@@ -127,8 +124,8 @@ def _checkpoint(folder: Path, state: dict[str, Any], other_base: str | None) -> 
     tokenizer = partial(read_tokenizer, folder / "tokenizer", as_trained=True)
     stored = Stored(state["arch"], config, tokenizer, weights, origin, run, state["experiment"]["data"])
     stored.base_weights = base_weights if state["base"] else None
-    stored.seed, stored.source = state.get("seed", state["experiment"]["seed"]), state["source"]
-    stored.answers_rows = state["experiment"].get("train_on", "text") != "text"
+    stored.seed, stored.source = state["seed"], state["source"]
+    stored.answers_rows = state["experiment"]["train_on"] != "text"
     return stored
 
 

@@ -1,4 +1,4 @@
-"""How much memory a rank's update takes, and so how many rows fit at once.
+"""How much memory a rank's update takes, and so how many sequences fit at once.
 
 The model's own forward and backward pass is run on tensors that have shapes but no data. So the estimate follows any
 change to a model, needs no device, and is the same on every rank. Trying real batches could hang FSDP.
@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from model import Batch, LanguageModel
 from support import kernels, parallel
-from support.batches import ENDLESS, Examples, Rows
+from support.batches import ENDLESS, Examples
 from support.errors import UserError, note
 from support.hardware import World
 from support.nf4 import NF4Linear
@@ -33,7 +33,7 @@ _NF4_BYTES = 4.127 / 8
 
 @dataclass
 class Fit:
-    """The values of two keys, neither of which is `auto`."""
+    """The values of two options, neither of which is `auto`."""
 
     micro_batch: int
     gradient_checkpointing: bool
@@ -42,12 +42,12 @@ class Fit:
         auto = {key: " (auto)" * (getattr(s, key) == "auto") for key in vars(self)}
         chosen = ", ".join(f"{key}={value}{auto[key]}" for key, value in vars(self).items())
         passes = math.ceil(memory.rank_rows / self.micro_batch)
-        rows = f"{memory.rows} row{'s' * (memory.rows > 1)}"
-        return f"a rank  up to {rows} in {passes} micro-batch{'es' * (passes > 1)}: {chosen}"
+        rows = f"{memory.rows} sequence{'s' * (memory.rows > 1)}"
+        return f"batch   per rank, up to {rows} in {passes} micro-batch{'es' * (passes > 1)}: {chosen}"
 
 
 def fit(s: Any, memory: "Memory") -> Fit:
-    """As few micro-batches as fit, and recomputation only if they must have more rows than fit without it."""
+    """As few micro-batches as fit in memory, with gradient checkpointing only if the smallest does not fit."""
     if "auto" not in (s.micro_batch, s.gradient_checkpointing):
         return Fit(s.micro_batch, s.gradient_checkpointing)
     most = memory.rank_rows
@@ -70,7 +70,7 @@ def fit(s: Any, memory: "Memory") -> Fit:
 
 
 class Memory:
-    """A rank's memory in bytes, uncompiled, with every row as long as the longest. `depth` is the greatest."""
+    """A rank's memory in bytes, uncompiled, with every sequence as long as the longest. `depth` is the greatest."""
 
     def __init__(self, s: Any, job: Job, world: World, depth: int) -> None:
         self._s, self._job, self._world, self.depth = s, job, world, depth
@@ -83,16 +83,19 @@ class Memory:
 
     @functools.cached_property
     def _longest(self) -> int:
-        return _longest(self._job.train)
+        """Windows are all alike, and a task's longest problems are common."""
+        rows = self._job.train
+        count = len(rows) if isinstance(rows, Examples) else 256 if len(rows) == ENDLESS else 1
+        return max(rows.size(i)[0] for i in range(count))
 
     @property
     def rank_rows(self) -> int:
-        """The micro_batch at which a rank's rows always make one micro-batch."""
+        """The micro_batch at which a rank's sequences always make one micro-batch."""
         packed = math.ceil(self.rows * self._longest / self._job.model.config.seq_len)
         return packed if self._job.packing else self.rows
 
     def peak(self, micro_batch: int, recompute: bool, mean_depth: float | None = None) -> float:
-        """With every row at the greatest depth, unless their mean is given."""
+        """With every sequence at the greatest depth, unless their mean is given."""
         config, on_cpu = self._job.model.config, self._world.device.type == "cpu"
         rows, length = min(micro_batch, self.rows), self._longest
         if self._job.packing:
@@ -126,12 +129,6 @@ class Memory:
         V = len(self._job.model.head)
         here, traced = (min(targets, kernels.rows_a_chunk(V, kind)) for kind in (self._world.device.type, "cpu"))
         return (here - traced) * V * (4 + self._world.dtype.itemsize)
-
-
-def _longest(rows: Rows) -> int:
-    """Windows are all alike, and a task's longest problems are common."""
-    count = len(rows) if isinstance(rows, Examples) else 256 if len(rows) == ENDLESS else 1
-    return max(rows.size(i)[0] for i in range(count))
 
 
 class _Meter(TorchDispatchMode):

@@ -6,13 +6,13 @@ from typing import Any
 
 from configurator import Arguments, construct, keys
 from support import archs
-from support.errors import UserError
+from support.errors import UserError, _as_user_error
 from support.runs.loading import Stored, how_to_loop
 from support.skeleton import draws_alike, skeleton
 
 
 def choose_model(arguments: Arguments, arch: str | None, base: Stored | None) -> tuple[str, Any, dict[str, Any]]:
-    """The arch, its config, and the model's keys for config.json."""
+    """The arch, its config, and the model's options for config.json."""
     arch = _choose_arch(arguments, arch, base)
     schema = archs.classes(arch)[0]
     _drop_keys_of_other_archs(arguments, arch)
@@ -26,7 +26,7 @@ def choose_model(arguments: Arguments, arch: str | None, base: Stored | None) ->
 
 
 def with_model_keys(stored: Stored, arguments: Arguments, taken: Collection[str] = ()) -> Stored:
-    """A stored model under the keys that were given for it, which are all but those that a script has `taken`."""
+    """A stored model under the options that were given for it, which are all but those that a script has `taken`."""
     arguments = arguments.without(taken)
     if (arch := _choose_arch(arguments, None, stored)) != stored.arch:
         stored = stored.run_as(arch, n_loops=archs.classes(arch)[0].n_loops)
@@ -79,10 +79,8 @@ def _inherit(arguments: Arguments, schema: Any, base: Stored) -> dict[str, Any]:
 def _change(arch: str, trained: Any, values: dict[str, Any], owner: str) -> Any:
     """The config with other values, if the weights that were trained under it still fit."""
     values = {key: value for key, value in values.items() if value != getattr(trained, key)}
-    try:
+    with _as_user_error(ValueError):
         misfit = values and _misfit(arch, trained, values)
-    except ValueError as error:
-        raise UserError(str(error)) from None
     if misfit:
         key = next((key for key in values if _fails_alone(arch, trained, key, values[key])), next(iter(values)))
         raise UserError(f"{key}={values[key]} contradicts {owner}, whose {key} is {getattr(trained, key)}: {misfit}")
@@ -92,7 +90,7 @@ def _change(arch: str, trained: Any, values: dict[str, Any], owner: str) -> Any:
 def _fails_alone(arch: str, trained: Any, key: str, value: Any) -> bool:
     try:
         return bool(_misfit(arch, trained, {key: value}))
-    except ValueError:  # it needs another of the keys
+    except ValueError:  # it needs another of the options
         return False
 
 

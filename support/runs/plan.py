@@ -1,4 +1,4 @@
-"""What a run will cost, and how many steps its budget buys. Arithmetic only: no folder is opened."""
+"""What each step trains on, what it costs, and how many steps the budget buys. No folder is opened here."""
 
 import functools
 import math
@@ -6,13 +6,19 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from model import LanguageModel
-from support.batches import ENDLESS
+from support.batches import ENDLESS, as_row, hash_ints, shuffled
 from support.errors import UserError
+from support.evaluate import evenly_spaced
+from support.hardware import World
+from support.runs.checks import inert_depth_keys
+from support.runs.job import Job
 
 
 class Cost:
-    """The FLOPs of training on rows, each given by its size: its numbers of inputs and of targets."""
+    """The FLOPs of training on sequences, each given by its size: its numbers of inputs and of targets."""
 
     def __init__(self, model: LanguageModel) -> None:
         self._below_head = functools.cache(model.flops)
@@ -25,7 +31,7 @@ class Cost:
     def expected(
         self, sizes: list[tuple[int, int]], difficulties: list[int], draws: list[int], depth: Callable[[int, int], int]
     ) -> float:
-        """Of one row, from a sample of rows and a sample of draws. `depth` is a function of a difficulty and a draw."""
+        """The mean over a sample of sequences and one of draws. `depth` is a function of a difficulty and a draw."""
         counts = Counter(draws)
         rows = zip(sizes, difficulties, strict=True)
         total = sum(self.of_row(size, depth(hard, drawn)) * n for size, hard in rows for drawn, n in counts.items())
@@ -64,7 +70,7 @@ class Budget:
         return math.ceil((s.epochs or 1) * self._n_rows / s.batch_size)
 
     def _first_plan(self) -> int:
-        """A share of the steps is shallow, so under max_flops their number depends on itself."""
+        """A fraction of the steps are shallow, so under max_flops their number depends on itself."""
         if not self._s.max_flops or not 0 < self._loops_from < 1:
             return self.steps_with(int(self._loops_from))
         about = int(self._s.max_flops / self._cost(1, self._loops_from))
@@ -75,3 +81,62 @@ class Budget:
 
     def _cost(self, steps: int, shallow_steps: float) -> float:
         return shallow_steps * self._shallow_flops + (steps - shallow_steps) * self._looped_flops
+
+
+class Steps:
+    """What each step trains on. It is known before any folder is opened, and so is the number of steps."""
+
+    def __init__(self, s: Any, job: Job) -> None:
+        self.s, self.job, self.model = s, job, job.model
+        self._by_difficulty = job.model.config.depth_sampling == "difficulty" and not job.lora
+        self._cost = Cost(job.model)
+
+        # What a step costs, from a sample of the sequences and of the drawn depths
+        sample = evenly_spaced(job.train, 64 * job.model.config.seq_len)
+        sizes = [job.train.size(i) for i in sample]
+        difficulties, draws = [self._difficulty(i) for i in sample], self._draw(100_000, seed=0)
+        self.greatest_depth = self._depth(max(difficulties), max(draws))
+        self.mean_tokens = s.batch_size * sum(inputs for inputs, _ in sizes) / len(sizes)
+        looped = s.batch_size * self._cost.expected(sizes, difficulties, draws, self._depth)
+        shallow = s.batch_size * sum(self.flops(size, job.model.config.min_loops) for size in sizes) / len(sizes)
+
+        loops_from = 0 if "loops_from" in inert_depth_keys(job.model.config) else s.loops_from
+        self.budget = Budget(s, len(job.train), loops_from, shallow, looped)
+
+    @property
+    def count(self) -> int:
+        return self.budget.steps
+
+    @property
+    def mean_flops(self) -> float:
+        return self.budget.flops / self.count
+
+    def rows(self, step: int) -> tuple[list[int], list[int]]:
+        """The indices of a step's sequences, and their depths. Each epoch visits every sequence once."""
+        s, n = self.s, len(self.job.train)
+        indices = [shuffled(step * s.batch_size + i, n, s.seed) for i in range(s.batch_size)]
+        if step < self.budget.shallow_steps:
+            return indices, [self.model.config.min_loops] * s.batch_size
+        drawn = self._draw(s.batch_size, hash_ints(s.seed, step))
+        return indices, [self._depth(self._difficulty(i), loops) for i, loops in zip(indices, drawn, strict=True)]
+
+    def _depth(self, difficulty: int, drawn: int) -> int:
+        return max(difficulty + drawn, self.model.config.min_loops)
+
+    def _difficulty(self, i: int) -> int:
+        return as_row(self.job.train[i]).difficulty if self._by_difficulty else 0
+
+    def _draw(self, n: int, seed: int) -> list[int]:
+        """The loops that n sequences run on top of their difficulties."""
+        config, generator = self.model.config, torch.Generator().manual_seed(seed)
+        if self.job.lora and not self.job.lora_draws_depths:
+            return [config.n_loops] * n
+        if self._by_difficulty:
+            return torch.randint(config.depth_slack + 1, (n,), generator=generator).tolist()
+        return self.model.draw_depths(n, generator)
+
+    def flops(self, size: tuple[int, int], depth: int) -> float:
+        return self._cost.of_row(size, depth)
+
+    def compiles(self, world: World) -> bool:
+        return world.compiling_pays(self.budget.flops) if self.s.compile == "auto" else self.s.compile

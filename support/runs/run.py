@@ -5,7 +5,6 @@ Every rank makes every call, and the first one does the writing.
 
 import dataclasses
 import math
-import os
 import signal
 import sys
 import time
@@ -18,33 +17,23 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from support import archs, replacing
+from support import replacing
 from support.batches import ENDLESS, Layout
-from support.errors import UserError, note, show
+from support.errors import UserError, _handling, note, show
 from support.evaluate import perplexity
-from support.files import digest, remove
+from support.files import remove
 from support.hardware import World
 from support.optim import Optimizer
 from support.parallel import Weights, gathered
 from support.published import adapter
-from support.runs import branching, checkpoint, provenance, run_folder
+from support.runs import checkpoint, legacy, resuming, run_folder
+from support.runs.checks import BUDGETS
 from support.runs.job import Job
 from support.runs.loading import lazy
 from support.runs.memory import Fit
 from support.runs.mirror import Mirror
 from support.runs.plan import Budget
 from support.runs.runlog import RunLog
-
-BUDGETS = ("max_steps", "epochs", "max_flops")
-_MAY_CHANGE = {  # on resuming. The data, the tokenizer and the model are compared by what they are, not by name
-    *BUDGETS,
-    "earlier_budgets",
-    *("device", "dtype", "compile", "parallel", "gradient_checkpointing", "micro_batch", "packing"),
-    *("max_memory_gb", "ranks"),
-    *("out_dir", "overwrite", "dry_run", "log_interval", "eval_interval", "save_interval", "keep_last", "keep_steps"),
-    *("wandb_project", "trackio_project", "trackio_space", "hub_model_id"),
-    *("val_data", "data_dir", "shard_tokens", "encoding", "lora_targets", "chat_template"),
-}
 
 
 class _Signalled(Exception):
@@ -95,36 +84,19 @@ class Run:
         self.signal = 0
         self.fit = Fit(settings.micro_batch, settings.gradient_checkpointing)  # until set_up has settled any auto
         self._budget = budget
+        steps_with = budget.steps_with if budget else lambda _: steps
+        self._experiment = resuming._Experiment(settings, job, self.folder, self.progress.shallow_steps, steps_with)
         self._parent: dict[str, Any] | None = None  # the state of `resumed`, if that is another run's
         self._from_the_start = self.progress  # the plan, had there been no checkpoint
         self._log: RunLog | None = None
         self._writes_to = self.folder  # or a draft in it, until this run has a checkpoint to replace another's with
         self._mirror = None
         if settings.hub_model_id and world.rank == 0:
-            self._mirror = Mirror(settings.hub_model_id, self.folder, self._differences)
+            self._mirror = Mirror(settings.hub_model_id, self.folder, self._experiment.differences)
         self._since, self._logged = 0.0, Progress(steps)
         self._origin = job.base.origin if job.base else None
         self._whole = job.params["params_trainable"] == job.params["params"]  # else the rest is the base's
-        self._source, self._versions = provenance.source_digests(job.model), provenance.versions()
-
-    def _experiment(self) -> dict[str, Any]:
-        job, origin = self.job, self._origin
-        settings = {key: value for key, value in dataclasses.asdict(self.settings).items() if key not in _MAY_CHANGE}
-        model = {key: value for key, value in dataclasses.asdict(job.model.config).items() if key != "published"}
-        found: dict[str, Any] = {"arch": job.arch, "data": job.fingerprint, "tokenizer": job.tokenizer.fingerprint}
-        if parent := self.settings.branch_from:  # however it is spelled, and wherever both have been moved
-            found["branch_from"] = os.path.relpath(Path(parent).expanduser().resolve(), self.folder.resolve())
-        if job.lora:
-            found |= {"lora_targets": digest(job.lora.modules), "lora_draws_depths": job.lora_draws_depths}
-        return settings | model | found | {"init_from": origin and origin["revision"]}
-
-    def _with_defaults(self, state: dict[str, Any]) -> dict[str, Any]:
-        """A checkpoint from before a key existed was made with that key's default."""
-        settings = {field.name: field.default for field in dataclasses.fields(self.settings)}
-        model = {}
-        if state["arch"] == self.job.arch:  # built, since a default may stand for a value that other keys decide
-            model = dataclasses.asdict(archs.stored_config(self.job.arch, state["model"]))
-        return state | {"experiment": settings | model | {"lora_draws_depths": False} | state["experiment"]}
+        self._source, self._versions = checkpoint.source_digests(job.model), checkpoint.versions()
 
     def config(self) -> dict[str, Any]:
         """Every setting, as in config.json."""
@@ -132,17 +104,9 @@ class Run:
         unused = {"overwrite", *(key for key in BUDGETS if given[key] is None)}
         return {key: value for key, value in given.items() if key not in unused} | self.job.model_keys
 
-    def _steps_after(self, state: dict[str, Any]) -> int:
-        """The budget of a run that goes on from this checkpoint. Its shallow steps stay as they were first planned."""
-        shallow_steps = state["progress"].get("shallow_steps", 0)
-        return self._budget.steps_with(shallow_steps) if self._budget else self.progress.steps
-
-    def _differences(self, state: dict[str, Any]) -> list[str]:
-        return run_folder.differences(self._with_defaults(state), self._experiment(), self._steps_after(state))
-
     def own_progress(self) -> Progress | None:
         """That of its newest checkpoint. Refuses what `open` would, with no change to the folder."""
-        found = self._starting_point(self.settings.overwrite)
+        found = self._experiment.starting_point(self.settings.overwrite)
         return Progress(**found[1]["progress"]) if found and found[0].is_relative_to(self.folder) else None
 
     @contextmanager
@@ -165,51 +129,22 @@ class Run:
 
     def _find_checkpoint(self) -> tuple[Path, dict[str, Any]] | None:
         """The one to resume from. After a restart by torchrun, `overwrite` counts only if it has not yet happened."""
-        overwrite = self.settings.overwrite and (
-            not self.world.restarted or replacing.draft(self.folder, "run").exists()
-        )
+        is_still_due = not self.world.restarted or replacing.draft(self.folder, "run").exists()
+        overwrite = self.settings.overwrite and is_still_due
         run_folder.claim(self.folder, overwrite, [*adapter.FILES, *self.job.tokenizer.files] if self.job.lora else [])
         if self._mirror:
             self._mirror.pull(overwrite)
-        return self._starting_point(overwrite)
-
-    def _starting_point(self, overwrite: bool) -> tuple[Path, dict[str, Any]] | None:
-        name = self.settings.branch_from
-        if name and Path(name).expanduser().resolve().is_relative_to(self.folder.resolve()):
-            raise UserError(f"branch_from={name} lies in out_dir; a branch needs an out_dir of its own")
-        if found := None if overwrite else checkpoint.latest(self.folder):
-            state = self._with_defaults(found[1])
-            run_folder.check_same(self.folder, state, self._experiment(), self._steps_after(state), self.job.report)
-            return found
-        if not name:
-            return None
-        folder, parent = branching.open_parent(name)
-        parent = self._with_defaults(parent)
-        fixed = {key: value for key, value in self._experiment().items() if key not in branching.MAY_DIFFER}
-        if changes := run_folder.differences(parent, fixed, parent["progress"]["steps"]):
-            raise UserError(f"a branch changes only the budget and the schedule of {name}, but {'; '.join(changes)}")
-        step, steps = parent["progress"]["step"], self._steps_after(self._as_branched(parent))
-        if step >= steps:
-            raise UserError(f"branch_from={name} is at step {step}, so a budget of {steps} steps leaves nothing to do")
-        return folder, parent
-
-    def _as_branched(self, parent: dict[str, Any]) -> dict[str, Any]:
-        """The parent's state, less what is not the branch's: its best checkpoint, its trackers' id, and so on."""
-        not_inherited = ["best_step", "best_loss", "run_id", "owes_evaluation", "kept_steps"]
-        progress = {key: value for key, value in parent["progress"].items() if key not in not_inherited}
-        if not branching.keeps_shallow_steps(self.settings, parent, self.progress.shallow_steps):
-            progress["shallow_steps"] = self.progress.shallow_steps
-        return parent | {"progress": progress}
+        return self._experiment.starting_point(overwrite)
 
     def _branch(self, folder: Path, parent: dict[str, Any]) -> None:
         self._parent = parent
         self.settings.earlier_budgets = ()
-        self._go_on_from(folder, self._as_branched(parent))
+        self._go_on_from(folder, self._experiment.as_branched(parent))
 
     def say_if_branch_departs(self, learning_rate: Callable[[Any, int, int], float]) -> None:
         if self._parent:
             steps, shallow_steps = self._from_the_start.steps, self._from_the_start.shallow_steps
-            why = branching.departure(self.settings, self._parent, steps, shallow_steps, learning_rate)
+            why = resuming.departure(self.settings, self._parent, steps, shallow_steps, learning_rate)
             self.progress.departure = why
             if why:
                 note(f"this branch will not end where a run with its budget would have: {why}")
@@ -225,19 +160,20 @@ class Run:
         self._go_on_from(folder, state)
         steps, was = self.progress.steps, state["progress"]
         extension = (was["step"], was["steps"]) if was["steps"] < steps else ()
-        self.settings.earlier_budgets = (*state.get("earlier_budgets", ()), *extension)
+        self.settings.earlier_budgets = (*state["earlier_budgets"], *extension)
         self.finished = complete and self.progress.step == steps
         if self.finished:
             note(f"{self.folder} has finished its {steps} steps; a larger budget would extend it")
 
     def _go_on_from(self, folder: Path, state: dict[str, Any]) -> None:
-        self.resumed, self.progress = folder, Progress(**state["progress"] | {"steps": self._steps_after(state)})
+        self.resumed = folder
+        self.progress = Progress(**state["progress"] | {"steps": self._experiment.steps_after(state)})
         self._logged = dataclasses.replace(self.progress)
         if self._budget:
             self._budget.shallow_steps = self.progress.shallow_steps
         if not folder.is_dir():
             raise UserError(f"rank {self.world.rank} can't see {folder}: out_dir must be on a shared disk")
-        provenance.note_changed_source(state["source"], self._source, "this run's last checkpoint")
+        checkpoint.note_changed_source(state["source"], self._source, "this run's last checkpoint")
 
     def _begin(self) -> RunLog:
         remove(replacing.draft(self.folder, "run"))
@@ -245,11 +181,9 @@ class Run:
         if (self._parent or not self.resumed) and run_folder.has_results(self.folder):
             self._writes_to = replacing.draft(self.folder, "run")
             note(f"the run in {self.folder} stays until this one has saved its first checkpoint")
+        run_folder.begin(self._writes_to, self.config(), 0 if self._parent else self.progress.step)
         if self._parent and self.resumed:
-            run_folder.begin(self._writes_to, self.config(), 0)
             run_folder.inherit_log(self._writes_to, self.resumed.resolve().parents[1], self.progress.step)
-        else:
-            run_folder.begin(self._writes_to, self.config(), self.progress.step)
         if self._origin and not self._origin["hub"] and not self._whole:
             run_folder.pin(Path(self._origin["name"]))
         log = RunLog(self.folder, self.settings, self.config(), self.progress.run_id, self.progress.steps)
@@ -280,14 +214,11 @@ class Run:
 
         numbers = [getattr(signal, name) for name in ("SIGHUP", "SIGQUIT") if hasattr(signal, name)]
         numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
-        before = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT, *numbers)}
-        try:
-            yield
-        except _Signalled:  # in an evaluation after the last save
-            self.stop()
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        with _handling([signal.SIGTERM, signal.SIGINT, *numbers], handle):
+            try:
+                yield
+            except _Signalled:  # in an evaluation after the last save
+                self.stop()
 
     def must_stop(self) -> bool:
         """Whether any rank has had a signal. The hosts vote, and no device is waited for."""
@@ -332,7 +263,7 @@ class Run:
         self.say(
             f"model   {job.arch}: {total:,} parameters ({without_embeddings:,} without embeddings, {active:,} active, "
             f"{trainable:,} train)\n"
-            f"data    {rows} training rows, {len(job.val):,} to validate, tokenizer {job.tokenizer.name}\n"
+            f"data    {rows} training sequences, {len(job.val):,} to validate, tokenizer {job.tokenizer.name}\n"
             f"budget  {steps:,} steps of {tokens:,.0f} tokens: {epochs}{steps * flops:.3g} FLOPs\n"
             f"device  {world.size} x {world.name}, {', '.join(how)}; writing to {self.folder}"
         )
@@ -398,9 +329,7 @@ class Run:
         for file, values in (("model", weights), ("optimizer", optimizer.state_dict())):
             for name, value in values.items():
                 if not (value := gathered(value.detach())).isfinite().all():
-                    raise UserError(
-                        f"{name} is not finite at step {progress.step}, so nothing was saved; try a lower lr"
-                    )
+                    raise UserError(f"{name} is not finite at step {progress.step}; nothing was saved. Try a lower lr")
                 if self._log:
                     tensors[file][name] = value.cpu()
         if self._log:
@@ -411,9 +340,9 @@ class Run:
                 "base": None if self._whole else self._origin,
                 "lora": dataclasses.asdict(job.lora) if job.lora else None,
                 "progress": dataclasses.asdict(progress),
-                "experiment": self._experiment(),
+                "experiment": self._experiment.identity(),
                 "source": self._source,
-                "reading": run_folder.READING,
+                "reading": legacy.READING,
                 "seed": job.base.seed if job.base else self.settings.seed,
                 "earlier_budgets": list(self.settings.earlier_budgets),
                 **self._versions,
@@ -433,12 +362,12 @@ class Run:
             run_folder.prune(self.folder, self.settings.keep_last, interval, progress.best_step, progress.kept_steps)
             if self._mirror and progress.step < progress.steps and not self.signal:
                 self._mirror.push()
-        self.world.wait()  # no rank goes on, or leaves, before the checkpoint stands
+        self.world.wait()  # no rank goes on, or leaves, before the checkpoint is complete
 
     def finish(self, scores: dict[str, float], extra: dict[str, Any]) -> None:
         progress, summary = self.progress, self._validation(scores, whole=True) | extra
-        start = summary.get("base_val_loss", progress.first_loss)
-        worse = start is not None and scores["loss"] > start
+        start, end = summary.get("base_val_loss", progress.first_loss), scores["loss"]
+        worse = start is not None and end > start
         if self._log:
             totals = {key: getattr(progress, key) for key in ("steps", "tokens", "flops", "train_seconds")}
             health: dict[str, Any] = {"skipped_updates": progress.skipped, "worse_than_start": worse}
@@ -450,9 +379,7 @@ class Run:
         if progress.skipped:
             note(f"warning: {progress.skipped} of {progress.steps} updates were not finite, and were skipped")
         if worse:
-            note(
-                f"warning: the run ended worse than it began, at {scores['loss']:.4g} from {start:.4g}. Try a lower lr"
-            )
+            note(f"warning: the run ended worse than it began, at {end:.4g} from {start:.4g}. Try a lower lr")
 
     def publish(self) -> None:
         if self._mirror:

@@ -1,7 +1,4 @@
-"""A run's folder: which of its files are ours, its lock, whether it may be resumed, and which checkpoints it keeps.
-
-A name never makes a file ours. Its content does, or its place in the list that a checkpoint keeps of its own files.
-"""
+"""A run's folder: which of its files are ours, its lock, and which checkpoints it keeps."""
 
 import itertools
 import json
@@ -16,12 +13,11 @@ from filelock import Timeout
 from support import replacing
 from support.data.tokenizer import saved_files
 from support.errors import UserError, note
-from support.files import atomic_write, has_keys, lock_for, read_json, remove, same_content, write_json
+from support.files import atomic_write, has_keys, lock_for, read_json, remove, write_json
 from support.published import adapter
 from support.runs import checkpoint
 
 COMPLETE = "TRAINING_COMPLETE"
-READING = 2  # of users' data. A checkpoint of release 0.1 has no such number
 _PINNED = "PINNED"
 _KEYS = {  # by which each of our JSON files is known
     "config.json": {"out_dir", "data_dir", "muon_lr", "eval_tokens", "save_interval", "keep_last", "trackio_space"},
@@ -31,13 +27,6 @@ _TABLES = {"depths.json": "sweep", "trace.json": "trace", "grid.json": "grid"}  
 RESULTS = [COMPLETE, "summary.json", *_TABLES]
 _LOG_LINE = re.compile(rb'{"step": \d+, "tokens": \d+, "flops": [^,]+, "train_seconds": ')
 _WHERE = ("step", "tokens", "flops", "train_seconds")  # in every line of the log
-_READ_ANEW = ("read as", "not trained", "dropped")
-_MENDED = (
-    "If your files are the same, they are now read differently. Release 0.1, which began this run, misread marks "
-    "such as train: false, history in a prompt, chosen answers, thinking, tools, the splits of folders and datasets, "
-    "compressed files, uint32 shards and some tokenizers' files (docs/data.md)"
-)
-_WAYS_OUT = "Choose another --out_dir (with --init_from={} to start from its weights), or pass --overwrite=True"
 
 
 def is_ours(path: Path) -> bool:
@@ -72,12 +61,10 @@ def _adapter_files(folder: Path) -> list[Path]:
 def written(run: Path) -> list[Path]:
     """Every file that a run wrote here. Those that show others to be ours come after them."""
     log = _ours_among(run, ["metrics.jsonl"])
-    saved = [
-        path
-        for folder in _checkpoints(run)
-        if not folder.is_symlink() and (files := checkpoint.files_of(folder))
-        for path in _ours_among(folder, [*_KEYS, *_TABLES]) + files
-    ]
+    saved = []
+    for folder in _checkpoints(run):
+        if not folder.is_symlink() and (files := checkpoint.files_of(folder)):
+            saved += _ours_among(folder, [*_KEYS, *_TABLES]) + files
     config = _ours_among(run, ["config.json"]) if log or saved else []  # alone, it is a user's copy of some run's
     return _ours_among(run, RESULTS) + _adapter_files(run / "adapter") + config + saved + log
 
@@ -91,15 +78,12 @@ def _others_in(folder: Path, ours: list[Path]) -> list[Path]:
 @contextmanager
 def locked(run: Path) -> Iterator[None]:
     """The system holds the lock, so it dies with its process."""
-    lock = lock_for(run)
     try:
-        lock.acquire(timeout=2)
+        held = lock_for(run).acquire(timeout=2)
     except Timeout:
         raise UserError(f"another run is using {run}; choose another --out_dir") from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def claim(run: Path, overwrite: bool, in_adapter: Iterable[str] = ()) -> None:
@@ -107,17 +91,17 @@ def claim(run: Path, overwrite: bool, in_adapter: Iterable[str] = ()) -> None:
 
     `in_adapter` are the names that a fine-tune will write in its adapter's folder.
     """
-    replacing.settle(run, "run", written)
-    for folder in _checkpoints(run):
-        if folder.is_dir() and not _others_in(folder, []):  # a kill left it empty
-            remove(folder)
-    ours = written(run)
-    names = ["config.json", "metrics.jsonl", "summary.json", COMPLETE, *(f"adapter/{name}" for name in in_adapter)]
-    in_the_way = [run / name for name in names if (run / name).exists() and run / name not in ours]
-    in_the_way += [path for path in (run / "checkpoints", run / "adapter") if path.is_file()]
-    in_the_way += [folder for folder in _checkpoints(run) if not checkpoint.is_ours(folder)]
-    if in_the_way:
-        raise UserError(f"{in_the_way[0]} is not a run's, or is damaged; move it away, or choose another out_dir")
+
+    def needed() -> Iterator[Path]:
+        for folder in _checkpoints(run):
+            if folder.is_dir() and not _others_in(folder, []):  # a kill left it empty
+                remove(folder)
+        yield from (run / name for name in ("config.json", "metrics.jsonl", "summary.json", COMPLETE))
+        yield from (run / "adapter" / name for name in in_adapter)
+        yield from filter(Path.is_file, [run / "checkpoints", run / "adapter"])
+        yield from itertools.filterfalse(checkpoint.is_ours, _checkpoints(run))
+
+    ours = replacing._claim(run, "run", written, needed(), "is not a run's, or is damaged")
     if has_results(run) and not overwrite and not _checkpoints(run):
         raise UserError(f"{run} holds results, but no checkpoint to resume; choose another out_dir, or overwrite it")
     for folder in _checkpoints(run) if overwrite else []:
@@ -144,31 +128,6 @@ def _set_aside(folder: Path) -> None:
     """A damaged checkpoint is never deleted."""
     names = (folder.with_suffix(f".damaged{n or ''}") for n in itertools.count())
     folder.rename(next(name for name in names if not name.exists()))
-
-
-def differences(state: dict[str, Any], experiment: dict[str, Any], steps: int) -> list[str]:
-    """How a checkpoint's experiment differs from this one. A larger budget is no difference."""
-    was, now = json.loads(json.dumps([state["experiment"], experiment], default=str))  # tuples become lists
-    changes = []
-    for key in now:
-        if key in ("data", "init_from") and not same_content(was.get(key), now[key]):
-            changes.append(f"{'the data' if key == 'data' else 'the model of init_from'} has changed")
-        elif key not in ("data", "init_from") and was.get(key) != now[key]:
-            changes.append(f"{key} was {was.get(key)} and is now {now[key]}")
-    if steps < state["progress"]["steps"] and not changes:
-        changes.append(
-            f"the budget (max_steps, epochs or max_flops) was {state['progress']['steps']} steps and is now {steps}"
-        )
-    return changes
-
-
-def check_same(run: Path, state: dict[str, Any], experiment: dict[str, Any], steps: int, report: str = "") -> None:
-    """`report` is the one on the data, as it has just been read."""
-    if changes := differences(state, experiment, steps):
-        may_be_us = "reading" not in state and any(text.startswith(("the data", "tokenizer")) for text in changes)
-        now = "".join(f"\n{line}" for line in report.splitlines() if line.lstrip().startswith(_READ_ANEW))
-        why = f"\n{_MENDED}{now}" if may_be_us else ""
-        raise UserError(f"{run} holds another experiment: {'; '.join(changes)}. {_WAYS_OUT.format(run)}{why}")
 
 
 def begin(run: Path, config: dict[str, Any], step: int) -> None:

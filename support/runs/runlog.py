@@ -74,14 +74,10 @@ class RunLog:
     def __init__(self, run: Path, settings: Any, config: dict[str, Any], run_id: str, steps: int) -> None:
         self.folder, self._steps = run, steps
         self._runs: dict[str, Any] = {}
+        project, space = settings.trackio_project or "looplab", settings.trackio_space
         options: dict[str, dict[str, Any]] = {
             "wandb": {"project": settings.wandb_project, "id": run_id, "name": run.name, "dir": str(run)},
-            "trackio": {
-                "project": settings.trackio_project or "looplab",
-                "name": f"{run.name}-{run_id}",
-                "space_id": settings.trackio_space,
-                "private": True,
-            },
+            "trackio": {"project": project, "name": f"{run.name}-{run_id}", "space_id": space, "private": True},
         }
         for name in _trackers(settings):
             with self._guard(name):

@@ -1,4 +1,4 @@
-"""A sweep's folder: a run for each arm and setting, the list of them in sweep.json, and the table in results.csv."""
+"""A sweep's folder: a run for each variant and setting, their list in sweep.json, and the table in results.csv."""
 
 import csv
 import math
@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from support.errors import UserError
+from support import replacing
+from support.errors import _as_user_error
 from support.files import atomic_write, digest, has_keys, read_json, write_json
 
 _LIST, TABLE = "sweep.json", "results.csv"
@@ -20,7 +21,7 @@ _LONGEST_NAME = 120  # of a folder
 @dataclass
 class Trial:
     arm: str
-    swept: dict[str, str]  # this run's value of each swept key that its arm has a use for
+    swept: dict[str, str]  # this run's value of each swept option that its variant has a use for
     status: str = "waiting"  # finished, or failed: and why
     figures: dict[str, Any] = field(default_factory=dict)  # its summary
 
@@ -70,7 +71,7 @@ def shared_seeds(arm: list[Trial]) -> set[str | None]:
 
 
 def best(arm: list[Trial]) -> list[Trial]:
-    """The runs of the setting with the least validation loss, on the seeds that all the arm's settings were given."""
+    """The runs of the setting with the lowest validation loss, on the seeds that all settings were run with."""
     shared = shared_seeds(arm)
 
     def loss(group: list[Trial]) -> float:
@@ -87,16 +88,13 @@ def is_sweep(folder: Path) -> bool:
 
 def claim(folder: Path) -> None:
     """A table is ours only beside our list, which is written first."""
-    for name in [] if is_sweep(folder) else [_LIST, TABLE, "config.json"]:
-        if (folder / name).exists():
-            raise UserError(f"{folder / name} is not a sweep's; move it away, or choose another out_dir")
+    paths = [folder / name for name in (_LIST, TABLE, "config.json")]
+    replacing._claim(folder, "sweep", lambda _: paths if is_sweep(folder) else [], paths, "is not a sweep's")
 
 
 def read(folder: Path) -> list[Trial]:
-    try:
+    with _as_user_error(TypeError, f"{folder / _LIST} is damaged: "):
         return [Trial(**trial) for trial in read_json(folder / _LIST)["trials"]]
-    except TypeError as error:
-        raise UserError(f"{folder / _LIST} is damaged: {error}") from None
 
 
 def write(folder: Path, keys: list[str], trials: list[Trial]) -> None:

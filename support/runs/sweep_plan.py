@@ -5,15 +5,16 @@ import contextlib
 import io
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from configurator import Arguments, NoEffect
-from support.errors import UserError, note
+from support.errors import UserError, _as_user_error, note
 from support.runs import run_folder
-from support.runs.run import BUDGETS, Run
+from support.runs.checks import BUDGETS
+from support.runs.run import Run
 from support.runs.sweep_folder import Trial, as_number
 
 
@@ -33,36 +34,36 @@ class Planner:
         self.s, self.shared, self.folder, self._open_run = s, shared, folder, open_run
         self.arms, self.over = _read_arms(s.arms), _read_grid(s)
         self.controls = _read_match(s.match, list(self.arms))
-        self._unused: dict[str, dict[Path, NoEffect]] = {}  # by key, and by run
+        self._unused: dict[str, dict[Path, NoEffect]] = {}  # by option, and by run
         self._said: set[str] = set()
-        self._sizing_keys: dict[str, list[str]] = {}  # that a control lacks, but that change the size of its arm
+        self._sizing_keys: dict[str, list[str]] = {}  # that a control lacks, but that change the size of its variant
 
     def grid(self) -> list[Plan]:
         points = [dict(zip(self.over, values, strict=True)) for values in itertools.product(*self.over.values())]
         plans = [self.plan(arm, point) for arm in self.arms for point in points]
-        by_folder = {plan.trial.folder: plan for plan in plans}  # an arm that ignores a key is run once for it
+        by_folder = {plan.trial.folder: plan for plan in plans}  # a variant that ignores an option is run once for it
         for key, errors in self._unused.items():
             if errors.keys() >= by_folder.keys():
                 raise next(iter(errors.values()))
             note(f"{key} has no effect on {len(errors)} runs of {min(errors).parts[0]}, which leave it out")
         for key in self.shared.given:
             if self.shared.is_flag(key) and all(key in arm.given for arm in self.arms.values()):
-                raise UserError(f"--{key} has no effect: every arm's file sets it. Name it in --over to go above them")
+                raise UserError(
+                    f"--{key} has no effect: every variant's file sets it. Put it in --over to override them"
+                )
         return list(by_folder.values())
 
     def plan(self, arm: str, point: dict[str, str]) -> Plan:
         trial = Trial(arm, dict(point))
-        try:
+        with _as_user_error(UserError, f"{trial.folder}: "):
             sized = self._size(trial) if arm in self.controls else {}
             run, flops = self._open(trial, sized)
             finished = _has_finished(run)
-        except UserError as error:
-            raise UserError(f"{trial.folder}: {error}") from None
         cost = {"params": run.job.params["params"], "steps": run.progress.steps, "flops": flops}
         return Plan(trial, run.config(), cost, finished)
 
     def _open(self, trial: Trial, more: dict[str, int]) -> tuple[Run, float]:
-        """Try again without each key that the run has no use for, which also leaves `trial.swept`."""
+        """Try again without each option that the run has no use for, which also leaves `trial.swept`."""
         left_out: list[NoEffect] = []
         while True:
             swept = {key: value for keys, value in trial.swept.items() for key in keys.split("+")}
@@ -70,7 +71,7 @@ class Planner:
             on_top = Arguments([f"--{key}={value}" for key, value in flags.items()])
             arguments = self.shared.then(self.arms[trial.arm]).then(on_top)
             try:
-                with self._saying_each_note_once():
+                with contextlib.redirect_stderr(io.StringIO()) as notes:  # so that each is said only once
                     opened = self._open_run(arguments.without([error.key for error in left_out]))
             except NoEffect as error:
                 if error.key in more or (error.key not in swept and error.key in self.arms[trial.arm].given):
@@ -79,6 +80,8 @@ class Planner:
                 if error.key not in self._sizing_keys.get(trial.arm, ()):
                     trial.swept.pop(error.key, None)
             else:
+                for line in notes.getvalue().splitlines():
+                    self._say(line)
                 for each in left_out:
                     self._unused.setdefault(each.key, {})[trial.folder] = each
                 return opened
@@ -87,7 +90,7 @@ class Planner:
         return self._open(Trial(arm, dict(point)), more)[0].job.params["params"]
 
     def _size(self, control: Trial) -> dict[str, int]:
-        """The value of match_key at which the control's parameters are nearest to those of its arm."""
+        """The value of match_key at which the control's parameters are nearest to those of its variant."""
         arm, key, point = self.controls[control.arm], self.s.match_key, dict(control.swept)
         if control.arm not in self._sizing_keys:
             sizes = {k: {self._params(arm, point | {k: value}) for value in self.over[k]} for k in self.over}
@@ -116,13 +119,6 @@ class Planner:
             self._say(f"warning: {key} can't bring {control.arm} within 5% of {arm}; try another match_key")
         return {key: n * unit}
 
-    @contextlib.contextmanager
-    def _saying_each_note_once(self) -> Iterator[None]:
-        with contextlib.redirect_stderr(io.StringIO()) as said:
-            yield
-        for line in said.getvalue().splitlines():
-            self._say(line)
-
     def _say(self, line: str) -> None:
         if line not in self._said:
             self._said.add(line)
@@ -149,7 +145,7 @@ def _read_arms(files: str | tuple[str, ...]) -> dict[str, Arguments]:
     names = [name.strip() for name in files.split(",") if name.strip()] if isinstance(files, str) else files
     arms = {Path(name).stem: Arguments([name]) for name in names}
     if len(arms) < len(names):
-        raise UserError("arms are named by their files, so those need names that differ")
+        raise UserError("variants are named after their files, so the files need different names")
     return arms or {"run": Arguments([])}
 
 
@@ -159,11 +155,11 @@ def _read_grid(s: Any) -> dict[str, list[str]]:
         keys, _, text = word.partition("=")
         values = text.split(",")
         if not (keys and all(values)):
-            raise UserError(f'over takes keys and their values, as in "lr=1e-3,3e-3 seed=0,1", but got {word!r}')
+            raise UserError(f'over takes options and their values, as in "lr=1e-3,3e-3 seed=0,1", but got {word!r}')
         if keys in grid or len({as_number(value) or value for value in values}) < len(values):
             raise UserError(f"over repeats {keys}, or one of its values")
         if keys in vars(s):
-            raise UserError(f"{keys} is the sweep's own key, and can't be swept")
+            raise UserError(f"{keys} is the sweep's own option, and can't be swept")
         grid[keys] = values
     if len(budgets := [key for key in grid if key in BUDGETS]) > 1:
         raise UserError(f"over has both {' and '.join(budgets)}, but a run has one budget")
@@ -176,5 +172,5 @@ def _read_match(text: str, arms: list[str]) -> dict[str, str]:
     pairs = [pair.partition(":")[::2] for pair in text.split(",") if pair]
     controls = {Path(control).stem: Path(arm).stem for control, arm in pairs}
     if not {*controls, *controls.values()} <= set(arms) or controls.keys() & controls.values():
-        raise UserError(f"match takes control:arm, two of {', '.join(arms)}, but got {text!r}")
+        raise UserError(f"match takes control:variant, two of {', '.join(arms)}, but got {text!r}")
     return controls

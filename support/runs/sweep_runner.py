@@ -1,19 +1,73 @@
 """Training and scoring the runs of a sweep, with its table kept up to date."""
 
 import json
+import os
+import queue
+import signal
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from support.errors import note, show
+import torch
+
+from support.errors import _handling, note, show
 from support.files import lock_for, read_json, write_json
 from support.runs import sweep_folder
 from support.runs.sweep_folder import Trial, by_arm
 from support.runs.sweep_plan import Plan
-from support.runs.workers import Workers, last_line
+
+_ROOT = Path(__file__).parents[2]
+
+
+class Workers:
+    """Runs scripts side by side, each on its own GPU or its own part of the cores."""
+
+    def __init__(self, jobs: int | None, gpus: int) -> None:
+        self.jobs = jobs or gpus or 1
+        self.signal = 0  # that asked us to stop
+        self._running: set[subprocess.Popen[bytes]] = set()
+        self._free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()  # each slot is an environment
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+        threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // self.jobs, 1))}
+        for i in range(self.jobs):
+            self._free.put(threads | {"CUDA_VISIBLE_DEVICES": visible[i % gpus]} if gpus else threads)
+
+    def run(self, script: str, arguments: list[str], log: Path) -> str | None:
+        """Its output is added to the log. Returns why it failed, or None."""
+        slot = self._free.get()
+        try:
+            with log.open("ab") as file:
+                command = [sys.executable, str(_ROOT / script), *arguments]
+                process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | slot)
+            self._running.add(process)
+            if self.signal:
+                process.terminate()
+            status = process.wait()
+            self._running.remove(process)
+        finally:
+            self._free.put(slot)
+        if status < 0:
+            return f"killed by {signal.Signals(-status).name}"
+        return last_line(log).removeprefix("error: ") if status else None
+
+    def passing_on_signals(self) -> AbstractContextManager[None]:
+        """The runs then finish their step and save."""
+
+        def handle(number: int, _: Any) -> None:
+            self.signal = number
+            for process in list(self._running):
+                process.terminate()
+
+        return _handling([signal.SIGTERM, signal.SIGINT], handle)
+
+
+def last_line(log: Path) -> str:
+    return log.read_text("utf-8", errors="replace").strip().rpartition("\n")[2]
 
 
 class Runner:

@@ -1,0 +1,95 @@
+"""Where the tokens of a batch stand, and which of them may attend to which."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from support.cache import KVCache
+
+
+class _Mask(NamedTuple):
+    """Who may attend to whom. `matrix` is the definition, and kernels.attend has a fast path for each usual case."""
+
+    window: int = 0  # a query sees this many last positions, its own included; 0: all that are not later
+    cu_seqlens: Tensor | None = None  # int32: where each packed example starts, and then T. None sees another
+    lengths: Tensor | None = None  # (B, 1) real positions at the end of each sequence; before them is padding
+
+    def matrix(self, T: int, S: int, device: torch.device) -> Tensor:
+        """(T, S), or (B, 1, T, S): whether each of the last T of S positions sees each position."""
+        keys = torch.arange(S, device=device)
+        distance = keys[S - T :, None] - keys
+        visible = (distance >= 0) & (distance < (self.window or S))
+        if self.cu_seqlens is not None:
+            example = torch.searchsorted(self.cu_seqlens, keys, right=True)
+            visible = visible & (example[S - T :, None] == example)
+        if self.lengths is not None:
+            visible = visible & self.unpadded(S)
+        return visible
+
+    def unpadded(self, S: int) -> Tensor:
+        """(B, 1, 1, S) which of the last S positions are real."""
+        assert self.lengths is not None
+        return (torch.arange(S, device=self.lengths.device) >= S - self.lengths)[:, None, None]
+
+    # Releases 0.1 and 0.2 had one tensor, `bounds`, for either of the two. Users' models still read it and pass it on.
+
+    @property
+    def bounds(self) -> Tensor | None:
+        return self.lengths if self.cu_seqlens is None else self.cu_seqlens
+
+    @staticmethod
+    def of(bounds: "_Mask | Tensor | None") -> "_Mask":
+        if not isinstance(bounds, Tensor):
+            return _Mask() if bounds is None else bounds
+        return _Mask(cu_seqlens=bounds) if bounds.ndim == 1 else _Mask(lengths=bounds)
+
+
+class Positions:
+    def __init__(self, cos: Tensor, sin: Tensor, bounds: _Mask | Tensor | None) -> None:
+        self.cos = cos  # (T, D) of the rotary angles
+        self.sin = sin  # (T, D), negated in the first half
+        self.mask = _Mask.of(bounds)  # for `attend`
+        self.padding: Tensor | None = None  # (B, T) the Batch's
+
+    def real(self, x: Tensor) -> Tensor:
+        """(B, T) which of the positions of x are not padding."""
+        return x.new_ones(x.shape[:2], dtype=torch.bool) if self.padding is None else ~self.padding
+
+    # In releases 0.1 and 0.2 this was a named tuple of (cos, sin, bounds), and it can still be used as one.
+
+    @property
+    def bounds(self) -> Tensor | None:
+        return self.mask.bounds
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.cos, self.sin, self.bounds))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def _replace(self, **changes: Any) -> "Positions":
+        fields: dict[str, Any] = {"cos": self.cos, "sin": self.sin, "bounds": self.mask}
+        return type(self)(**fields | changes)
+
+
+def _position_ids(tokens: Tensor, cache: KVCache | None, cu_seqlens: Tensor | None) -> Tensor:
+    """(T,), or (B, T) if the cache's sequences differ in length. The cache's length moves on past the tokens."""
+    index = torch.arange(tokens.size(1), device=tokens.device)
+    if cu_seqlens is not None:
+        index = index - cu_seqlens[torch.searchsorted(cu_seqlens, index, right=True) - 1]
+    if cache is not None:
+        index = index + cache.length
+        cache.length = cache.length + tokens.size(1)
+    return index
+
+
+def _scaled_frequencies(frequencies: Tensor, config: Any) -> Tensor:
+    """Llama 3's RoPE scaling: divide the low frequencies by `factor`, keep the high ones, and blend in between."""
+    if not (scaling := config.rope_scaling):
+        return frequencies
+    turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+    return torch.lerp(frequencies / scaling["factor"], frequencies, ((turns - low) / (high - low)).clamp(0, 1))

@@ -1,0 +1,43 @@
+"""The rules that only the run folders of earlier releases need."""
+
+import dataclasses
+import re
+from typing import Any
+
+from support import archs
+
+READING = 2  # the version of the readers of users' data. Release 0.1 was version 1, and did not record it
+_CORRECTED = (
+    "If your files are the same, they are now read differently. Release 0.1, which began this run, misread marks "
+    "such as train: false, history in a prompt, chosen answers, thinking, tools, the splits of folders and datasets, "
+    "compressed files, uint32 shards and some tokenizers' files (docs/data.md)"
+)
+
+
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's state, with the entries that release 0.1 did not write."""
+    experiment = {"train_on": "text", "lora_draws_depths": False} | state["experiment"]
+    progress = {"shallow_steps": 0, "departure": ""} | state["progress"]
+    missing = {"reading": 1, "seed": experiment["seed"], "earlier_budgets": []}
+    return missing | state | {"experiment": experiment, "progress": progress}
+
+
+def _with_defaults(state: dict[str, Any], settings: Any, arch: str) -> dict[str, Any]:
+    """A checkpoint from before an option existed was made with that option's default."""
+    defaults = {field.name: field.default for field in dataclasses.fields(settings)}
+    if state["arch"] == arch:  # built, since a default may stand for a value that other options decide
+        defaults |= dataclasses.asdict(archs.stored_config(arch, state["model"]))
+    return _upgraded(state | {"experiment": defaults | state["experiment"]})
+
+
+def same_content(recorded: str | None, now: str | None) -> bool:
+    """Release 0.1 left some files out of its fingerprints (see `with_more_files`), so compare as far as it went."""
+    return recorded in (now, now and now.partition("+")[0])
+
+
+def _why_the_data_may_differ(state: dict[str, Any], changes: list[str], report: str) -> str:
+    """`report` is that of the data as it has just been read."""
+    is_the_data = any(change.startswith(("the data", "tokenizer")) for change in changes)
+    if not is_the_data or _upgraded(state)["reading"] == READING:
+        return ""
+    return "\n".join(["", _CORRECTED, *re.findall(r"(?m)^ *(?:read as|not trained|dropped).*", report)])
