@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-# A model file imports all that it needs from here, so some of these names are only handed on.
+# Some of these names are only re-exported, so that a model of your own can import everything from this file.
 from support import kernels
 from support.cache import KV, KVCache, LayerCache, slot
 from support.kernels import apply_each, attend, upcast
@@ -31,7 +31,7 @@ from support.model_config import DepthSampling, ModelConfig, derived, require  #
 from support.positions import Positions, _position_ids, _scaled_frequencies
 from support.tracing import Trace, _Traceable  # noqa: F401
 
-Earlier = TypeVar("Earlier")  # what a looped model gives an attention layer from that layer's earlier loops
+Earlier = TypeVar("Earlier")  # what a layer kept in an earlier loop, such as Ultron's stopped tokens' keys and values
 
 
 class RMSNorm(nn.Module):
@@ -55,11 +55,12 @@ def linear(n_in: int, n_out: int, bias: bool = False, zero: bool = False) -> nn.
 def rotate(x: Tensor, pos: Positions) -> Tensor:
     """RoPE: turn each pair of channels (i, i + D / 2) by its position's angle."""
     a, b = x.chunk(2, dim=-1)
+    # (a cos - b sin, b cos + a sin); the minus sign is already in the first half of pos.sin
     return torch.addcmul(x * pos.cos, torch.cat([b, a], dim=-1), pos.sin).to(x.dtype)
 
 
 class Attention(nn.Module, Generic[Earlier]):
-    """Grouped-query attention. A subclass may override `project`, `mix` or both."""
+    """Grouped-query attention. A subclass may override `project` or `mix`. Ultron has its own `mix`, in ultron.py."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -95,7 +96,7 @@ class Attention(nn.Module, Generic[Earlier]):
     def mix(
         self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Earlier | None
     ) -> tuple[Tensor, KV]:
-        """Returns each head's output, and the tensors that a looped model may keep from this call."""
+        """Returns each head's output, and tensors that the model may pass to a later loop. `earlier` is unused here."""
         if cache is not None:
             kv = cache.extend(kv, self.window)  # from T positions to S
         k, v = kv
@@ -222,20 +223,20 @@ class LanguageModel(_Traceable):
     ) -> Iterator[Hidden]:
         """The loop of every looped model. Yields the output after each loop in `exits`, and then the final output."""
         state, step, finish = recurrence
-        batch = _ShrinkingBatch(state, depths, backprop_loops)  # a sequence leaves it after its last loop
-        for loop in batch.loops():
-            state = batch.still_running(state, loop)
-            with torch.set_grad_enabled(batch.has_gradient):  # with backprop_loops, only in the last loops
+        active = _ShrinkingBatch(state, depths, backprop_loops)  # a sequence leaves it after its last loop
+        for loop in active.loops():  # loop.t = 0, 1, ..., max(depths) - 1
+            state = active.without_finished(state, loop)
+            with torch.set_grad_enabled(active.has_gradient):  # with backprop_loops, only in the last loops
                 state = step(state, loop)
             if loop.t + 1 in exits:
                 yield _with_depths(finish(state), [loop.t + 1] * len(depths))
-        yield _with_depths(finish(batch.all_sequences(state)), depths)
+        yield _with_depths(finish(active.all_sequences(state)), depths)
 
     def _summed_loss(self, out: Hidden, batch: Batch) -> dict[str, Tensor]:
         """Sums over the targets, not means: the caller divides once, by the targets of all micro-batches and ranks."""
         x = self.norm(batch.at_targets(out.states))  # (N, C)
         depth = torch.ones_like(batch.targets) if out.depth is None else batch.at_targets(out.depth)
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():  # evaluation: the plain cross-entropy, whatever the objective below is
             return _evaluation_sums(x, self.head, batch) | {"depth": depth.sum()}
 
         # F.cross_entropy(x @ head.T, targets, reduction="sum"), without ever holding all the logits

@@ -11,7 +11,7 @@ from rounding and dropout masks). Running the same command again resumes exactly
 from __future__ import annotations
 
 if __name__ == "__main__":
-    import support.starting  # noqa: F401
+    import support.starting  # noqa: F401 (Ctrl-C during the slow imports then exits quietly)
 
 import functools
 import math
@@ -37,9 +37,9 @@ from support.runs import checkpoint, dry_run
 from support.runs.checks import _check_loop_settings, _check_model, _check_train_settings, check_fit, read_settings
 from support.runs.job import Job, build_model, open_init_from, score_test_split
 from support.runs.model_keys import choose_model
-from support.runs.plan import Steps
+from support.runs.plan import Steps, _budget_at
 from support.runs.run import Run
-from support.runs.stages import _check_skipped_updates, _finish, _plan_run, _score_base_model
+from support.runs.stages import _check_skipped_updates, _finish, _fit_into_memory, _print_plan, _score_base_model
 
 # The hyperparameters. Each is an option of the command line and of config files. The model's are in its own file, and
 # the data's in support/data/preparation.py.
@@ -52,7 +52,7 @@ class LoopSettings:
     init_from: str | None = None  # start from a run, a Hub id or a Hugging Face folder
     batch_size: int = 64  # sequences in one update, over all ranks
     micro_batch: int | Literal["auto"] = 8  # sequences on a device at a time; auto: as many as fit
-    max_steps: int | None = None  # the budget in updates; if several budgets are given, the last one counts
+    max_steps: int | None = None  # the budget in updates; of these three budgets, the one that you set last wins
     epochs: float | None = None  # the budget in passes over the data; 1 if no budget is given
     max_flops: float | None = None  # the budget in FLOPs, with each step at its expected depth
     optimizer: Literal["adamw", "muon"] = "adamw"  # muon: Muon for the blocks' matrices, and AdamW for the rest
@@ -85,7 +85,7 @@ class LoopSettings:
     hub_model_id: str | None = None  # mirror the run in this private Hub repository (owner/name)
     _: KW_ONLY
     cooldown: float = 0.4  # wsd: the fraction of the steps after the warm-up in which the learning rate decays
-    loops_from: float = 0  # the first n steps run at min_loops; if below 1, a fraction of the run
+    loops_from: float = 0  # train at min_loops until this step; if below 1, a fraction of the run
     branch_from: str | None = None  # continue from this checkpoint of another run
     keep_steps: tuple[int, ...] = ()  # also save at these steps, and never prune those checkpoints
     earlier_budgets: tuple[int, ...] = ()  # written when a run is extended: pairs of a step and the budget until then
@@ -163,7 +163,8 @@ def set_up(run: Run, steps: Steps) -> tuple[nn.Module, Optimizer]:
     s, world, model = run.settings, run.world, run.job.model
     use_fsdp = dist.is_initialized() and s.parallel == "fsdp"
     use_compile = steps.compiles(world)
-    _plan_run(run, steps, use_compile, use_fsdp, learning_rate)  # prints the plan, and resolves every "auto"
+    _print_plan(run, steps, use_compile, use_fsdp, learning_rate)
+    run.fit = _fit_into_memory(run, steps)  # micro_batch and gradient_checkpointing, with any "auto" resolved
 
     # Load the weights onto the device. FSDP shards each block as it is loaded
     parallel.place(model, run.weights(), world, shard=use_fsdp)
@@ -230,14 +231,14 @@ def update(run: Run, steps: Steps, layout: Layout, module: nn.Module, optimizer:
     indices, depths = steps.rows(progress.step)  # which sequences of job.train, and how many loops each gets
     sizes = [job.train.size(i) for i in indices]  # (inputs, targets) of each
     n_targets = sum(targets for _, targets in sizes)
-    to_mean = world.size / n_targets  # the all-reduce averages over the ranks, and we want their sum
+    to_mean = world.size / n_targets  # the mean over all ranks' targets; world.size undoes the all-reduce's averaging
     torch.manual_seed(hash_ints(s.seed, progress.step, world.rank))  # for dropout
 
     # Forward and backward over this rank's micro-batches, read from the memory-mapped shards. All ranks make equally
     # many passes: one that has run out of sequences gets a filler with no targets.
     sums: dict[str, Any] = {}
     for batch, is_real, is_last in layout.deal(job.train, indices, depths):
-        # DDP all-reduces the gradients inside backward(), and only on the last micro-batch
+        # The gradients are all-reduced inside backward(): by DDP only on the last micro-batch, by FSDP on each
         with module.no_sync() if isinstance(module, DistributedDataParallel) and not is_last else nullcontext():
             with torch.autocast(world.device.type, world.dtype, enabled=world.dtype != torch.float32):
                 out = module(batch)
@@ -247,11 +248,11 @@ def update(run: Run, steps: Steps, layout: Layout, module: nn.Module, optimizer:
             sums[name] = sums.get(name, 0) + is_real * value.float()
     sums = world.sum(sums)
 
-    # Clip the gradient, step AdamW or Muon unless it is not finite, and zero it (support/optim.py)
+    # Clip, step AdamW or Muon, and zero the gradients (support/optim.py). An inf or NaN loss or gradient skips the step
     progress.lr = learning_rate(s, progress.step, steps.count)
     grad_norm, applied = optimizer.step(sums["loss"], progress.lr)
 
-    # The model updates what has no gradient, such as the experts' selection bias
+    # The model updates what has no gradient from its own statistics: Ultron balances its experts by their token counts
     tally = torch.where(applied, sums["tally"], 0) if "tally" in sums else None
     with torch.no_grad():
         model_metrics = job.model.after_update(tally)
@@ -265,10 +266,7 @@ def update(run: Run, steps: Steps, layout: Layout, module: nn.Module, optimizer:
 
 def learning_rate(s: LoopSettings, step: int, steps: int) -> float:
     """A linear warm-up to lr, then a decay to min_lr. `step` counts from 0, and the run has `steps` of them."""
-    for until, budget in zip(s.earlier_budgets[::2], s.earlier_budgets[1::2], strict=True):
-        if step < until:  # a run that was extended had a shorter schedule at this step
-            steps = budget
-            break
+    steps = _budget_at(s, step, steps)  # if the run was extended later, its schedule was shorter at this step
     warmup = int(s.warmup_steps if s.warmup_steps >= 1 else s.warmup_steps * steps)
     if step < warmup:
         return s.lr * (step + 1) / warmup

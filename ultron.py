@@ -126,11 +126,12 @@ class Ultron(LanguageModel):
         u = self.injection(e)  # (B, T, C) float32 from here on
         A = self.injection.decay()  # (C,)
 
-        def step(state: _State, loop: Loop) -> _State:
+        # loop.t counts from 0. For each sequence, loop.done is the loops run so far, and loop.last marks its last.
+        def run_core(state: _State, loop: Loop) -> _State:
             if self._all_have_stopped(state):
                 return self._skip(state, cache, loop.t)
             core_input = torch.addcmul(state.u, A, state.h)  # A * h + u: the input enters again on every loop
-            z, kvs, tally = self._run_core(core_input, state, pos, cache, loop.t)
+            z, kvs, tally = self._core_blocks(core_input, state, pos, cache, loop.t)
             h = self.loop_lora(z, loop.done) if self.loop_lora else z
             return state._replace(h=h, kvs=kvs if self.halting else (), tally=tally)
 
@@ -149,7 +150,10 @@ class Ultron(LanguageModel):
             penalty = self.config.ponder_cost * (loops + remainder)  # (B, T) only the remainder has a gradient
             return Hidden(run_blocks(self.coda, y, pos, cache), loops, penalty, tally)
 
-        return Recurrence(self._first_state(u, pos), _Stages(step, halt), finish)  # one loop is step, then halt
+        one_loop = _Stages(
+            run_core, halt
+        )  # halt(run_core(state)); in two parts, so that a trace can redo just the halt
+        return Recurrence(self._first_state(u, pos), one_loop, finish)
 
     def _first_state(self, u: Tensor, pos: Positions) -> _State:
         B, T, _ = u.shape
@@ -158,12 +162,13 @@ class Ultron(LanguageModel):
         tally = u.new_zeros(B, len(self.core), self.config.n_experts) if self.config.n_experts else None
         return _State(h, u, pos.real(u), ponder, (), tally)
 
-    def _run_core(
+    def _core_blocks(
         self, h: Tensor, state: _State, pos: Positions, cache: KVCache | None, t: int
     ) -> tuple[Tensor, tuple[KV, ...], Tensor | None]:
         """Core(h), each block's keys and values, and the experts' counts with this loop's tokens added."""
         kvs, choices = [], []
-        some_may_have_stopped = state.kvs and not is_lone_token(self, state.running)
+        # No token has stopped before the first loop. Nor has one that is decoded alone, or the loop would be skipped.
+        some_may_have_stopped = bool(state.kvs) and not is_lone_token(self, state.running)
         for i, block in enumerate(self.core):
             previous = _PreviousLoop(state.running, state.kvs[i]) if some_may_have_stopped else None
             h, kv, experts = block(h, pos, slot(cache, block, t), previous)
@@ -244,7 +249,7 @@ class _Injection(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.a = nn.Parameter(torch.zeros(dim))
-        self.delta = nn.Parameter(torch.full((dim,), math.log(math.sqrt(5) - 1)))  # A = 1 / sqrt(5)
+        self.delta = nn.Parameter(torch.full((dim,), math.log(math.sqrt(5) - 1)))  # dt = ln sqrt(5), so A = 0.447
         self.B = linear(dim, dim)
         nn.init.eye_(self.B.weight)
 
@@ -290,11 +295,11 @@ class _Halting(nn.Module):
         self.threshold = config.act_threshold
         self.eps = config.norm_eps
         self.w = nn.Parameter(torch.zeros(config.dim))
-        # From b = 0 every token would stop at loop 2, and the later loops would never learn.
+        # p starts at 1 / (2 n_loops). At p = 1/2 every token would stop at loop 2, and later loops would never learn.
         self.b = nn.Parameter(torch.full((1,), -math.log(2 * config.n_loops - 1)))
 
     def forward(self, h: Tensor, so_far: _Ponder, running: Tensor, last: Tensor) -> tuple[_Ponder, Tensor]:
-        if is_lone_token(self, running):  # the same equations, for faster decoding
+        if is_lone_token(self, running):  # decoding one token: the same equations on Python floats, for speed
             *ponder, goes_on = halt_lone_token(h, self.w, self.b, self.eps, self.threshold, *so_far, running, last)
             return _Ponder(*ponder), goes_on
         weighted_h, remainder, loops = so_far
@@ -313,7 +318,7 @@ class _PreviousLoop(NamedTuple):
 
 
 class CoreAttention(Attention[_PreviousLoop]):
-    """On later loops a stopped token keeps the keys and values of its last one. Outside the core it is Attention."""
+    """The attention of all of Ultron's blocks. In the core, a stopped token keeps its last loop's keys and values."""
 
     def keys_and_values(self, kv: KV) -> KV:
         """From what is cached to what is attended to. Latent attention expands its latents here."""
@@ -323,10 +328,12 @@ class CoreAttention(Attention[_PreviousLoop]):
         self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: _PreviousLoop | None
     ) -> tuple[Tensor, KV]:
         if earlier is not None:
-            running, kept = earlier
-            kv = tuple(torch.where(running[:, None, :, None], new, old) for new, old in zip(kv, kept, strict=True))
+            running = earlier.running[:, None, :, None]  # (B, 1, T, 1)
+            kv = tuple(torch.where(running, new, old) for new, old in zip(kv, earlier.kv, strict=True))
         k, v = self.keys_and_values(kv if cache is None else cache.extend(kv, self.window))
-        return attend(q, k, v, self.window, pos.mask), kv  # the T new ones, which the next loop picks from
+        return attend(
+            q, k, v, self.window, pos.mask
+        ), kv  # kv has only the T new positions, for the next loop's `earlier`
 
 
 class LatentAttention(_LatentHeads, CoreAttention):

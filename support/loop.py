@@ -81,7 +81,7 @@ class _ShrinkingBatch:
             done = first[:n] + t
             yield Loop(start[0] + t, done, last=done + 1 == depth[:n], depth=depth[:n])
 
-    def still_running(self, state: State, loop: Loop) -> State:
+    def without_finished(self, state: State, loop: Loop) -> State:
         return self._resized(state, len(loop.done))
 
     def all_sequences(self, state: State) -> State:
@@ -123,7 +123,7 @@ def run_loops(step: Callable[[State, Loop], State], state: State, depths: list[i
     """For a model that has a `hidden` of its own: apply `step` to sequence i `depths[i]` times."""
     batch = _ShrinkingBatch(state, depths, backprop_loops)
     for loop in batch.loops():
-        state = batch.still_running(state, loop)
+        state = batch.without_finished(state, loop)
         with torch.set_grad_enabled(batch.has_gradient):
             state = step(state, loop)
     return batch.all_sequences(state)

@@ -160,7 +160,7 @@ def test_lm_eval_scores_as_through_its_own_back_end(trained, monkeypatch):
     said = run_tasks(stored.load(world), stored.read_tokenizer(), Layout(world, 2, 128), 1, files[2:], None, None, 1)
     short, long = ([row["filtered_resps"][0] for row in each["generate_until"]] for each in (said["samples"], ours))
     assert sum(map(len, short)) < sum(map(len, long)) / 2  # max_new_tokens=1, in place of the task's 6
-    rows = scores(trained, "--tasks=loglikelihood.yaml", "--n_loops=1,3", "--limit=2")
+    rows = scores(trained, "--tasks=loglikelihood.yaml", "--n_loops=1,3", "--limit=2", "--act_threshold=0")
     assert [row["n_loops"] for row in rows] == [1, 3] and rows[0]["perplexity"] != rows[1]["perplexity"]
 
 

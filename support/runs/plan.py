@@ -83,6 +83,12 @@ class Budget:
         return shallow_steps * self._shallow_flops + (steps - shallow_steps) * self._looped_flops
 
 
+def _budget_at(s: Any, step: int, steps: int) -> int:
+    """The run's length as it was planned at this step. It has `steps` now."""
+    extensions = zip(s.earlier_budgets[::2], s.earlier_budgets[1::2], strict=True)
+    return next((budget for until, budget in extensions if step < until), steps)
+
+
 class Steps:
     """What each step trains on. It is known before any folder is opened, and so is the number of steps."""
 

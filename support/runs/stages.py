@@ -14,16 +14,20 @@ _MAX_SKIPPED = 25  # consecutive updates that may be skipped as not finite; floa
 _Scores = dict[str, float]
 
 
-def _plan_run(run: Run, steps: Steps, compiled: bool, sharded: bool, schedule: Callable[..., float]) -> None:
+def _print_plan(run: Run, steps: Steps, compiled: bool, sharded: bool, schedule: Callable[..., float]) -> None:
     s, progress = run.settings, run.progress
     run.say_plan(steps.mean_tokens, steps.mean_flops, compiled, sharded)
-    estimate = memory.Memory(s, run.job, run.world, steps.greatest_depth)
-    run.fit = memory.fit(s, estimate)
-    run.say(run.fit.describe(s, estimate))
     if run.resumed:
         next_lr = schedule(s, min(progress.step, steps.count - 1), steps.count)
         run.say(f"resuming from step {progress.step}; lr goes from {progress.lr:.3g} to {next_lr:.3g}")
         run.say_if_branch_departs(schedule)
+
+
+def _fit_into_memory(run: Run, steps: Steps) -> memory.Fit:
+    estimate = memory.Memory(run.settings, run.job, run.world, steps.greatest_depth)
+    fit = memory.fit(run.settings, estimate)
+    run.say(fit.describe(run.settings, estimate))
+    return fit
 
 
 def _validates_on_a_sample(run: Run) -> bool:
