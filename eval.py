@@ -16,12 +16,16 @@ if __name__ == "__main__":
 
 import contextlib
 import json
+import random
 import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+
+import numpy as np
+import torch
 
 import configurator
 from model import LanguageModel, require
@@ -31,13 +35,13 @@ from support.data import problems
 from support.data.chat import Chat, Rejected
 from support.data.grading import Grader, compile_pattern
 from support.data.problems import Problems
-from support.data.questions import encode_prompts
+from support.data.questions import _has_choices, encode_prompts
 from support.data.responses import Response, check_out, note_cut_off, write_responses
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError, explain_out_of_memory, note, optional, run_script, show
 from support.evaluate import depth_by_position, evaluate_depths, trace_statistics
 from support.files import read_json
-from support.generate import Completion, Decoding, complete_all, context_of
+from support.generate import Completion, Decoding, _unescaped, complete_all, context_of
 from support.hardware import Precision, World
 from support.runs.held_out import HeldOut, open_held_out
 from support.runs.loading import Stored, open_model
@@ -83,6 +87,9 @@ class Settings:
     chat: bool = False  # put lm-eval's tasks through the chat template
     base: str | None = None  # where an adapter's base model is, if not where the adapter says
     guess_splits: bool = True  # by the names of a folder's files, such as test.txt; false: score them all
+    compare: Literal["text", "number"] = "text"  # number: the last number of each side, by value, so 1,200 = $1200.00
+    until: str = ""  # an answer ends before this text; \n is a newline
+    seed: int = 42  # of anything random in the model, such as its first state
 
     def __post_init__(self) -> None:
         require(bool(self.model), "model is not set: give --model=RUN")
@@ -91,8 +98,10 @@ class Settings:
         for mode, keys in _WITHOUT_EFFECT.items():
             for key in keys if getattr(self, mode) else ():
                 require(not getattr(self, key), f"{key} has no effect with {mode}")
-        for key in ("extract", "by", "out"):
+        for key in ("extract", "by", "out", "until"):
             require(self.generate or not getattr(self, key), f"{key} has no effect without generate=True")
+        require(self.generate or self.compare == "text", "compare has no effect without generate=True")
+        require(self.seed >= 0, f"seed={self.seed} must not be negative")
         for key in ("text_column", "encoding", "prompt_column"):
             require(bool(self.data) or not getattr(self, key), f"{key} has no effect without data")
         has_limit = self.tasks or self.difficulty or self.generate
@@ -100,6 +109,8 @@ class Settings:
         require(bool(self.tasks) or not self.chat, "chat has no effect without tasks: rows always use the template")
         require(bool(self.prompt_column) == bool(self.response_column), "give prompt_column and response_column both")
         require(all(n > 0 for n in self.difficulty), "difficulty must be 1 or more")
+        for difficulty in self.difficulty:
+            problems.read_difficulty(difficulty)
         self.difficulty = tuple(dict.fromkeys(self.difficulty))
         for key in ("n_loops", "difficulty") if self.trace else ():
             require(len(getattr(self, key)) <= 1, f"trace follows one run through its loops: give one {key}")
@@ -169,6 +180,7 @@ class _Scorer:
         return lines
 
     def trace(self, rows: Rows, n_loops: int) -> dict[str, Any]:
+        _seed(self.s.seed)
         statistics = trace_statistics(self.model, rows, self.layout, self.s.eval_tokens, n_loops)
         scores, lines = self._scores(rows, range(1, n_loops + 1)), []
         for t in range(n_loops):
@@ -184,10 +196,12 @@ class _Scorer:
         lines = [line for row in table.values() for line in row]
         if all(line["mean_depth"] == line["n_loops"] for line in lines):
             return {"grid": lines}
+        _seed(self.s.seed)
         loops = depth_by_position(self.model, by_difficulty[max(by_difficulty)], self.layout, max(depths))
         return {"grid": lines, "by_position": [{"position": i, "loops_taken": n} for i, n in enumerate(loops)]}
 
     def _scores(self, rows: Rows, depths: Sequence[int]) -> list[dict[str, float]]:
+        _seed(self.s.seed)
         return evaluate_depths(self.model, self.tokenizer, rows, self.layout, self.s.eval_tokens, depths)
 
     def _flops(self, context: int, mean_depth: float) -> float:
@@ -197,9 +211,21 @@ class _Scorer:
         return low + part * (high - low) + 2 * self.model.head.numel()
 
 
+def _seed(seed: int) -> None:
+    """Before each measurement, so that none depends on those before it."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
 def _print(s: Settings, row: dict[str, Any]) -> None:
-    text = " | ".join(f"{key} {f'{value:.5g}' if isinstance(value, float) else value}" for key, value in row.items())
-    show(json.dumps(row) if s.json else text)
+    show(json.dumps(row) if s.json else " | ".join(f"{_cell(key)} {_cell(value)}" for key, value in row.items()))
+
+
+def _cell(value: Any) -> str:
+    """A user's text is quoted if it could pass for more lines or columns."""
+    text = f"{value:.5g}" if isinstance(value, float) else str(value)
+    return text if text.isprintable() and "|" not in text else repr(text).replace("|", r"\x7c")
 
 
 def _print_table(table: dict[int, list[dict[str, Any]]], depths: Sequence[int]) -> None:
@@ -222,10 +248,17 @@ def _problems(s: Settings, tokenizer: Tokenizer) -> list[Rows]:
 
 def _trained_range(run: Path, config: Any) -> dict[str, list[int]]:
     """The least and the greatest difficulty, and number of loops, that the run was trained at."""
-    difficulties = problems.read_difficulty(read_json(run / "config.json")["difficulty"])
-    low, high = difficulties[0], difficulties[-1]
-    loops = {"difficulty": [low, high + config.depth_slack], "fixed": [config.n_loops] * 2}
-    return {"difficulty": [low, high], "n_loops": loops.get(config.depth_sampling, [1, 2 * config.n_loops])}
+    settings = read_json(run / "config.json")
+    difficulties = problems.read_difficulty(settings["difficulty"])
+    easiest, hardest = difficulties[0], difficulties[-1]
+    if config.depth_sampling == "difficulty":
+        least, most = max(easiest, config.min_loops), max(hardest + config.depth_slack, config.min_loops)
+    elif config.depth_sampling == "fixed" or config.min_loops == config.n_loops:
+        least = most = config.n_loops
+    else:
+        least, most = config.min_loops, 2 * config.n_loops
+    least = config.min_loops if settings.get("loops_from") else least
+    return {"difficulty": [easiest, hardest], "n_loops": [least, most]}
 
 
 class _Examiner:
@@ -233,24 +266,36 @@ class _Examiner:
 
     def __init__(self, s: Settings, data: HeldOut, tokenizer: Tokenizer) -> None:
         self.s, self.data, self.chat = s, data, Chat(tokenizer)
-        self.grader = Grader(data.questions, s.extract, s.by)
+        self.grader = Grader(data.questions, s.extract, s.by, s.compare)
         self.prompts = encode_prompts(data.questions, self.chat)
+        self.until = _unescaped(s.until)
+        if self.until and s.compare == "text" and (count := sum(self.until in text for text in self.grader.references)):
+            note(f"warning: {count:,} references hold the text of until, so no answer can equal them")
 
     def run(self, model: LanguageModel, layout: Layout, depths: Sequence[int], at_once: int) -> None:
         s, tokenizer, rows = self.s, self.chat.tokenizer, self.data.rows
+        _seed(s.seed)
         forced = evaluate_depths(model, tokenizer, rows, layout, None, depths) if rows else [{}] * len(depths)
         answers = {}
         for n_loops, scores in zip(depths, forced, strict=True):
+            _seed(s.seed)
             with layout.world.autocast():
-                how = Decoding(s.max_new_tokens, n_loops=n_loops)
+                how = Decoding(s.max_new_tokens, n_loops=n_loops, until=[self.until])
                 answers[n_loops] = complete_all(model, tokenizer, self.prompts, how, at_once)
             on_references = {key: scores[key] for key in ("loss", "accuracy") if scores}
             self._report(n_loops, answers[n_loops], on_references | {"seq_len": layout.seq_len})
         if s.out:
             write_responses(s.out, (line for n_loops in answers for line in self._lines(n_loops, answers[n_loops])))
 
+    def _as_graded(self, answers: list[Completion]) -> list[Completion]:
+        """Some chat templates end the prompt with <think>, so that the answer begins inside the thinking."""
+        opened = (self.chat.tokenizer.decode(prompt[-16:]).rstrip().endswith("<think>") for prompt in self.prompts)
+        return [
+            a._replace(text="<think>" + a.text) if is_open else a for a, is_open in zip(answers, opened, strict=True)
+        ]
+
     def _report(self, n_loops: int, answers: list[Completion], more: dict[str, float]) -> None:
-        s, grader = self.s, self.grader
+        s, grader, answers = self.s, self.grader, self._as_graded(answers)
         line = {"n_loops": n_loops} | grader.scores(range(len(answers)), answers)
         line |= {"mean_depth": statistics.fmean(depth for answer in answers for depth in answer.depths)} | more
         _print(s, line)
@@ -258,11 +303,15 @@ class _Examiner:
         for value, rows in grader.groups:
             _print(s, {"n_loops": n_loops, column: value} | grader.scores(rows, answers))
         note_cut_off(answers, s.max_new_tokens)
+        for remark in grader._remarks(answers):
+            note(remark)
 
     def _lines(self, n_loops: int, answers: list[Completion]) -> Iterator[Response]:
-        for i, (question, answer) in enumerate(zip(self.data.questions, answers, strict=True)):
-            verdict = {"n_loops": n_loops, "reference": question.reference, "correct": self.grader.is_right(i, answer)}
-            yield Response(question.row, answer.text.strip(), answer.cut_off, verdict)
+        for i, (question, graded) in enumerate(zip(self.data.questions, self._as_graded(answers), strict=True)):
+            verdict = {"n_loops": n_loops, "reference": question.reference, "correct": self.grader.is_right(i, graded)}
+            if _has_choices(question):
+                verdict["shown_prompt"] = question.prompt.messages[-1]["content"]
+            yield Response(question.row, answers[i].text.strip(), answers[i].cut_off, verdict)
 
 
 def _tasks(s: Settings, stored: Stored, world: World, depths: Sequence[int], max_new_tokens: int | None) -> None:
@@ -278,7 +327,7 @@ def _tasks(s: Settings, stored: Stored, world: World, depths: Sequence[int], max
     for n_loops in depths:
         try:
             with contextlib.redirect_stdout(sys.stderr):
-                results = run_tasks(model, tokenizer, layout, n_loops, s.tasks, s.limit, chat, max_new_tokens)
+                results = run_tasks(model, tokenizer, layout, n_loops, s.tasks, s.limit, chat, max_new_tokens, s.seed)
         except Rejected as error:
             raise UserError(f"the chat template refuses a task's conversation: {error}") from None
         for task, metrics in results["results"].items():

@@ -38,6 +38,8 @@ from support.published.hf_config import LOOPED_FAMILIES, to_hf
 from support.runs.loading import Stored, open_model
 from support.runs.model_keys import for_inference
 
+_MOST_LAYERS = 1024
+
 
 @dataclass
 class Settings:
@@ -99,6 +101,8 @@ def _unrolled(stored: Stored) -> Stored | None:
     if archs.unlooped(stored.arch) == stored.arch or config.between_loops != "identity":
         return None
     looped = config.looped()
+    if (n_layers := config.n_layers + (config.n_loops - 1) * len(looped)) > _MOST_LAYERS:
+        raise UserError(f"n_loops={config.n_loops} would unroll to {n_layers:,} layers; the limit is {_MOST_LAYERS:,}")
     order = [*range(looped.start), *[*looped] * config.n_loops, *range(looped.stop, config.n_layers)]
     published = None if (config.published or {}).get("model_type") in LOOPED_FAMILIES else config.published
     deeper = stored.run_as(archs.unlooped(stored.arch), n_loops=1, n_layers=len(order), published=published)

@@ -13,6 +13,7 @@ and so for every other file, since they import each other by their short names.
 from __future__ import annotations
 
 import importlib
+import math
 import runpy
 import sys
 import warnings
@@ -79,8 +80,8 @@ def generate(
     from support import generate as decoding
     from support.data import problems
 
-    if temperature < 0 or top_k < 0 or not 0 < top_p <= 1:
-        raise ValueError("temperature and top_k must not be negative, and top_p must be above 0 and at most 1")
+    if not (0 <= temperature < math.inf and top_k >= 0 and 0 < top_p <= 1):
+        raise ValueError("temperature and top_k must not be negative or nan, and top_p must be above 0 and at most 1")
     if n_loops is not None:
         model.check_depth(n_loops)
     if problems.answers_in_place(tokenizer):

@@ -28,7 +28,7 @@ from support.cache import KV, KVCache, LayerCache, slot
 from support.kernels import apply_each, attend, upcast
 from support.loop import Loop, Recurrence, State, _draw_depths, _ShrinkingBatch, _with_depths, run_loops  # noqa: F401
 from support.model_config import DepthSampling, ModelConfig, derived, require  # noqa: F401
-from support.positions import Positions, _position_ids, _scaled_frequencies
+from support.positions import Positions, _cos_and_sin, _position_ids, _scaled_frequencies
 from support.tracing import Trace, _Traceable  # noqa: F401
 
 Earlier = TypeVar("Earlier")  # what a layer kept in an earlier loop, such as Ultron's stopped tokens' keys and values
@@ -274,7 +274,7 @@ class LanguageModel(_Traceable):
         angles = torch.cat([-angles, angles], dim=-1)  # (T, D)
         if index.ndim == 2:  # the sequences in the cache differ in length
             angles = angles[:, None]  # (B, 1, T, D)
-        return self.embed_tokens(tokens), Positions(angles.cos(), angles.sin(), bounds)
+        return self.embed_tokens(tokens), Positions(*_cos_and_sin(angles, self.config), bounds)
 
     def frequencies(self, device: torch.device) -> Tensor:
         """(D / 2,) radians per position, for each pair of a head's channels."""

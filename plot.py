@@ -50,7 +50,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         if isinstance(self.labels, str):
-            self.labels = tuple(next(csv.reader([self.labels], skipinitialspace=True), []))
+            one_line = re.sub(r"\r\n?|\n", "\0", self.labels)  # a label may have several lines, but a CSV row can't
+            cells = next(csv.reader([one_line], skipinitialspace=True), [])
+            self.labels = tuple(cell.replace("\0", "\n") for cell in cells)
         if isinstance(self.size, str):
             is_a_size = re.fullmatch(r"(\d*\.?\d+[x,] ?\d*\.?\d+)?", self.size)
             require(bool(is_a_size), f"size={self.size} should be a width and a height in inches, as in 5.5x2.4")
@@ -264,7 +266,7 @@ def _save(figure: Any, out: Path) -> None:
     try:
         with atomic_write(out if out.suffix else out.with_suffix(".png")) as scratch:
             figure.savefig(scratch, format=out.suffix[1:].lower() or "png", dpi=150)
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:  # an unknown format, or one whose program is missing, as TeX for .pgf
         raise UserError(f"out={out}: {error}") from None
 
 

@@ -30,7 +30,7 @@ from support.positions import Positions
 
 @dataclass
 class RepeatedConfig(TransformerConfig):
-    n_loops: int = 2  # passes through the looped layers; with drawn depths, their mean in training
+    n_loops: int = 2  # passes through the looped layers; with drawn depths, their mean before they are capped
     loop_layers: str = ":"  # the looped layers, as a Python slice: 4:8 is 4, 5, 6 and 7
     between_loops: Literal["identity", "damped", "norm", "inject"] = "identity"  # what ends a pass
     inject_alpha: float = 1.0  # inject: the weight of the first input

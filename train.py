@@ -101,7 +101,7 @@ class Settings(LoopSettings, CorpusSettings):
     arch: str | None = None  # a name in support/archs.py, such as ultron; none: that of init_from, or transformer
     difficulty: int | str = "2..12"  # of the problems of data=task:NAME: a number, or a range to draw from
     dry_run: bool = False  # print an example of the data and what the run would cost, and train nothing
-    ranks: int | None = None  # the number of ranks that a dry run plans for
+    ranks: int | None = None  # the number of ranks that a dry run plans for, up to 4,096
     train_on: Literal["text", "assistant", "all"] = "text"  # assistant, all: chat data, as in sft_lora.py
     test_fraction: float = 0.1  # of chat data, held out for a test at the end
     prompt_column: str | None = None  # with response_column, for chat data whose columns have other names
@@ -117,7 +117,7 @@ def main(argv: list[str]) -> None:
     arguments.check(__doc__, [Settings, *archs.schemas()])
     s, job, data, world = make_job(arguments)
     if s.dry_run:
-        dry_run.report(s, job, data, world, Steps(s, job))
+        dry_run.report(s, job, data, world, Steps(s, job), learning_rate)
     else:
         train(s, job, world)
 

@@ -37,8 +37,8 @@ class UltronConfig(ModelConfig):
     prelude_layers: int = 2  # blocks before the loop
     recurrent_layers: int = 4  # blocks in the core
     coda_layers: int = 2  # blocks after the loop
-    n_loops: int = 8  # mean depth in training, and the depth in evaluation
-    depth_sampling: DepthSampling = "poisson"  # poisson, geometric or fixed, capped at 2 n_loops; or difficulty
+    n_loops: int = 8  # the depth in evaluation; in training, the mean of the draws before they are capped
+    depth_sampling: DepthSampling = "poisson"  # or fixed, difficulty, geometric; a cap of 2 n_loops lowers the mean
     backprop_loops: int = 0  # only a sequence's last n loops get gradient; 0: all
     lora_rank: int = 8  # rank of the per-loop LoRA; 0: none
     act_threshold: float = 0.99  # a token stops when its halting probabilities sum to this; 0: no halting
@@ -48,7 +48,7 @@ class UltronConfig(ModelConfig):
     q_latent_dim: int = 0  # mla: rank of the query projection; 0: full rank
     n_experts: int = 0  # routed experts in each core block; 0: a dense MLP
     n_shared_experts: int = 1  # experts that every token uses
-    n_experts_per_tok: int = 2  # routed experts that a token uses
+    n_experts_per_tok: int = 2  # routed experts that a token uses; with 1, the router can't learn
     expert_dim: int = 0  # width of an expert; 0: a token's experts together are as wide as the dense MLP
     balance_rate: float = 1e-3  # how far an expert's selection bias moves in an update
     depth_slack: int = 2  # with depth_sampling=difficulty, a problem gets its difficulty plus 0 to n loops
@@ -328,8 +328,8 @@ class CoreAttention(Attention[_PreviousLoop]):
         self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: _PreviousLoop | None
     ) -> tuple[Tensor, KV]:
         if earlier is not None:
-            running = earlier.running[:, None, :, None]  # (B, 1, T, 1)
-            kv = tuple(torch.where(running, new, old) for new, old in zip(kv, earlier.kv, strict=True))
+            running, old_kv = earlier
+            kv = tuple(torch.where(running[:, None, :, None], new, old) for new, old in zip(kv, old_kv, strict=True))
         k, v = self.keys_and_values(kv if cache is None else cache.extend(kv, self.window))
         return attend(
             q, k, v, self.window, pos.mask

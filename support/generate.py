@@ -1,6 +1,7 @@
 """Generation for every model, with a KV cache."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from model import LanguageModel
+from model import LanguageModel, require
 from support.cache import KVCache, _join, _select
 from support.errors import note
 
 if TYPE_CHECKING:
     from support.data.tokenizer import Tokenizer
+
+_TINY = 1e-30  # a smaller positive number may be 0 in float32
 
 
 def context_of(model: LanguageModel) -> int:
@@ -29,12 +32,14 @@ def context_for(model: LanguageModel, tokenizer: "Tokenizer", length: int) -> in
 
 def choose(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
     """One id for each row of logits (B, V). A temperature of 0 is greedy."""
+    require(0 <= temperature < math.inf, f"temperature={temperature} must be 0 or a positive number")
     if temperature == 0:
         return logits.max(-1).indices
     best, ids = logits.topk(min(top_k or logits.size(1), logits.size(1)))
-    scaled = (best - best[:, :1]) / temperature
+    scaled = (best - best[:, :1]) / max(temperature, _TINY)
     before = scaled.softmax(-1).cumsum(-1) - scaled.softmax(-1)  # the mass of the likelier ids
-    picked = torch.multinomial(scaled.masked_fill((before >= top_p) & (top_p < 1), -math.inf).softmax(-1), 1)
+    outside = (before >= max(top_p, _TINY)) & (top_p < 1)
+    picked = torch.multinomial(scaled.masked_fill(outside, -math.inf).softmax(-1), 1)
     return ids.gather(1, picked)[:, 0]
 
 
@@ -127,6 +132,7 @@ class Decoding:
     n_loops: int | None = None
     until: Sequence[str] = ()  # texts that end a completion as a stop token does, and are no part of it
     spells_special: bool = True  # whether other special tokens appear in the text
+    continues_prompt: bool = True  # false: decode the new ids alone, as lm-eval does, which may drop a first space
 
 
 class Completion(NamedTuple):
@@ -141,14 +147,17 @@ def complete_all(
     """What follows each prompt, in the prompts' order. Those of similar length are decoded together."""
     stop_ids, until = tokenizer.stop_ids, [text for text in how.until if text]
 
-    def is_finished(ids: list[int]) -> bool:
-        return ids[-1] in stop_ids or any(text in tokenizer.decode(ids) for text in until)
+    def text_of(prompt: list[int], ids: list[int]) -> str:
+        ids = [i for i in ids if i not in stop_ids and (how.spells_special or tokenizer.pieces[i])]
+        return _text_after(tokenizer, prompt if how.continues_prompt else [], ids)
 
-    def completion(steps: Iterable[tuple[int, int]]) -> Completion:
+    def is_finished(ids: list[int]) -> bool:
+        # Any id will do for the prompt here: it is only there so that the first space is kept
+        return ids[-1] in stop_ids or any(text in text_of([0], ids) for text in until)
+
+    def completion(row: int, steps: Iterable[tuple[int, int]]) -> Completion:
         ids, depths = map(list, zip(*((token, loops) for token, loops in steps if loops), strict=True))
-        text = tokenizer.decode(i for i in ids if i not in stop_ids and (how.spells_special or tokenizer.pieces[i]))
-        end = min((text.index(stop) for stop in until if stop in text), default=len(text))
-        return Completion(text[:end], depths, cut_off=not is_finished(ids))
+        return Completion(_before_any(text_of(prompts[row], ids), until), depths, cut_off=not is_finished(ids))
 
     context = context_for(model, tokenizer, max(map(len, prompts)) + how.max_new_tokens)
     if too_long := sum(len(prompt) > context for prompt in prompts):
@@ -165,41 +174,69 @@ def complete_all(
             for ids, loops in generate(model, [prompts[i] for i in batch], *settings, is_finished):
                 steps.append(zip(ids, loops, strict=True))
                 bar.update(start + loops.count(0) - bar.n)
-            done |= zip(batch, map(completion, zip(*steps, strict=True)), strict=True)
+            done |= zip(batch, map(completion, batch, zip(*steps, strict=True)), strict=True)
             bar.update(len(done) - bar.n)
     return [done[i] for i in range(len(prompts))]
 
 
-class Stream:
-    """Text from ids as they come, never with half a character."""
+def _text_after(tokenizer: "Tokenizer", before: list[int], ids: list[int]) -> str:
+    """Some tokenizers spell a token by what precedes it: SentencePiece drops the space at the start of a text."""
+    return tokenizer.decode(before + ids)[len(tokenizer.decode(before)) :]
 
-    def __init__(self, tokenizer: "Tokenizer", prompt: list[int]) -> None:
-        self._tokenizer = tokenizer
-        self._before, self._held = prompt[-8:], list[int]()  # some decoders spell a token by what precedes it
+
+def _before_any(text: str, stops: Iterable[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+
+
+def _unescaped(text: str) -> str:
+    """The `until` of a command line, on which a newline is typed as \\n."""
+    return re.sub(r"\\([nrt\\])", lambda escape: {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}[escape[1]], text)
+
+
+class Stream:
+    """Text from ids as they come. What a later id could still change, such as half a character, is held back."""
+
+    def __init__(self, tokenizer: "Tokenizer", prompt: list[int], until: str = "") -> None:
+        self._tokenizer, self._until = tokenizer, until
+        self._before, self._held = list(prompt), list[int]()
+        self._unsaid = ""  # may turn out to be the start of `until`
+        self._has_ended = False  # at `until`
 
     def add(self, token: int | None) -> str:
         """The text that this token completes. None ends the stream, and gives up what was held back."""
+        text = self._unsaid + self._decoded(token)
+        if self._until and self._until in text:
+            self._has_ended, self._unsaid = True, ""
+            return _before_any(text, [self._until])
+        overlaps = (n for n in range(len(self._until)) if text.endswith(self._until[:n]))
+        said = len(text) - (0 if token is None else max(overlaps, default=0))
+        self._unsaid = text[said:]
+        return text[:said]
+
+    def _decoded(self, token: int | None) -> str:
         self._held += [] if token is None else [token]
-        text = self._tokenizer.decode(self._before + self._held)[len(self._tokenizer.decode(self._before)) :]
-        if token is not None and (not text or text.endswith("\ufffd")):
+        text = _text_after(self._tokenizer, self._before, self._held)
+        # One invalid byte turns a whole run of fallback bytes into U+FFFD, so such a run is decoded only once it ends
+        may_change = not text or text.endswith("\ufffd") or token in self._tokenizer._fallback_ids
+        if token is not None and may_change and not (self._until and self._until in self._unsaid + text):
             return ""
         self._before, self._held = self._held, []
         return text
 
 
 def as_text(
-    steps: Iterable[tuple[list[int], list[int]]], tokenizer: "Tokenizer", prompt: list[int], rows: int
+    steps: Iterable[tuple[list[int], list[int]]], tokenizer: "Tokenizer", prompt: list[int], rows: int, until: str = ""
 ) -> Iterator[tuple[int, str, int | None]]:
-    """From `generate`'s steps to (sequence, text, loops) for each token, until all have come to a stop token.
+    """From `generate`'s steps to (sequence, text, loops) for each token, up to a stop token or the text `until`.
 
     What a sequence still holds back when the steps run out comes last, with no loops.
     """
-    running = {row: Stream(tokenizer, prompt) for row in range(rows)}
+    running = {row: Stream(tokenizer, prompt, until) for row in range(rows)}
     for ids, loops in steps:
         for row, stream in list(running.items()):
             stops = ids[row] in tokenizer.stop_ids
             yield row, stream.add(None if stops else ids[row]), loops[row]
-            if stops:
+            if stops or stream._has_ended:
                 del running[row]
         if not running:
             return

@@ -103,7 +103,7 @@ class _Harness(TemplateLM):
         temperature = options.get("temperature", 1.0) if options["do_sample"] else 0
         drawing = temperature, options.get("top_k", 0), options.get("top_p", 1.0)
         length = self.max_new_tokens or options["max_gen_toks"]
-        return Decoding(length, *drawing, self._n_loops, options["until"], spells_special=False)
+        return Decoding(length, *drawing, self._n_loops, options["until"], spells_special=False, continues_prompt=False)
 
 
 def run_tasks(
@@ -115,11 +115,12 @@ def run_tasks(
     limit: int | None,
     chat: "Chat | None" = None,
     max_new_tokens: int | None = None,
+    seed: int = 1234,
 ) -> Any:
     manager = TaskManager(include_defaults=not all(Path(task).is_file() for task in tasks))
     if unknown := [task for task in tasks if task not in manager.all_tasks and not Path(task).is_file()]:
         raise UserError(f"tasks: lm-eval has no task {unknown[0]}; `lm-eval ls tasks` lists them")
     harness = _Harness(model, tokenizer, layout, n_loops, chat)
     harness.max_new_tokens = max_new_tokens
-    options = {"limit": limit, "bootstrap_iters": 1000, "apply_chat_template": bool(chat)}
+    options = {"limit": limit, "bootstrap_iters": 1000, "apply_chat_template": bool(chat), "torch_random_seed": seed}
     return lm_eval.simple_evaluate(harness, tasks=list(tasks), task_manager=manager, **options)

@@ -1,6 +1,7 @@
 """What the loop in model.py needs: drawing depths, and a batch whose sequences leave it at different depths."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -28,7 +29,8 @@ class Recurrence(NamedTuple, Generic[State]):
     finish: Callable[[State], Any]  # returns a Hidden
 
 
-class _Stages(NamedTuple):
+@dataclass
+class _Stages:
     """A step in two parts, of which only the cheap second one reads `loop.last`. An early exit repeats just that."""
 
     first: Callable[[Any, Loop], Any]

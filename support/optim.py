@@ -45,7 +45,7 @@ class Optimizer:
                 self.muon[p.shape].append(p)
             else:
                 decayed.append(p)
-        groups = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
+        groups: list[dict[str, Any]] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
         options = {"betas": (settings.beta1, settings.beta2), "eps": settings.eps, "fused": True}
         self.adamw: Any = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, **options)
         self.state = self.adamw.state  # Muon's momentum stands beside AdamW's moments

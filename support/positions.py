@@ -87,9 +87,37 @@ def _position_ids(tokens: Tensor, cache: KVCache | None, cu_seqlens: Tensor | No
 
 
 def _scaled_frequencies(frequencies: Tensor, config: Any) -> Tensor:
-    """Llama 3's RoPE scaling: divide the low frequencies by `factor`, keep the high ones, and blend in between."""
+    """For a longer context: divide the low frequencies by `factor`, keep the high ones, and blend in between."""
     if not (scaling := config.rope_scaling):
         return frequencies
-    turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-    return torch.lerp(frequencies / scaling["factor"], frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+    context = scaling["original_max_position_embeddings"]
+    if not _is_yarn(scaling):  # Llama 3 blends by the number of turns
+        turns = context * frequencies / (2 * math.pi)
+        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        return torch.lerp(frequencies / scaling["factor"], frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+
+    # YaRN (arXiv 2309.00071) blends by the number of the channel pair
+    D, pair = config.head_dim, torch.arange(len(frequencies), device=frequencies.device)
+    betas = scaling.get("beta_fast") or 32, scaling.get("beta_slow") or 1
+    fast, slow = (D / 2 * math.log(context / (2 * math.pi * beta), config.rope_theta) for beta in betas)
+    first, last = max(math.floor(fast), 0), min(math.ceil(slow), D - 1)
+    blend = ((pair - first) / (last - first or 1e-3)).clamp(0, 1)
+    return torch.lerp(frequencies, frequencies / scaling["factor"], blend)
+
+
+def _is_yarn(scaling: dict[str, Any]) -> bool:
+    return "low_freq_factor" not in scaling
+
+
+def _yarn_gain(yarn: dict[str, Any], strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(yarn["factor"], 1))
+
+
+def _cos_and_sin(angles: Tensor, config: Any) -> tuple[Tensor, Tensor]:
+    """YaRN also makes the rotated channels a little longer, which sharpens the attention."""
+    if not ((yarn := config.rope_scaling) and _is_yarn(yarn)):
+        return angles.cos(), angles.sin()
+    rotated, everywhere = yarn.get("mscale"), yarn.get("mscale_all_dim")
+    gain = _yarn_gain(yarn, rotated) / _yarn_gain(yarn, everywhere) if rotated and everywhere else _yarn_gain(yarn, 1)
+    gain = yarn.get("attention_factor") or gain
+    return gain * angles.cos(), gain * angles.sin()

@@ -13,6 +13,11 @@ import pytest
 from helpers import ULTRON_MOE, pretrain, prose
 
 
+def pytest_collection_modifyitems(items):
+    """The tests that start ranks take longest, and should not be left for the end."""
+    items.sort(key=lambda item: item.path.name != "test_distributed.py")
+
+
 def pytest_collection_finish():
     gc.freeze()
     gc.set_threshold(50_000)

@@ -411,6 +411,7 @@ def test_shards_with_no_header_are_read_at_their_width(dtype, top):
     assert shards.open_shards(Path("corpus")).train[:].tolist() == tokens.tolist()
 
 
+@pytest.mark.slow
 def test_gpt2s_ids_are_not_trained_under_another_models_tokenizer():
     publish("llama")
     header = np.array([20240520, 1, 200] + [0] * 253, "<i4").tobytes()

@@ -30,6 +30,7 @@ def test_the_flagship_is_planned_with_no_network_and_nothing_written(capsys):
     assert "was not fetched" in said and "warning" not in said and not os.listdir()
 
 
+@pytest.mark.slow
 def test_the_plan_is_that_of_the_real_run(corpus, capsys):
     flags = [*TRANSFORMER, "--save_interval=2", "--dim=128"]
     plan, _ = dry(capsys, *flags, f"--data={corpus}")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import MODELS, VOCAB, assert_close, ids, tiny
+from helpers import MODELS, VOCAB, assert_close, first_is_quick, ids, tiny
 from published import publish
 
 from support.cache import KVCache, _join
@@ -28,7 +28,9 @@ def by_row(steps):
     return [[(token, loops) for token, loops in row if loops] for row in rows]
 
 
-@pytest.mark.parametrize("name", [*MODELS, "gpt2", "mistral", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "name", first_is_quick(["experts", *sorted({*MODELS} - {"experts"}), "gpt2", "mistral", "deepseek_v3"])
+)
 def test_a_batch_gives_the_answers_of_one_at_a_time(name):
     model, context = model_of(name), 11  # which some prompts overflow at once, some later and some never
 

@@ -27,6 +27,8 @@ from support.runs.loading import open_model
 TOKENS = ids(1, 9)
 MIRRORED = [*TRANSFORMER, "--hub_model_id=me/run", "--save_interval=2", "--keep_last=1"]
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
@@ -120,7 +122,6 @@ def test_a_repository_that_is_not_ours_is_refused_before_training(hub, corpus, f
     assert hub.repos["me/run"] == files and not losses("run")
 
 
-@pytest.mark.slow
 def test_the_mirror_holds_one_experiment_and_no_history(hub, corpus):
     pretrain(corpus, MIRRORED)
     hub.repos["me/run"]["checkpoints/notes.txt"] = b"mine"
@@ -140,7 +141,6 @@ def test_the_mirror_holds_one_experiment_and_no_history(hub, corpus):
     assert hub.repos["me/run"] == mirrored and weights("local") and not Path("fresh/checkpoints").exists()
 
 
-@pytest.mark.slow
 def test_a_pull_keeps_local_files_and_takes_only_a_sound_run(hub, corpus):
     pretrain(corpus, MIRRORED)
     Path("fresh/checkpoints").mkdir(parents=True)
@@ -154,7 +154,6 @@ def test_a_pull_keeps_local_files_and_takes_only_a_sound_run(hub, corpus):
     assert Path("fresh/checkpoints/notes.txt").read_text() == "mine"
 
 
-@pytest.mark.slow
 def test_a_busy_hub_is_asked_again_and_never_counts_as_empty(hub, corpus, capsys):
     pretrain(corpus, MIRRORED)
     hub.busy = [503] * 5
@@ -241,7 +240,6 @@ def parquet(texts):
     return file.getvalue()
 
 
-@pytest.mark.slow
 def test_a_hub_dataset_is_streamed_up_to_max_tokens(hub):
     card = "---\nconfigs:\n" + "".join(
         f"- config_name: {name}\n  data_files:\n  - split: train\n    path: {name}/train*\n"
@@ -271,7 +269,6 @@ def test_a_hub_dataset_is_streamed_up_to_max_tokens(hub):
     assert found.tokenizer.decode(found.train[:]).startswith(prose(200, 0) + prose(200, 1))
 
 
-@pytest.mark.slow
 def test_trackers_continue_the_same_run(corpus):
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "TRACKIO_DIR": str(Path("trackio").resolve())}
     flags = [*TRANSFORMER, f"--data={corpus}", "--out_dir=run", "--wandb_project=p", "--trackio_project=p"]

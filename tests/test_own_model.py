@@ -79,6 +79,7 @@ def test_the_docs_model_runs_each_row_at_its_depth_and_is_traced(shared_block):
     assert model.shardable() == []  # ranks would run the block unequally often
 
 
+@pytest.mark.slow
 def test_its_keys_can_be_changed_wherever_it_is_opened(shared_block, corpus, capsys):
     base, tokens = pretrain(corpus, shared_block, "--lr=3e-2", out="base"), ids(1, 9)
     model, tokenizer = looplab.load(base, reinject=False)
@@ -96,6 +97,7 @@ def test_its_keys_can_be_changed_wherever_it_is_opened(shared_block, corpus, cap
     assert json.loads((tuned / "config.json").read_text())["reinject"] is False
 
 
+@pytest.mark.slow
 def test_ultrons_loops_and_halting_can_be_changed(corpus):
     base, tokens = pretrain(corpus, ULTRON, "--lr=3e-2", out="base"), ids(1, 9)
     trained = looplab.load(base)[0]
@@ -122,11 +124,13 @@ def test_ultrons_loops_and_halting_can_be_changed(corpus):
         (["--act_threshold=2"], "between 0 and 1"),
     ],
 )
+@pytest.mark.slow
 def test_a_key_that_a_stored_model_cannot_take_is_refused(trained_ultron, flags, message):
     with pytest.raises(UserError, match=message):
         scores(trained_ultron, *flags)
 
 
+@pytest.mark.slow
 def test_a_config_files_keys_still_give_way_to_a_later_init_from(corpus):
     pretrain(corpus, ULTRON, out="base")
     Path("other.py").write_text("n_loops = 5\nponder_cost = 0.5")
@@ -240,6 +244,7 @@ def test_a_tensor_that_the_source_gained_or_lost_is_named(odd, corpus, monkeypat
         looplab.load(run)
 
 
+@pytest.mark.slow
 def test_metrics_of_any_kind_reach_the_terminal_and_the_plot(odd, corpus, capsys):
     pretrain(corpus, odd)
     assert "gain$ 1 | updates 6 | one 1 | pair[0] 1 | pair[1] 2 |" in capsys.readouterr().out and losses("run", "pair")[
@@ -277,6 +282,7 @@ def test_a_changed_source_is_said_wherever_the_model_is_opened(shared_block, cor
     assert capsys.readouterr().err.count("shared_block.py changed after this model was trained") == 2
 
 
+@pytest.mark.slow
 def test_a_run_records_its_commit_and_torchs_version(corpus, monkeypatch):
     def git(*arguments):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]

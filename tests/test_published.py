@@ -55,6 +55,29 @@ def test_logits_equal_transformers(family):
     assert (model.logits(TOKENS)[0] - expected).abs().max() < 1e-4 and (cached - expected).abs().max() < 1e-4
 
 
+@pytest.mark.parametrize("family", first_is_quick(["qwen2", "qwen3", "llama"]))
+@torch.no_grad()
+def test_the_yarn_block_of_a_model_card(family):
+    plain = publish(family)(TOKENS).logits
+    yarn = {"factor": 4.0, "original_max_position_embeddings": 128, "type": "yarn"}
+    edit_config(rope_parameters="absent", rope_theta=10000.0, rope_scaling=yarn)
+    expected = reload("base")(TOKENS).logits
+    assert (logits_of("base", TOKENS) - expected).abs().max() < 1e-4 < 1e-2 < (plain - expected).abs().max()
+    assert open_model("base").config.max_positions == 512
+    export.main(["--model=base", "--out_dir=exported"])
+    assert_close(reload("exported")(TOKENS).logits, expected)
+
+
+@torch.no_grad()
+def test_a_head_of_its_own_is_used_though_the_config_says_tied():
+    untied = publish("qwen2")(TOKENS).logits
+    edit_config(tie_word_embeddings=True)
+    expected = transformers.AutoModelForCausalLM.from_pretrained("base")(TOKENS).logits
+    assert_close(logits_of("base", TOKENS), expected)
+    export.main(["--model=base", "--out_dir=exported"])
+    assert_close(reload("exported")(TOKENS).logits, untied)
+
+
 @pytest.mark.parametrize("family", ["llama3", "gpt2", "deepseek_v3"])
 @torch.no_grad()
 def test_sharded_files_are_read_and_written(family, monkeypatch):
@@ -128,7 +151,7 @@ def test_a_setting_that_we_lack_is_refused_by_name(change):
         ("model.layers.0.extra", torch.ones(2)),
         ("model.norm.weight", None),
         ("model.norm.weight", torch.ones(3)),
-        ("lm_head.weight", torch.ones(304, 32)),
+        ("lm_head.weight", torch.ones(304, 31)),
     ],
 )
 def test_a_tensor_that_does_not_fit_is_refused_by_name(name, tensor):
@@ -140,6 +163,7 @@ def test_a_tensor_that_does_not_fit_is_refused_by_name(name, tensor):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "deepseek_v3"])
+@pytest.mark.slow
 def test_pretraining_continues_from_published_weights(corpus, family):
     publish(family)
     run = pretrain(corpus, CONTINUE, "--lr=3e-3")

@@ -15,8 +15,11 @@ import sample
 import sft_lora
 from support.data.chat import Chat
 from support.data.conversations import Columns, read_row
+from support.data.grading import Grader
+from support.data.questions import read_questions
 from support.data.records import read_records
 from support.data.tokenizer import load_tokenizer
+from support.generate import Completion
 from support.runs.loading import open_model
 
 pytestmark = pytest.mark.real
@@ -122,3 +125,15 @@ def test_lambada_scores_equal_those_of_lm_evals_own_back_end():
     a, b = (torch.tensor([s["filtered_resps"][0] for s in result["samples"]["lambada"]]) for result in (ours, theirs))
     assert len(a) == limit and (a - b).abs().max() < 1e-3
     print(f"{limit} tasks: accuracy {a[:, 1].mean():.3f}, log-likelihoods within {(a - b).abs().max():.1e}")
+
+
+@with_data
+def test_gsm8k_is_graded_by_the_number_after_its_hashes():
+    rows = read_records(DATA / "sft/gsm8k_test.jsonl", Columns().names())
+    questions = read_questions(rows, Columns(), "gsm8k", Chat(load_tokenizer("bytes")))
+    grader = Grader(questions, None, None, "number")
+    assert len(questions) == 1319
+    for row, question in enumerate(questions):
+        value = int(question.reference.rpartition("####")[2].replace(",", ""))
+        said = {f"So it is ${value:,}.00.": True, f"#### {value}": True, f"{value}.5": False, f"{value + 1:,}": False}
+        assert {text: grader.is_right(row, Completion(text, [1], False)) for text in said} == said

@@ -120,6 +120,7 @@ def test_ultron_has_no_use_for_loop_layers(corpus):
 
 @pytest.mark.parametrize("family", ["qwen3", "mistral", "gpt2", "deepseek_v3"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_any_published_model_loops_untrained_and_leaves_unrolled(family):
     theirs = publish(family)
     looped, _ = looplab.load("base", device="cpu", loop_layers="1:2", n_loops=3)

@@ -120,6 +120,7 @@ def test_sigkill_at_random_moments_loses_nothing(corpus, script, task):
 
 
 @pytest.mark.parametrize("number", first_is_quick([signal.SIGTERM, signal.SIGINT]))
+@pytest.mark.slow
 def test_a_signal_finishes_the_step_and_saves(corpus, calm, monkeypatch, number):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match=str(128 + number)):
         before_step(patch, 5, lambda: signal.raise_signal(number))
@@ -227,6 +228,7 @@ def test_a_step_that_is_not_finite_changes_nothing(corpus, monkeypatch, where):
     assert losses("run", "grad_norm")[-1] is None
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_reported_and_the_last_checkpoint_survives(corpus, calm, monkeypatch):
     def full(_):
         if list(Path("run/checkpoints").glob(".step_000004.partial")):

@@ -57,6 +57,8 @@ THEIR_NAMES += ["checkpoints/step_000004.damaged/a", "tokenizer/corpus.txt", "to
 THEIR_NAMES += ["train_000007.bin", "adapter/vocab.json", "adapter/special_tokens_map.json"]
 THEIR_CONTENTS = [b'{"out_dir": "out", "step": 1}\n', b'{"step": 1, "loss": 2}\n', b"\xff\x00mine", b"[1]"]
 
+pytestmark = pytest.mark.slow
+
 
 class Killed(BaseException):
     pass
@@ -220,7 +222,6 @@ def test_a_folder_that_appears_in_the_way_is_not_replaced(corpus, monkeypatch):
     assert Path("run/checkpoints/step_000006/weights.pt").read_text() == "mine"
 
 
-@pytest.mark.slow
 def test_an_extended_run_keeps_its_finished_model_and_both_configs_repeat(corpus):
     settings = [*TRANSFORMER, "--keep_last=1", "--save_interval=2"]
     first, result = dict(weights(pretrain(corpus, settings))), summary("run")
@@ -236,7 +237,6 @@ def test_an_extended_run_keeps_its_finished_model_and_both_configs_repeat(corpus
     assert checkpoint.steps_in(pretrain(corpus, settings, "--overwrite", "--max_steps=2")) == [2]
 
 
-@pytest.mark.slow
 def test_extending_a_fine_tune_keeps_the_users_files_in_its_adapter():
     publish("llama")
     (fine_tune() / "adapter/README.md").write_text("mine")
@@ -284,7 +284,6 @@ def test_skipped_updates_are_counted_and_a_run_that_got_worse_says_so(corpus, ca
 
 
 @pytest.mark.parametrize("lost", ["", "layers.1.", "layers.0.self_attn.k_proj", "layers.0.self_attn.k_proj.lora_B"])
-@pytest.mark.slow
 def test_an_adapter_that_lacks_tensors_is_refused(lost):
     publish("llama")
     path = fine_tune() / "adapter/adapter_model.safetensors"
@@ -362,7 +361,6 @@ def test_keys_that_do_nothing_get_a_note(corpus, capsys):
 
 
 @pytest.mark.parametrize("line", [b"\xff\xfe", b"[1]", b'{"loss": 1}', b'{"step": "a"}', b"{"])
-@pytest.mark.slow
 def test_a_damaged_log_is_named_with_its_line(corpus, line):
     with (pretrain(corpus, TRANSFORMER, "--max_steps=1") / "metrics.jsonl").open("ab") as file:
         file.write(line + b"\n")
@@ -377,7 +375,6 @@ def test_a_model_too_large_for_the_machine_is_one_message(corpus):
         pretrain(corpus, TRANSFORMER, "--dim=1000000")
 
 
-@pytest.mark.slow
 def test_ctrl_c_during_the_imports_prints_no_traceback():
     Path("torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
     for script in ("train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot"):
@@ -404,7 +401,6 @@ def test_control_characters_are_spelled_out(corpus, capsys):
     assert all(text in said for text in (r"a\x1b[2J", r"rows\x1b[2J.jsonl", r"run\x07", r"\x1b]0;"))
 
 
-@pytest.mark.slow
 def test_under_torchrun_a_signal_saves_without_waiting_for_an_evaluation(corpus):
     """Every step is followed by an evaluation that takes nearly all the time, so that is where the signal lands."""
     flags = [*TRANSFORMER, f"--data={corpus}", "--max_steps=4", "--eval_interval=1", "--val_fraction=0.6"]

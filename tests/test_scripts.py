@@ -78,6 +78,7 @@ def test_samples_come_in_a_batch_and_stop_at_end_of_text(trained, capsys, monkey
     assert len(set(re.findall(r"\x1b\[38;5;(\d+)m[abc]", capsys.readouterr().out))) == 3
 
 
+@pytest.mark.slow
 def test_a_moved_run_and_a_lone_checkpoint_sample_alike(trained, capsys):
     shutil.copytree(trained, "moved")
     shutil.copytree(trained / "checkpoints/step_000030", "alone")

@@ -149,6 +149,7 @@ def test_nf4_is_small_and_keeps_no_weights_for_the_backward_pass():
     assert quantized(torch.zeros(3, 7)).dequantize().equal(torch.zeros(3, 7))
 
 
+@pytest.mark.slow
 def test_a_4_bit_run_merges_into_the_dequantised_base():
     publish("qwen2")
     run, exact = fine_tune("--use_4bit=True"), fine_tune(out="exact")
@@ -161,6 +162,7 @@ def test_a_4_bit_run_merges_into_the_dequantised_base():
 @pytest.mark.parametrize(
     "flags", [["--packing=False", "--micro_batch=3"], ["--seq_len=40"], ["--gradient_checkpointing=True"]]
 )
+@pytest.mark.slow
 def test_packing_changes_nothing(flags):
     publish("llama")
     runs = fine_tune("--lora_dropout=0"), fine_tune("--lora_dropout=0", *flags, out="other")
@@ -246,6 +248,7 @@ def test_bad_settings_are_refused(flags, message):
         fine_tune(*flags)
 
 
+@pytest.mark.slow
 def test_extending_a_base_run_leaves_its_fine_tunes_whole(corpus):
     settings = [*TRANSFORMER, "--seq_len=64", "--keep_last=1"]
     pretrain(corpus, settings, out="base")
@@ -263,6 +266,7 @@ def test_adapters_get_gradient_through_both_passes_whatever_the_base_trained():
     assert_close(*results)
 
 
+@pytest.mark.slow
 def test_compiled_nf4_keeps_no_weights_either():
     layer, x, saved = quantized(torch.randn(512, 256)), torch.randn(3, 256, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):

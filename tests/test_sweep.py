@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -9,17 +10,21 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
+    ROOT,
     TINY,
     TRANSFORMER,
     ULTRON,
     assert_close,
+    chat_rows,
     command,
     first_is_quick,
     losses,
     pretrain,
+    scores,
     summary,
     tiny,
     weights,
+    write_jsonl,
 )
 from matplotlib.figure import Figure
 
@@ -28,6 +33,7 @@ import sweep
 import train
 from support.errors import UserError
 from support.runs import checkpoint, run_folder
+from support.runs.curves import read_series
 from support.runs.sweep_runner import Workers
 
 SHARED = [*TINY, "--max_steps=3", "--save_interval=1"]
@@ -129,6 +135,10 @@ def test_a_failed_run_is_marked_and_the_others_go_on(corpus, in_process):
         ("--over=lrr=1,2", "unknown option 'lrr'"),
         ("--over=lr", "over takes options and their values"),
         ("--over=lr=0.01,1e-2", "over repeats lr"),
+        ("--over=seed=0,00", "over repeats seed"),
+        ("--over=qk_norm=true,1", "are the same run"),
+        ("--more_seeds=2,2", "more_seeds repeats a seed"),
+        ("--over=lr+lr=1,2", "over repeats lr"),
         ("--over=muon_lr=1,2", "no effect with optimizer=adamw"),
         ("--loops_from=9", "as long as the whole run"),
         ("--overwrite=True", "a sweep has no overwrite"),
@@ -174,6 +184,93 @@ def test_each_job_gets_a_gpu_of_its_own(monkeypatch):
     assert [workers.run(Path("say.py").resolve(), [], Path("log")) for _ in range(workers.jobs)] == ["4", "6"]
 
 
+def test_an_option_cannot_be_swept_twice(corpus):
+    for over in ("lr=1,2 lr+min_lr=0.1,0.2", "max_steps=1,2 max-steps=3,4"):
+        with pytest.raises(UserError, match="over repeats"):
+            sweep.main([*TRANSFORMER, f"--data={corpus}", f"--over={over}"])
+
+
+@pytest.mark.slow
+def test_a_budget_on_the_command_line_is_for_all_variants(corpus, capsys):
+    Path("a.py").write_text("n_layers = 1\nmax_steps = 900")
+    Path("b.py").write_text("n_layers = 2\nepochs = 50")
+    sweep.main([*TINY, f"--data={corpus}", "--arms=a.py,b.py", "--max_flops=1e9", "--dry_run"])
+    printed, said = capsys.readouterr()
+    assert json.loads(printed.splitlines()[-1])["flops"] == pytest.approx(2e9, rel=0.02)
+    assert "--max_flops replaces max_steps=900 in the file of a" in said
+
+
+@pytest.mark.slow
+def test_runs_from_before_and_after_an_edit_are_not_averaged(corpus, in_process, monkeypatch, capsys):
+    flags = [*TRANSFORMER, f"--data={corpus}", "--max_steps=1", "--out_dir=s"]
+    sweep.main([*flags, "--over=seed=0"])
+    before = pretrain(corpus, flags[:-1], "--seed=0", out="x-seed0")
+    digests = checkpoint.source_digests
+    monkeypatch.setattr(checkpoint, "source_digests", lambda model: digests(model) | {"model.py": "edited"})
+    sweep.main([*flags, "--over=seed=0"])  # it has nothing to train
+    for more in (["--over=seed=0,1"], ["--over=seed=0", "--more_seeds=1"]):
+        with pytest.raises(UserError, match="model.py changed since run/seed=0 was trained"):
+            sweep.main([*flags, *more])
+    assert [row["seed"] for row in table("s")] == ["0"]
+    after, third = (pretrain(corpus, flags[:-1], f"--seed={n}", out=f"x-seed{n}") for n in (1, 2))
+    assert [each.label for each in read_series([before, after])] == ["x-seed0", "x-seed1"]
+    assert [(each.label, len(each.runs)) for each in read_series([after, third, third])] == [("x", 2)]
+
+
+@pytest.mark.slow
+def test_a_sweep_of_an_earlier_release_can_be_widened(in_process):
+    shutil.copytree(ROOT / "tests/release_0_2/stored", ".", dirs_exist_ok=True)
+    sweep.main(["sweep_settings.json", "--over=lr=0.01,0.02,0.04"])
+    assert [row["status"] for row in table("sweep")] == ["finished"] * 3
+
+
+@pytest.mark.slow
+def test_the_column_of_test_losses_is_of_one_test_set_and_is_never_lost(in_process):
+    rows, others = write_jsonl("rows.jsonl", chat_rows(30)), write_jsonl("others.jsonl", chat_rows(40)[30:])
+    flags = [
+        *TRANSFORMER,
+        f"--data={rows}",
+        "--train_on=assistant",
+        "--seq_len=48",
+        "--over=lr=1e-4,1e-2",
+        "--out_dir=s",
+    ]
+    sweep.main([*flags, f"--test_data={others}"])
+    loser, winner = tested = table("s")
+    assert not loser["test_loss"] and float(loser["own_test_loss"]) == summary(Path("s", loser["folder"]))["test_loss"]
+    assert float(winner["test_loss"]) == scores(Path("s", winner["folder"]), f"--data={others}")[0]["loss"]
+    sweep.main(flags)
+    assert table("s") == tested
+    with pytest.raises(UserError, match="the runs are trained, but test_data=broken.jsonl can't be scored"):
+        sweep.main([*flags, f"--test_data={write_jsonl('broken.jsonl', [{'id': 1}])}"])
+    assert table("s") == tested
+
+
+@pytest.mark.parametrize(
+    ("over", "winners"), [("tokenizer=bytes,char", 2), ("val_fraction=0.02,0.1", 2), ("seq_len=8,16", 1)]
+)
+@pytest.mark.slow
+def test_no_winner_is_picked_among_losses_that_cannot_be_compared(corpus, in_process, over, winners, capsys):
+    sweep.main([*TRANSFORMER, f"--data={corpus}", "--max_steps=1", f"--over={over} seed=0", "--more_seeds=1"])
+    printed, said = capsys.readouterr()
+    assert printed.count("seeds 2") == winners and ("can't be compared" in said) == (winners > 1)
+
+
+@pytest.mark.slow
+def test_a_run_named_like_a_variant_keeps_its_own_curve(corpus, in_process, monkeypatch):
+    for name in "ab":
+        Path(f"{name}.py").write_text("n_layers = 1")
+    sweep.main([*TINY, f"--data={corpus}", "--arms=a.py,b.py", "--max_steps=1", "--out_dir=s"])
+    run = pretrain(corpus, TRANSFORMER, "--max_steps=1", out="a")
+    for folders in ([run, Path("s")], [Path("s"), run]):
+        assert {each.label: len(each.runs) for each in read_series(folders)} == {"a": 1, "s: a": 1, "s: b": 1}
+    _, texts = texts_in_the_figure(monkeypatch, "a", "--labels=two\nlines", "--panels=loss")
+    assert "two\nlines" in {text.get_text() for text in texts}
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(UserError, match="out=x.pgf: .*not found"):
+        plot.main(["a", "--out=x.pgf", "--panels=loss"])
+
+
 # Branches, and a shallow start
 
 WSD = [*ULTRON, "--optimizer=muon", "--schedule=wsd", "--cooldown=0.25", "--warmup_steps=2", "--keep_last=1"]
@@ -207,6 +304,56 @@ def test_a_branch_that_cannot_says_so(corpus, both, steps, why, capsys):
     assert why in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_a_branch_loops_before_it_ends_and_its_dry_run_says_what_is_left(corpus, capsys):
+    flags = [*WSD, "--loops_from=0.6", "--depth_sampling=fixed", "--act_threshold=0"]
+    pretrain(corpus, flags, "--max_steps=20", "--keep_steps=4", out="parent")
+    capsys.readouterr()
+    pretrain(corpus, flags, "--max_steps=6", PARENT, "--dry_run")
+    printed, said = capsys.readouterr()
+    plan, run = json.loads(printed.splitlines()[-1]), pretrain(corpus, flags, "--max_steps=6", PARENT)
+    assert losses(run, "mean_depth") == [1, 1, 1, 1, 3, 3] and "begun to loop after step 3, and not 4" in said
+    assert (plan["first_step"], plan["steps_left"], plan["tokens"]) == (4, 2, summary(run)["tokens"])
+    assert plan["flops"] == pytest.approx(summary(run)["flops"])
+    assert plan["flops_left"] == pytest.approx(summary(run)["flops"] - losses(run, "flops")[3])
+
+
+@pytest.mark.slow
+def test_a_sweep_of_branches_can_be_run_again(corpus, in_process):
+    flags = [*WSD, f"--data={corpus}", "--loops_from=0.25"]
+    pretrain(corpus, flags, "--max_steps=8", "--keep_steps=4", out="parent")
+    flags += [PARENT, "--over=max_flops=4e8,5e8", "--out_dir=s"]
+    sweep.main(flags)
+    first = table("s")
+    sweep.main(flags)
+    assert table("s") == first and {row["status"] for row in first} == {"finished"}
+
+
+@pytest.mark.slow
+def test_a_branch_that_was_moved_is_extended_but_not_under_another_parent(corpus):
+    pretrain(corpus, WSD, "--keep_steps=2,4", out="parent")
+    pretrain(corpus, WSD, "--keep_steps=4", out="another")
+    Path("deep/down").mkdir(parents=True)
+    moved = pretrain(corpus, WSD, PARENT).rename("deep/down/branch")
+    assert summary(pretrain(corpus, WSD, PARENT, "--max_steps=7", out=moved))["steps"] == 7
+    for other in (PARENT.replace("parent", "another"), f"{PARENT[:-1]}2"):
+        with pytest.raises(UserError, match="branch_from was"):
+            pretrain(corpus, WSD, other, "--max_steps=8", out=moved)
+    Path("parent").rename("renamed")
+    for steps, parent in ((8, PARENT.replace("parent", "renamed")), (9, PARENT)):
+        assert summary(pretrain(corpus, WSD, parent, f"--max_steps={steps}", out=moved))["steps"] == steps
+
+
+@pytest.mark.slow
+def test_so_is_a_branch_of_an_earlier_release():
+    shutil.copytree(ROOT / "tests/release_0_2/stored", ".", dirs_exist_ok=True)
+    Path("down").mkdir()
+    moved = Path("branch").rename("down/branch")
+    train.main([f"{moved}/config.json", f"--out_dir={moved}", "--max_steps=8"])
+    assert summary(moved)["steps"] == 8
+
+
+@pytest.mark.slow
 def test_a_branch_of_another_experiment_is_refused(corpus):
     pretrain(corpus, WSD, "--keep_steps=4", out="parent")
     refusals = {"--seed=1": "seed was 42", "--max_steps=4": "nothing to do", f"{PARENT[:-1]}3": "has step_000004"}

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import ROOT, TASK, TRANSFORMER, assert_close, logits_of, pretrain, scores, summary
+from helpers import ROOT, TASK, TRANSFORMER, assert_close, first_is_quick, logits_of, pretrain, scores, summary
 from published import reload
 
 import export
@@ -90,6 +90,7 @@ def test_a_problem_is_a_function_of_seed_and_index_and_scored_ones_are_others():
     assert len({*texts(0), *texts(1), *texts(None)}) == 900
 
 
+@pytest.mark.slow
 def test_a_row_runs_its_difficulty_plus_the_slack(monkeypatch):
     seen = set()
 
@@ -155,11 +156,10 @@ def test_a_halting_models_loops_are_kept_by_position():
     assert "position in the problem" in Path("loops.svg").read_text()
 
 
-@pytest.mark.parametrize("name", ["s3", "addition"])
+@pytest.mark.parametrize("name", first_is_quick(["s3", "addition"]))
 def test_exact_match_counts_whole_answers(name):
-    model, tokenizer = looplab.load(
-        pretrain(f"task:{name}", TASK, "--difficulty=1..3", "--n_loops=3", "--max_steps=20")
-    )
+    flags = ["--difficulty=1..2", "--n_loops=2", "--max_steps=20", "--batch_size=16", "--lr=2e-2"]
+    model, tokenizer = looplab.load(pretrain(f"task:{name}", TASK, *flags))
     problems, right = Problems(f"task:{name}", range(1, 3), count=80), 0
     for i in range(80):
         inputs, targets, answer_length = problems.pose(i)[1]
@@ -169,6 +169,7 @@ def test_exact_match_counts_whole_answers(name):
         assert 0 < right < 80 and found["exact_match"] == pytest.approx(right / 80)
 
 
+@pytest.mark.slow
 def test_the_dry_run_shows_a_problem_and_writes_nothing(capsys):
     pretrain("task:addition", TASK, "--difficulty=2", "--dry_run")
     _, inputs, targets, *_, plan = capsys.readouterr().out.splitlines()
@@ -191,6 +192,7 @@ def test_the_docs_task_trains_and_a_changed_one_does_not_resume(monkeypatch):
         pretrain(f"task:{name}", TASK, "--max_steps=9")
 
 
+@pytest.mark.slow
 def test_a_task_can_feed_its_targets_back(monkeypatch, capsys):
     def echo(n, rng):
         return tasks.Problem((char := rng.choice("ab")) + "=", char * 3)

@@ -158,6 +158,7 @@ def test_a_hessian_vector_product_is_the_gradients_slope(name):
 
 @every_model
 @pytest.mark.parametrize("dtype", first_is_quick([torch.bfloat16, torch.float16, torch.float64]))
+@pytest.mark.slow
 def test_a_model_runs_in_any_dtype_with_no_autocast(name, dtype):
     model, tokens = randomize(tiny(name), std=0.05).eval(), ids(2, 9)
     expected = model(tokens)

@@ -58,6 +58,7 @@ def test_config_json_repeats_the_run(corpus):
 @pytest.mark.parametrize(
     "flag", first_is_quick(["--micro_batch=1", "--micro_batch=3", "--gradient_checkpointing=True"])
 )
+@pytest.mark.slow
 def test_the_layout_changes_nothing(corpus, flag):
     runs = pretrain(corpus, ULTRON_MOE), pretrain(corpus, ULTRON_MOE, flag, out="other")
     for key in ("loss", "grad_norm", "mean_depth", "expert_imbalance", "flops", "val_loss"):
@@ -81,6 +82,7 @@ def test_the_gradient_is_that_of_the_mean_over_all_targets(corpus, monkeypatch):
 
 @pytest.mark.parametrize("dtype", first_is_quick(["bfloat16", "float16"]))
 @pytest.mark.parametrize("model", [ULTRON_MOE, [*ULTRON, "--act_threshold=0", "--backprop_loops=1"]])
+@pytest.mark.slow
 def test_16_bit_steps_follow_float32(corpus, model, dtype):
     runs = pretrain(corpus, model), pretrain(corpus, model, f"--dtype={dtype}", out="half")
     assert losses(runs[1]) == pytest.approx(losses(runs[0]), abs=0.03)

@@ -65,7 +65,7 @@ class Chat:
         self._backend = _with_breaks(source.backend)
 
         own = None if chat_template else source.chat_template
-        template = own or find_template(chat_template or "plain", has_bos=bool(self._bos))
+        template = own or find_template(chat_template or self._default_template(), has_bos=bool(self._bos))
         try:
             self._template = self._for_tools = compile_template(template)
             one_round = self.render(Conversation([_USER, _ASSISTANT]))
@@ -83,6 +83,12 @@ class Chat:
             self.notes.append(f"chat_template: these are not in the tokenizer, and are spelled out as text: {listed}")
         self.tokenizer = source.with_template(template, templates)
         self.tokenizer.name = tokenizer.name
+
+    def _default_template(self) -> str:
+        if not self.tokenizer.alphabet or set("User: \n\nAssistant:") <= self.tokenizer.alphabet:
+            return "plain"
+        self.notes.append("this char tokenizer can't spell the plain chat template, so the answer follows the prompt")
+        return "raw"
 
     def _fit_end_of_turn(self, templates: dict[str, str], one_round: str, is_foreign: bool) -> dict[str, str]:
         """Find the token after what the assistant says. If the model would not stop at it, its EOS takes its place."""
@@ -131,6 +137,11 @@ class Chat:
 
     def tokenize(self, text: str) -> Any:
         """A rendering's encoding, in which special tokens count as such."""
+        if self.tokenizer.alphabet and "\n" in text and "\n" not in self.tokenizer.alphabet:
+            raise UserError(
+                "this char tokenizer has no newline. If the row has none either, it comes from the chat template, or "
+                "goes between a prompt's columns and its choices: give the whole prompt in one column"
+            )
         if self.tokenizer.alphabet:
             self.tokenizer.check(self._special.sub("", text).replace(_BREAK, ""))
         return self._backend.encode(text, add_special_tokens=False)

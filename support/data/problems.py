@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 PREFIX = "task:"
 _TRAINING, _SCORED = 0, 1
+_HARDEST = 10_000
 
 
 def find_task(data: str) -> Task:
@@ -37,12 +38,14 @@ def find_task(data: str) -> Task:
 
 def read_difficulty(given: int | str) -> range:
     """From `8`, or from `2..12` with both ends included."""
-    match = re.fullmatch(r"\s*(\d+)(?:\s*\.\.\s*(\d+))?\s*", str(given), re.ASCII)
+    match = re.fullmatch(r"\s*(\d{1,30})(?:\s*\.\.\s*(\d{1,30}))?\s*", str(given), re.ASCII)
     if not match:
         raise UserError(f"difficulty takes a whole number, or a range such as 2..12, but got {given!r}")
     low, high = int(match[1]), int(match[2] or match[1])
     if not 1 <= low <= high:
         raise UserError(f"difficulty={given} is no range of problems: it must start at 1 or more, and not end lower")
+    if high > _HARDEST:
+        raise UserError(f"difficulty={given} is too large: the limit is {_HARDEST:,}")
     return range(low, high + 1)
 
 

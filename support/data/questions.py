@@ -8,6 +8,7 @@ from typing import NamedTuple
 from support.data.chat import Chat, Rejected
 from support.data.conversations import RESPONSES, Columns, Conversation, Message, read_row
 from support.data.records import Record
+from support.data.references import _pose, _Posed
 from support.data.rows import Row, normalized_name
 from support.data.text_files import lines_of
 from support.data.tokenizer import Tokenizer
@@ -23,15 +24,37 @@ class Question(NamedTuple):
         return len(self.prompt.messages) == 1 and not self.prompt.tools
 
 
+class _PosedQuestion(Question):
+    """Question is a released tuple, and so can't get another field."""
+
+    posed: _Posed
+
+
+def _accepted(question: Question) -> tuple[str, ...]:
+    return (isinstance(question, _PosedQuestion) and question.posed.accepted) or (question.reference,)
+
+
+def _has_choices(question: Question) -> bool:
+    return isinstance(question, _PosedQuestion) and question.posed.has_choices
+
+
 def read_questions(
-    records: Iterable[Record], columns: Columns, name: str, grade_with: Chat | None = None
+    records: Iterable[Record], columns: Columns, name: str, grade_with: Chat | None = None, as_trained: bool = False
 ) -> list[Question]:
-    """A row is one question, and so is each line of a text file. References are read only if they will be graded."""
-    questions = []
-    for row in _rows(records):
-        prompt, answer = _split(row if grade_with else _without_answer(row, columns), columns)
+    """A row is one question, and so is each line of a text file. References are read only if they will be graded.
+
+    A run's own held-out rows are read `as_trained`: with no choices shown, and with the answer that training took.
+    """
+    rows, questions = list(_rows(records)), list[Question]()
+    all_posed = map(_Posed, rows) if as_trained else _pose(rows, columns, graded=bool(grade_with))
+    for row, posed in zip(rows, all_posed, strict=True):
+        prompt, answer = _split(posed.row if grade_with else _without_answer(posed.row, columns), columns)
         with _blaming(row):
-            questions.append(Question(row, prompt, _reference(prompt, answer, grade_with) if grade_with else ""))
+            if grade_with and not answer["content"] and row.fields.keys() - posed.row.fields.keys() >= {"response"}:
+                raise UserError("this row has no reference answer: its `response` is what a model said")
+            question = _PosedQuestion(row, prompt, _reference(prompt, answer, grade_with) if grade_with else "")
+        question.posed = posed
+        questions.append(question)
     if not questions:
         raise UserError(f"{name} has no rows")
     return questions
@@ -48,6 +71,8 @@ def encode_prompts(questions: Iterable[Question], encoder: Chat | Tokenizer) -> 
                 prompts.append(encoder.prompt(question.prompt.messages[0]["content"]))
             else:
                 raise UserError("a row with several turns, a system prompt or tools needs chat=True")
+    for line in encoder.notes if isinstance(encoder, Chat) else ():
+        note(line)
     for remark, count in encoder.remarks.items() if isinstance(encoder, Chat) else ():
         note(f"among the prompts: {count:,} {remark}")
     return prompts

@@ -26,7 +26,7 @@ class Response(NamedTuple):
 
 
 def check_out(out: str, inputs: Sequence[str | None]) -> None:
-    """An existing file is replaced only if it holds responses of ours, and never if it is being read."""
+    """An existing file is replaced only if it holds responses of ours, and never if it is empty or is being read."""
     path = Path(out).expanduser()
     if not path.exists():
         folder = next(parent for parent in path.absolute().parents if parent.exists())
@@ -47,8 +47,8 @@ def _holds_responses(path: Path) -> bool:
     with path.open("rb") as file:
         try:
             lines = iter(lambda: file.readline(4 * MAX_RECORD), b"")
-            return all(list(json.loads(line))[-2:] == ["response", "cut_off"] for line in lines)
-        except (ValueError, TypeError, RecursionError):
+            return {tuple(json.loads(line).keys())[-2:] for line in lines} == {("response", "cut_off")}
+        except (ValueError, AttributeError, RecursionError):
             return False
 
 

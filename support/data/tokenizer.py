@@ -47,6 +47,7 @@ class Tokenizer:
     bos: int | None = None  # begins every document, where the tokenizer was trained so
     chars_per_token = 4  # roughly; sizes the validation split before anything is encoded
     marks_start = False  # whether the start of a text may be encoded unlike its middle, as by SentencePiece
+    _fallback_ids: frozenset[int] = frozenset()  # SentencePiece's single bytes, which are decoded run by run
 
     def __init__(self, files: dict[str, bytes]) -> None:
         self.files = files
@@ -201,6 +202,11 @@ class PublishedTokenizer(Tokenizer):
         for i, token in self.backend.get_added_tokens_decoder().items():
             pieces[i] = b"" if token.special else token.content.encode()
         return pieces
+
+    @cached_property
+    def _fallback_ids(self) -> frozenset[int]:  # type: ignore[override]
+        ids = (self.backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
+        return frozenset(i for i in ids if i is not None)
 
     @property
     def stop_ids(self) -> set[int]:

@@ -18,18 +18,20 @@ _CONTENT = ("content", "value", "text", "parts")
 _TRAIN_IF: tuple[str, ...] = ("weight", "train", "training", "trainable", "train_on_turn")
 _TRAIN_IF += ("loss", "loss_weight", "loss_mask", "compute_loss")
 _TRAIN_UNLESS = ("mask", "masked", "ignore", "skip")
+_STRING_OR_BRACE = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|})(\s+(?=['"{]))?""")
 
 
 def parsed(value: Any, where: str, what: str) -> Any:
-    """Tables hold nested values as text: JSON, or if pandas wrote them, Python's literals, which numpy's arrays
-    part with line ends. Neither runs any code."""
+    """Tables hold nested values as text: JSON, or if pandas wrote them, Python's literals. Neither runs any code."""
     if not isinstance(value, str):
         return value
     try:
         return json.loads(value)
     except (ValueError, RecursionError):
         try:
-            return json.loads(json.dumps(ast.literal_eval(re.sub(r"}\n\s*{", "}, {", value.strip()))))
+            # numpy prints an array's items with no commas between them
+            literal = _STRING_OR_BRACE.sub(lambda item: item[1] + (", " if item[2] else ""), value.strip())
+            return json.loads(json.dumps(ast.literal_eval(literal)))
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             raise UserError(f"{where}: {what} should be JSON, but is {value[:60]!r}") from None
 

@@ -1,15 +1,15 @@
 """DeepSeek-V2 and V3, from ultron.py's latent attention and experts. Here is only what those lack: routing within
-groups, interleaved rotary pairs, and YaRN (arXiv 2309.00071)."""
+groups, interleaved rotary pairs, and a gain on the attention logits under YaRN."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from model import KV, Block, Positions, Transformer, TransformerConfig, derived, rotate
 from repeated import Repeated, RepeatedConfig
+from support.positions import _yarn_gain
 from ultron import Experts, LatentAttention
 
 
@@ -35,28 +35,16 @@ class DeepSeekConfig(TransformerConfig):
         return dict.fromkeys(["qk_norm", "n_kv_heads"], "DeepSeek's latent attention")
 
 
-def _yarn_gains(yarn: dict[str, Any] | None) -> tuple[float, float]:
-    """What YaRN multiplies the rotated channels by, and the attention logits."""
-    if not yarn:
-        return 1.0, 1.0
-
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(yarn["factor"], 1))
-
-    rotated, everywhere = yarn.get("mscale"), yarn.get("mscale_all_dim") or 0
-    default = gain(rotated) / gain(everywhere) if rotated and everywhere else gain(1)
-    return yarn.get("attention_factor") or default, gain(everywhere) ** 2
-
-
 class _Attention(LatentAttention):
     def __init__(self, config: DeepSeekConfig) -> None:
         super().__init__(config, config.plain_dim, config.head_dim, config.value_dim)
         self.interleaved = config.interleaved
-        self.rotated_gain, self.logit_gain = _yarn_gains(config.rope_scaling)
+        yarn = config.rope_scaling
+        self.logit_gain = _yarn_gain(yarn, yarn.get("mscale_all_dim") or 0) ** 2 if yarn else 1.0
 
     def rotate(self, x: Tensor, pos: Positions) -> Tensor:
         x = torch.cat([x[..., ::2], x[..., 1::2]], dim=-1) if self.interleaved else x
-        return self.rotated_gain * rotate(x, pos)
+        return rotate(x, pos)
 
     def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
         q, kv = super().project(x, pos)
@@ -90,19 +78,6 @@ class DeepSeek(Transformer):
     def make_block(self, index: int) -> Block:
         routed = self.config.n_experts and index >= self.config.dense_layers
         return Block(self.config, _Attention(self.config), _Experts(self.config) if routed else None)
-
-    def frequencies(self, device: torch.device) -> Tensor:
-        """Waves that turned often in the first context stay as they are; slow ones are stretched; a ramp between."""
-        D, theta, yarn = self.config.head_dim, self.config.rope_theta, self.config.rope_scaling
-        if not yarn:
-            return super().frequencies(device)
-        pair = torch.arange(D // 2, device=device).float()
-        frequency = 1 / theta ** (2 * pair / D)
-        waves = yarn["original_max_position_embeddings"] / (2 * math.pi)
-        betas = yarn.get("beta_fast") or 32, yarn.get("beta_slow") or 1
-        fast, slow = (D / 2 * math.log(waves / beta, theta) for beta in betas)
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), D - 1)
-        return torch.lerp(frequency, frequency / yarn["factor"], ((pair - first) / (last - first or 1e-3)).clamp(0, 1))
 
 
 @dataclass

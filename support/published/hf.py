@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -65,14 +66,30 @@ def weight_files(name: str, revision: str | None) -> list[Path]:
     raise UserError(f"{name} has neither model.safetensors nor pytorch_model.bin, or offline, neither is cached")
 
 
-def read_weights(files: list[Path], arch: str, model: LanguageModel, name: str) -> Weights:
-    """The tensors of `model` under our names. Any that are missing or left over are refused."""
+def _read_all(files: list[Path], arch: str) -> Weights:
+    """Under the names that transformers writes today."""
     found = {key: read for path in files for key, read in read_file(path).items() if not _COMPUTED.fullmatch(key)}
     prefix = their_name(arch, "")
     found = {key if key.startswith((prefix, "lm_head")) else prefix + key: read for key, read in found.items()}
     if head := found.pop("lm_head.decoder.weight", None):  # DialoGPT's spelling
         found["lm_head.weight"] = head
+    return found
 
+
+def _has_a_head_of_its_own(folder: Path, arch: str) -> bool:
+    """By the files that are there already. transformers uses such a head, even if config.json says that it is tied."""
+    with suppress(UserError):  # whatever is wrong with the files is reported when they are read
+        found = _read_all(weight_files(str(folder), None), arch)
+        head, embeddings = found.get("lm_head.weight"), found.get(their_name(arch, "embed_tokens.weight"))
+        return bool(head and embeddings and not torch.equal(head(), embeddings()))
+    return False
+
+
+def read_weights(files: list[Path], arch: str, model: LanguageModel, name: str) -> Weights:
+    """The tensors of `model` under our names. Any that are missing or left over are refused."""
+    found = _read_all(files, arch)
+    if model.lm_head is None and "lm_head.weight" in found:  # a tied matrix may be stored under either name
+        found.setdefault(their_name(arch, "embed_tokens.weight"), found["lm_head.weight"])
     real = {ours for ours, tensor in model.state_dict().items() if tensor.is_floating_point()}
 
     def take(key: str) -> Callable[[], Tensor]:
@@ -95,8 +112,11 @@ def read_weights(files: list[Path], arch: str, model: LanguageModel, name: str) 
             weights[ours] = partial(stacked, ours, [take(theirs.format(i)) for i in range(len(tensor))])
         else:
             weights[ours] = partial(single, ours, take(theirs))
-    if "lm_head.weight" in found and torch.equal(found["lm_head.weight"](), weights["embed_tokens.weight"]()):
-        del found["lm_head.weight"]  # a tied head, stored twice
+    if (head := found.pop("lm_head.weight", None)) and not torch.equal(head(), weights["embed_tokens.weight"]()):
+        raise UserError(
+            f"{name} has a head of its own, though its config.json says that it is tied. That shows only now that its "
+            "weights are downloaded; run the same command again"
+        )
     if (model.config.published or {}).get("num_nextn_predict_layers"):  # V3's extra layer only drafts tokens
         extra = f"model.layers.{model.config.n_layers}."
         found = {key: read for key, read in found.items() if not key.startswith(extra)}

@@ -63,19 +63,24 @@ class _Reader:
         return value
 
 
-def _rope(read: _Reader, scaled: str) -> dict[str, Any]:
+def _rope(read: _Reader, kinds: tuple[str, ...], positions: int) -> dict[str, Any]:
     given = (read("rope_scaling", 0) or {}) | (read("rope_parameters", 0) or {})
     rope = {key: value for key, value in given.items() if value is not None}
     theta = rope.pop("rope_theta", read("rope_theta", 10000.0))
     kind = rope.pop("rope_type", rope.pop("type", "default"))
-    if kind not in ("default", scaled):
+    if kind not in ("default", *kinds):
         raise ValueError(f"rope_scaling of type {kind!r} is not implemented")
     if rope.pop("partial_rotary_factor", read("partial_rotary_factor", 1)) != 1:
         raise ValueError("partial_rotary_factor is not implemented")
+    if kind == "yarn":
+        rope.setdefault("original_max_position_embeddings", positions)
+        rope = {key: value for key, value in rope.items() if (key, value) != ("truncate", True)}  # the default
     needed, allowed = (set(keys.split()) for keys in _ROPE[kind])
     if odd := (set(rope) ^ needed) - allowed:
         raise ValueError(f"rope_scaling: {', '.join(sorted(odd))} is missing or not implemented")
-    return {"rope_theta": float(theta), "rope_scaling": rope or None}
+    if kind == "yarn":  # Qwen's model cards add the block, and leave max_position_embeddings as it was
+        positions = max(positions, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return {"rope_theta": float(theta), "rope_scaling": rope or None, "max_positions": positions}
 
 
 def _llama_like(read: _Reader, family: str) -> dict[str, Any]:
@@ -86,16 +91,16 @@ def _llama_like(read: _Reader, family: str) -> dict[str, Any]:
     # Qwen's window is implemented for all layers or none. For some, use_sliding_window is refused as unread.
     all_slide = family.startswith("qwen") and read.left.get("layer_types") == sliding and read("use_sliding_window", 0)
     read.only("layer_types", *([sliding] if all_slide else [None, full]))
+    scalings = ("yarn",) if family.startswith("deepseek") else ("llama3", "yarn")
     return values | {
         "n_kv_heads": read("num_key_value_heads", 0) or 0,
         "head_dim": read("head_dim", 128 if family == "qwen3" else 0) or 0,
         "norm_eps": read("rms_norm_eps", 1e-6),
         "tie_embeddings": read("tie_word_embeddings", False),
-        "max_positions": read("max_position_embeddings", 2048),
         "sliding_window": (window or 0) if family == "mistral" or all_slide else 0,
         "qkv_bias": family == "qwen2",
         "qk_norm": family == "qwen3",
-        **_rope(read, "yarn" if family.startswith("deepseek") else "llama3"),
+        **_rope(read, scalings, read("max_position_embeddings", 2048)),
     }
 
 

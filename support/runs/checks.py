@@ -16,8 +16,10 @@ from support.model_config import require
 from support.runs.loading import Stored
 from support.runs.runlog import check_trackers
 from support.skeleton import skeleton
+from ultron import UltronConfig
 
 BUDGETS = ("max_steps", "epochs", "max_flops")
+_MOST_RANKS = 4096
 
 
 def read_settings(arguments: Arguments, schema: Any, default_name: str) -> Any:
@@ -58,12 +60,16 @@ def _check_train_settings(s: Any) -> None:
     if s.train_on != "text":
         check_row_keys(s)
     require(s.ranks is None or s.dry_run, "ranks is only for dry_run=True; a real run gets its ranks from torchrun")
-    require(s.ranks is None or s.ranks > 0, f"ranks={s.ranks} must be positive")
+    require(
+        s.ranks is None or 0 < s.ranks <= _MOST_RANKS, f"ranks={s.ranks} must be positive, and at most {_MOST_RANKS:,}"
+    )
 
 
 def _check_model(s: Any, arguments: Arguments, arch: str, config: Any, base: Stored | None) -> None:
     check_trainable(arch, config, base)
     check_depth_keys(s, arguments, config, draws_depths=config.depth_sampling != "fixed")
+    if isinstance(config, UltronConfig) and config.n_experts > config.n_experts_per_tok == 1:
+        note("warning: with n_experts_per_tok=1 the chosen expert's weight is always 1, so the router can't learn")
     s.arch = arch if arch in archs.ARCHS else None  # config.json can't name an arch that is only loaded, such as gpt2
 
 

@@ -2,14 +2,15 @@
 
 import re
 import statistics
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from support import replacing
-from support.errors import UserError
+from support.errors import UserError, note
 from support.files import read_json
 from support.runs import sweep_folder
 from support.runs.run_folder import is_ours, read_metrics
@@ -83,37 +84,64 @@ def _points(rows: list[dict[str, Any]], x: str, y: str) -> list[tuple[float, flo
 
 
 def read_series(folders: list[Path]) -> list[Series]:
-    """Runs whose names differ only in a final -seedN are one series."""
+    """Runs whose names differ only in a final -seedN are one series, if they are different seeds of the same code."""
+    folders = list({folder.resolve(): folder for folder in folders}.values())
     distinct = len({folder.resolve().name for folder in folders}) == len(folders)
+    names = {folder: folder.resolve().name if distinct else str(folder) for folder in folders}
     sweeps = [folder for folder in folders if sweep_folder.is_sweep(folder)]
+    labels = _labels_of_runs({folder: name for folder, name in names.items() if folder not in sweeps})
     series: dict[str, Series] = {}
     for folder in folders:
-        name = folder.resolve().name if distinct else str(folder)
         if folder in sweeps:
-            series |= {each.label: each for each in _of_sweep(folder, f"{name}: " * (len(sweeps) > 1))}
+            variants = _of_sweep(folder)
+            if len(sweeps) > 1 or {each.label for each in variants} & set(labels.values()):
+                variants = [replace(each, label=f"{names[folder]}: {each.label}") for each in variants]
+            series |= {each.label: each for each in variants}
         elif tables := _tables(folder):
-            label = re.sub(r"-seed\d+$", "", name)
-            each = series.setdefault(label, Series(label))
+            each = series.setdefault(labels[folder], Series(labels[folder]))
             each.runs.append(tables)
             if is_ours(folder / "summary.json"):
-                each.trials.append(Trial(label, {}, "finished", read_json(folder / "summary.json")))
+                each.trials.append(Trial(each.label, {}, "finished", read_json(folder / "summary.json")))
         else:
             raise UserError(f"{folder} is no folder of a run or a sweep, or has logged nothing yet")
     return list(series.values())
 
 
-def _of_sweep(folder: Path, prefix: str) -> list[Series]:
+def _labels_of_runs(names: dict[Path, str]) -> dict[Path, str]:
+    groups = defaultdict(list)
+    for run, name in names.items():
+        groups[re.sub(r"-seed\d+$", "", name)].append(run)
+    labels: dict[Path, str] = {}
+    for label, runs in groups.items():
+        if why := _why_not_seeds(runs):
+            note(f"the runs of {label} are drawn apart, and not as seeds of one curve: {why}")
+        labels |= {run: names[run] if why else label for run in runs}
+    return labels
+
+
+def _why_not_seeds(runs: list[Path]) -> str:
+    if edit := sweep_folder._first_edit({run: sweep_folder._source_of(run) for run in runs}):
+        return "{} changed between {} and {}".format(*edit)
+    seeds = [read_json(run / "config.json")["seed"] for run in runs if is_ours(run / "config.json")]
+    return "two of them have the same seed" if len(set(seeds)) < len(seeds) else ""
+
+
+def _of_sweep(folder: Path) -> list[Series]:
     """Each variant at its best setting; or if there is only one variant, each of its settings."""
 
     def runs(trials: list[Trial]) -> list[Tables]:
         return [tables for trial in trials if (tables := _tables(folder / trial.folder))]
 
-    arms = sweep_folder.by_arm(sweep_folder.read(folder))
+    trials = sweep_folder.read(folder)
+    finished = [folder / trial.folder for trial in trials if trial.status == "finished"]
+    if edit := sweep_folder._first_edit({run: sweep_folder._source_of(run) for run in finished}):
+        note("warning: {} changed between {} and {}, so these curves mix runs of different models".format(*edit))
+    arms = sweep_folder.by_arm(trials)
     settings = sweep_folder.by_setting(next(iter(arms.values()), []))
     if len(arms) != 1 or len(settings) == 1:
-        return [Series(prefix + name, runs(sweep_folder.best(arm)), arm) for name, arm in arms.items()]
-    curves = [Series(prefix + group[0].describe(), runs(group)) for group in settings]
-    return [*curves, Series(f"{prefix}at the end", [], *arms.values())]
+        return [Series(name, runs(sweep_folder.best(arm)), arm) for name, arm in arms.items()]
+    curves = [Series(group[0].describe(), runs(group)) for group in settings]
+    return [*curves, Series("at the end", [], *arms.values())]
 
 
 def _tables(run: Path) -> Tables:

@@ -17,6 +17,7 @@ from support.data.tokenizer import Tokenizer, load_tokenizer
 from support.errors import note
 from support.hardware import World
 from support.runs import memory
+from support.runs.flop_check import _warn_if_flops_are_off
 from support.runs.job import Job
 from support.runs.run import Run
 
@@ -63,19 +64,29 @@ def imagine_data(s: Any, arguments: Arguments, seq_len: int, tokenizer: Tokenize
     return Dataset(tokenizer, train, val, fingerprint="")
 
 
-def report(s: Any, job: Job, data: Dataset, world: World, steps: Any) -> None:
-    run = Run(dataclasses.replace(s, hub_model_id=None), job, world, steps.count)
-    if s.branch_from and data.fingerprint:
-        run.own_progress()  # to refuse a parent that does not fit
+def report(s: Any, job: Job, data: Dataset, world: World, steps: Any, schedule: Any = None) -> None:
+    """`schedule` is train.py's learning_rate, with which a branch is compared with a run from the start."""
+    run = Run(dataclasses.replace(s, hub_model_id=None), job, world, steps.count, steps.budget)
+    if s.branch_from:
+        run._imagine_branch()
     estimate = memory.Memory(s, job, world, steps.greatest_depth)
     fit = memory.fit(s, estimate)
     if data.fingerprint:
         run.say(data.show(data.train[0]) + "\n")
     run.say_plan(steps.mean_tokens, steps.mean_flops, steps.compiles(world), s.parallel == "fsdp")
+    if depths := steps._describe_depths():
+        run.say(depths)
+    start = run.progress  # a branch's, at its parent's step
+    steps_left, flops_left = steps.count - start.step, steps.budget._flops_from(start.step)
+    if s.branch_from:
+        run.say(f"branch  from step {start.step:,}: {steps_left:,} steps and {flops_left:.3g} FLOPs are left to train")
+    if schedule:
+        run.say_if_branch_departs(schedule)
     run.say(fit.describe(s, estimate))
+    _warn_if_flops_are_off(job.model, job.train.size(0)[0])
 
     layout = Layout(world, fit.micro_batch, job.model.config.seq_len, job.packing)
-    looped = range(steps.budget.shallow_steps, steps.count)[:_STEPS_LOOKED_AT]
+    looped = range(max(steps.budget.shallow_steps, start.step), steps.count)[:_STEPS_LOOKED_AT]
     dealt = [layout.shares(job.train, *steps.rows(step)) for step in looped]
     try:
         memory_gb = estimate.peak(fit.micro_batch, fit.gradient_checkpointing, _deepest(dealt, job)) / 1e9
@@ -85,7 +96,7 @@ def report(s: Any, job: Job, data: Dataset, world: World, steps: Any) -> None:
     except memory.CannotEstimate as error:
         memory_gb = None
         note(str(error).partition(";")[0])
-    shards_gb, checkpoints_gb = _shards(data) / 1e9, _checkpoints(s, job, steps.count) / 1e9
+    shards_gb, checkpoints_gb = _shards(data) / 1e9, _checkpoints(s, job, steps.count, start.step) / 1e9
     run.say(f"disk    {shards_gb:.3g} GB of shards, {checkpoints_gb:.3g} GB of checkpoints")
     idle = _idle_share(dealt, steps)
     if world.size > 1:
@@ -100,8 +111,10 @@ def report(s: Any, job: Job, data: Dataset, world: World, steps: Any) -> None:
     if memory_gb and memory_gb * 1e9 > estimate.limit and "auto" not in (s.micro_batch, s.gradient_checkpointing):
         note(f"warning: a rank may use {estimate.limit / 1e9:.1f} GB; try --micro_batch=auto")
 
-    figures = {"params": job.params["params"], "steps": steps.count, "tokens": round(steps.count * steps.mean_tokens)}
-    figures |= {"flops": steps.count * steps.mean_flops, "memory_gb": memory_gb, "disk_gb": shards_gb + checkpoints_gb}
+    figures = {"params": job.params["params"], "steps": steps.count, "mean_depth": steps._mean_depth}
+    figures |= {"tokens": start.tokens + round(steps_left * steps.mean_tokens), "flops": start.flops + flops_left}
+    figures |= {"first_step": start.step, "steps_left": steps_left, "flops_left": flops_left} if s.branch_from else {}
+    figures |= {"memory_gb": memory_gb, "disk_gb": shards_gb + checkpoints_gb}
     run.say(json.dumps(figures | dataclasses.asdict(fit) | {"rank_rows": estimate.rows, "idle_share": idle}))
 
 
@@ -110,10 +123,10 @@ def _shards(data: Dataset) -> int:
     return tokens * (2 if data.tokenizer.vocab_size <= 2**16 else 4)
 
 
-def _checkpoints(s: Any, job: Job, steps: int) -> int:
+def _checkpoints(s: Any, job: Job, steps: int, first_step: int) -> int:
     """The most that stand at one time: the last ones, the best, and a new one before the oldest goes."""
     intervals = [math.ceil(n if n >= 1 else n * steps) for n in (s.save_interval, s.eval_interval)]
-    regular, evaluations = (math.ceil(steps / interval) for interval in intervals)
+    regular, evaluations = (math.ceil(steps / interval) - first_step // interval for interval in intervals)
     count = min(min(regular, s.keep_last) + 2, max(regular, evaluations)) + len(s.keep_steps)
     return count * 4 * job.params["params_trainable"] * (2 if s.optimizer == "muon" else 3)
 

@@ -17,6 +17,7 @@ from support.data.examples import FineTuningData
 from support.data.preparation import CorpusSettings, load_corpus
 from support.data.questions import Question, read_questions
 from support.data.records import Record
+from support.data.references import _pose
 from support.data.rows import Row
 from support.data.sources import Reader, open_source
 from support.data.tokenizer import Tokenizer
@@ -88,12 +89,14 @@ def _windows(name: str, tokens: Any, seq_len: int) -> HeldOut:
 
 def _answered(s: Any, read: Reader, columns: Columns, tokenizer: Tokenizer, seq_len: int) -> HeldOut:
     """Rendered and labelled as in training."""
-
-    def first() -> Iterator[Record]:
-        return itertools.islice(read(), s.limit)
-
-    questions = read_questions(first(), columns, f"data={s.data}", Chat(tokenizer))[: s.limit] if s.generate else []
-    data = FineTuningData({"train": first}, Chat(tokenizer), columns, {}, 0, seq_len, train_all=False)
+    records = list(itertools.islice(read(), s.limit))
+    questions = read_questions(records, columns, f"data={s.data}", Chat(tokenizer))[: s.limit] if s.generate else []
+    posed = _pose([record for record in records if isinstance(record, Row)], columns, graded=True)
+    if count := sum(bool(each.accepted) and not each.has_choices for each in posed):
+        note(f"{count:,} rows list their accepted answers; any of them is right, and the loss is that of the first")
+    scored: list[Record] = [each.row for each in posed]
+    scored += [record for record in records if not isinstance(record, Row)]
+    data = FineTuningData({"train": lambda: iter(scored)}, Chat(tokenizer), columns, {}, 0, seq_len, train_all=False)
     for line in data.losses():
         note(f"for the loss: {line}")
     if not (data.splits["train"] or s.generate):
@@ -120,5 +123,5 @@ def _own_split(s: Any, stored: Stored, tokenizer: Tokenizer, seq_len: int) -> He
         return HeldOut(rows, [])
     columns = Columns(config.get("prompt_column"), config.get("response_column"), config.get("text_column"))
     records = itertools.islice(data.records(s.split or "val"), s.limit)
-    questions = read_questions(records, columns, config["data"], Chat(tokenizer))
+    questions = read_questions(records, columns, config["data"], Chat(tokenizer), as_trained=True)
     return HeldOut(Examples(itertools.islice(rows, s.limit)), questions)

@@ -2,21 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from configurator import keys
 from model import LanguageModel
-from repeated import RepeatedConfig
 from support import archs
 from support.batches import Rows
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError
 from support.files import read_json
-from support.hardware import check_host_memory
+from support.hardware import World, check_host_memory
 from support.lora import LoRA
+from support.nf4 import NF4Linear
+from support.parallel import local, place
 from support.runs import checkpoint
 from support.runs.loading import Stored, open_model
 from support.skeleton import skeleton
@@ -52,17 +55,34 @@ class Job:
             "params_trainable": sum(p.numel() for p in self.model.parameters() if p.requires_grad),
         }
 
-    def score_as_base(self, score: Callable[..., dict[str, float]], rows: Rows, **options: Any) -> dict[str, float]:
-        """With the base's loop in place of this run's: its depth, its looped layers and what stands between passes."""
+    def score_as_base(self, score: Any, rows: Rows, **options: Any) -> dict[str, float]:
+        """The base's scores, with its own class, loop and depth. `score` is a partial of `evaluate` for our model."""
         assert self.base
         own, base = self.model.config, self.base.config
-        if isinstance(own, RepeatedConfig):
-            loop = {key: getattr(base, key, getattr(RepeatedConfig, key)) for key in _KEYS_OF_THE_LOOP}
-            self.model.config = own.with_keys(**loop)
-        try:
-            return score(rows, n_loops=base.n_loops, **options)
-        finally:
-            self.model.config = own
+        has_its_loop = all(getattr(own, key, None) == getattr(base, key, None) for key in _KEYS_OF_THE_LOOP)
+        if self.arch != self.base.arch or not has_its_loop:
+            score = partial(
+                score.func, self._base_model(score.keywords["layout"].world), *score.args[1:], **score.keywords
+            )
+        return score(rows, n_loops=base.n_loops, **options)
+
+    def _base_model(self, world: World) -> LanguageModel:
+        """It has the options that this run changed, except for the loop's. It shares our frozen weights."""
+        assert self.base
+        inherited = set(keys(type(self.base.config))) - {"n_loops", *_KEYS_OF_THE_LOOP, *self.base.config.training_keys}
+        base = self.base.run_as(self.base.arch, **{key: getattr(self.model.config, key) for key in inherited})
+        model = base.skeleton().requires_grad_(False).eval()
+        for name, layer in self.model.named_modules():
+            if isinstance(layer, NF4Linear):
+                model.set_submodule(name.removesuffix(".base_layer"), layer)
+        frozen = {
+            name.replace(".base_layer.", "."): p
+            for name, p in self.model.named_parameters()
+            if not p.requires_grad and local(p) is p  # and not sharded
+        }
+        model.load_state_dict(frozen, strict=False, assign=True)
+        place(model, {name: read for name, read in base.weights().items() if name not in frozen}, world)
+        return model
 
 
 def open_init_from(name: str, out_dir: str, overwrite: bool) -> Stored:

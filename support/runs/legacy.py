@@ -2,11 +2,13 @@
 
 import dataclasses
 import re
+from pathlib import Path
 from typing import Any
 
 from support import archs
 
 READING = 2  # the version of the readers of users' data. Release 0.1 was version 1, and did not record it
+_FILES_OF_0_2 = ("model.py", "ultron.py", "repeated.py", "looped_qwen.py", "kernels.py", "deepseek.py", "gpt2.py")
 _CORRECTED = (
     "If your files are the same, they are now read differently. Release 0.1, which began this run, misread marks "
     "such as train: false, history in a prompt, chosen answers, thinking, tools, the splits of folders and datasets, "
@@ -33,6 +35,20 @@ def _with_defaults(state: dict[str, Any], settings: Any, arch: str) -> dict[str,
 def same_content(recorded: str | None, now: str | None) -> bool:
     """Release 0.1 left some files out of its fingerprints (see `with_more_files`), so compare as far as it went."""
     return recorded in (now, now and now.partition("+")[0])
+
+
+def _is_named_alike(recorded: str, parent: Path) -> bool:
+    """A branch of release 0.2 knows its parent only by a relative path, so compare the run's and the step's names."""
+    names = [part for part in Path(recorded).parts if part != ".."]
+    names = names[-3:] if "checkpoints" in names[-2:] else names[-1:]
+    return list(parent.parts[-len(names) :]) == names
+
+
+def _edited_files(source: dict[str, str], other: dict[str, str]) -> list[str]:
+    """Of two checkpoints' hashes of the model's files. Ours differ from release to release, but compute the same."""
+    are_of_one_release = ("positions.py" in source) == ("positions.py" in other)
+    edited = [name for name in source if other.get(name, source[name]) != source[name]]
+    return [name for name in edited if are_of_one_release or name not in _FILES_OF_0_2]
 
 
 def _why_the_data_may_differ(state: dict[str, Any], changes: list[str], report: str) -> str:

@@ -189,6 +189,9 @@ def _open(name: str, revision: str | None, base: str | None) -> Stored:
         return dataclasses.replace(stored, origin=_origin(folder, name, "")) if on_hub else stored
     is_ours = wrapped.is_wrapped(raw)
     arch, config = wrapped.from_config(raw, name) if is_ours else from_hf(raw, name)
+    if not is_ours and config.tie_embeddings and hf._has_a_head_of_its_own(folder, arch):
+        note(f"{name} has a head of its own, which is used, though its config.json says that it is tied")
+        arch, config = from_hf(raw | {"tie_word_embeddings": False}, name)
 
     def weights() -> Weights:
         return hf.read_weights(hf.weight_files(name, revision), WRAPPED if is_ours else arch, stored.skeleton(), name)

@@ -58,6 +58,9 @@ class Budget:
     def flops(self) -> float:
         return self._cost(self.steps, self.shallow_steps)
 
+    def _flops_from(self, step: int) -> float:
+        return self.flops - self._cost(step, min(step, self.shallow_steps))
+
     def steps_with(self, shallow_steps: int) -> int:
         s = self._s
         if s.max_steps:
@@ -102,6 +105,10 @@ class Steps:
         sizes = [job.train.size(i) for i in sample]
         difficulties, draws = [self._difficulty(i) for i in sample], self._draw(100_000, seed=0)
         self.greatest_depth = self._depth(max(difficulties), max(draws))
+        self._least_depth = self._depth(min(difficulties), min(draws))
+        counts = Counter(draws)
+        total = sum(self._depth(hard, drawn) * n for hard in difficulties for drawn, n in counts.items())
+        self._mean_depth = total / len(difficulties) / len(draws)  # below n_loops where the cap cuts off the draws
         self.mean_tokens = s.batch_size * sum(inputs for inputs, _ in sizes) / len(sizes)
         looped = s.batch_size * self._cost.expected(sizes, difficulties, draws, self._depth)
         shallow = s.batch_size * sum(self.flops(size, job.model.config.min_loops) for size in sizes) / len(sizes)
@@ -116,6 +123,16 @@ class Steps:
     @property
     def mean_flops(self) -> float:
         return self.budget.flops / self.count
+
+    def _describe_depths(self) -> str:
+        """The plan's line on them; empty for a model that never loops."""
+        config, shallow_steps = self.model.config, self.budget.shallow_steps
+        if self.greatest_depth == 1:
+            return ""
+        drawn = f"{self._least_depth} to {self.greatest_depth} loops, {self._mean_depth:.2f} on average"
+        line = f"depth   {drawn if self._least_depth < self.greatest_depth else f'{self.greatest_depth} loops'}"
+        line += f", after {shallow_steps:,} steps at {config.min_loops}" if shallow_steps else ""
+        return f"{line}; validation at {config.n_loops}"
 
     def rows(self, step: int) -> tuple[list[int], list[int]]:
         """The indices of a step's sequences, and their depths. Each epoch visits every sequence once."""

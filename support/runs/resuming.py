@@ -54,9 +54,17 @@ class _Experiment:
 
     def differences(self, state: _State) -> list[str]:
         state = legacy._with_defaults(state, self.settings, self.job.arch)
-        return differences(state, self.identity(), self.steps_after(state))
+        return differences(state, self._identity_for(state), self.steps_after(state))
 
-    def starting_point(self, overwrite: bool) -> tuple[Path, _State] | None:
+    def _identity_for(self, own: _State) -> dict[str, Any]:
+        """To compare with its own checkpoint. A branch or its parent may have been moved since."""
+        identity, was = self.identity(), own["experiment"]["branch_from"]
+        is_elsewhere = was and identity["branch_from"] not in (None, was)
+        if is_elsewhere and _may_be_its_parent(self.settings.branch_from, own):
+            identity["branch_from"] = was
+        return identity
+
+    def starting_point(self, overwrite: bool, checks_data: bool = True) -> tuple[Path, _State] | None:
         """The run's newest checkpoint, or else the one to branch from."""
         name = self.settings.branch_from
         if name and Path(name).expanduser().resolve().is_relative_to(self.folder.resolve()):
@@ -66,10 +74,13 @@ class _Experiment:
             return None
         folder, state = own or open_parent(name)
         state = legacy._with_defaults(state, self.settings, self.job.arch)
+        identity = self._identity_for(state) if own else self.identity()
+        if not checks_data:  # a dry run has not fetched it
+            del identity["data"], identity["tokenizer"]
         if own:
-            check_same(self.folder, state, self.identity(), self.steps_after(state), self.job.report)
+            check_same(self.folder, state, identity, self.steps_after(state), self.job.report)
             return folder, state
-        fixed = {key: value for key, value in self.identity().items() if key not in MAY_DIFFER}
+        fixed = {key: value for key, value in identity.items() if key not in MAY_DIFFER}
         if changes := differences(state, fixed, state["progress"]["steps"]):
             raise UserError(f"a branch changes only the budget and the schedule of {name}, but {'; '.join(changes)}")
         step, steps = state["progress"]["step"], self.steps_after(self.as_branched(state))
@@ -83,6 +94,9 @@ class _Experiment:
         progress = {key: value for key, value in parent["progress"].items() if key not in not_inherited}
         if not keeps_shallow_steps(self.settings, parent, self.shallow_steps):
             progress["shallow_steps"] = self.shallow_steps
+        elif progress["shallow_steps"] >= self.steps_with(progress["shallow_steps"]):
+            progress["shallow_steps"] = progress["step"]  # by its parent's plan it would never loop, so it starts now
+        progress["parent"] = [parent["progress"]["run_id"], progress["step"]]
         return parent | {"progress": progress}
 
 
@@ -119,6 +133,20 @@ def open_parent(name: str) -> tuple[Path, dict[str, Any]]:
     raise UserError(f"branch_from={name} is no checkpoint, nor a run that has one{hint}")
 
 
+def _may_be_its_parent(name: str, branch: _State) -> bool:
+    """A parent that is gone can't be checked, and the branch no longer needs it."""
+    try:
+        folder, parent = open_parent(name)
+    except UserError:
+        return True
+    if not (recorded := branch["progress"].get("parent")):
+        return legacy._is_named_alike(branch["experiment"]["branch_from"], Path(name).expanduser().resolve())
+    names_a_step = folder == Path(name).expanduser()  # a run's newest checkpoint may be a later one by now
+    return parent["progress"]["run_id"] == recorded[0] and (
+        parent["progress"]["step"] == recorded[1] or not names_a_step
+    )
+
+
 def keeps_shallow_steps(s: Any, parent: dict[str, Any], own: int) -> bool:
     """Whether the looping starts where the parent planned it, since it is too late for the branch's own plan."""
     parent = legacy._upgraded(parent)
@@ -136,7 +164,8 @@ def departure(
     if was["departure"]:
         return f"its parent is a branch too, and {was['departure']}"
     if min(was["shallow_steps"], was["step"]) != min(shallow_steps, was["step"]):
-        return f"that run would have begun to loop after step {shallow_steps}, and not {was['shallow_steps']}"
+        began = was["shallow_steps"] if was["shallow_steps"] < steps else was["step"]
+        return f"that run would have begun to loop after step {shallow_steps}, and not {began}"
     schedule = {key: parent["experiment"][key] for key in _SCHEDULE}
     theirs = dataclasses.replace(s, **schedule, earlier_budgets=tuple(parent["earlier_budgets"]))
     if s.optimizer == "muon" and theirs.muon_lr != s.muon_lr:

@@ -58,6 +58,7 @@ class Progress:
     shallow_steps: int = 0  # that come before the looping starts, as first planned
     kept_steps: list[int] = field(default_factory=list)  # all that keep_steps has ever named
     departure: str = ""  # of a branch: why it is not the run that its settings would give from the start
+    parent: list[Any] | None = None  # of a branch: its parent's run_id, and the step at which it left it
 
     def note_loss(self, val_loss: float) -> bool:
         """Whether this step is the best so far, as which it is then remembered."""
@@ -135,6 +136,15 @@ class Run:
         if self._mirror:
             self._mirror.pull(overwrite)
         return self._experiment.starting_point(overwrite)
+
+    def _imagine_branch(self) -> None:
+        """Plan as `open` would, from its parent or from its own checkpoint, with no change to any folder."""
+        found = self._experiment.starting_point(self.settings.overwrite, checks_data=bool(self.job.fingerprint))
+        assert found
+        if found[0].is_relative_to(self.folder):
+            self._go_on_from(*found)
+        else:
+            self._branch(*found)
 
     def _branch(self, folder: Path, parent: dict[str, Any]) -> None:
         self._parent = parent

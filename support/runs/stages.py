@@ -17,6 +17,8 @@ _Scores = dict[str, float]
 def _print_plan(run: Run, steps: Steps, compiled: bool, sharded: bool, schedule: Callable[..., float]) -> None:
     s, progress = run.settings, run.progress
     run.say_plan(steps.mean_tokens, steps.mean_flops, compiled, sharded)
+    if depths := steps._describe_depths():
+        run.say(depths)
     if run.resumed:
         next_lr = schedule(s, min(progress.step, steps.count - 1), steps.count)
         run.say(f"resuming from step {progress.step}; lr goes from {progress.lr:.3g} to {next_lr:.3g}")

@@ -1,18 +1,21 @@
 """A sweep's folder: a run for each variant and setting, their list in sweep.json, and the table in results.csv."""
 
 import csv
+import itertools
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from support import replacing
-from support.errors import _as_user_error
+from support.errors import UserError, _as_user_error
 from support.files import atomic_write, digest, has_keys, read_json, write_json
+from support.runs import checkpoint, legacy
 
 _LIST, TABLE = "sweep.json", "results.csv"
 _LONGEST_NAME = 120  # of a folder
@@ -24,6 +27,7 @@ class Trial:
     swept: dict[str, str]  # this run's value of each swept option that its variant has a use for
     status: str = "waiting"  # finished, or failed: and why
     figures: dict[str, Any] = field(default_factory=dict)  # its summary
+    validation: str = ""  # a hash of its tokenizer and validation data
 
     @property
     def folder(self) -> Path:
@@ -53,10 +57,26 @@ def _in_a_name(value: str) -> str:
 
 
 def by_arm(trials: Iterable[Trial]) -> dict[str, list[Trial]]:
+    """A variant whose settings differ in their tokenizer or validation data counts as several, since no best one of
+    those can be picked. Each is named after the values that set it apart."""
     arms = defaultdict(list)
     for trial in trials:
         arms[trial.arm].append(trial)
-    return arms
+    named = {}
+    for name, arm in arms.items():
+        groups: dict[frozenset[str], list[Trial]] = defaultdict(list)
+        seeds = shared_seeds(arm)
+        for setting in by_setting(arm):
+            groups[frozenset(trial.validation for trial in setting if trial.swept.get("seed") in seeds)] += setting
+        for number, group in enumerate(groups.values(), start=1):
+            own = [f"{key}={value}" for key, value in _constant(group).items() if key not in _constant(arm)]
+            label = name if len(groups) == 1 else f"{name} ({' '.join(own) or number})"
+            named[f"{label} {number}" if label in named else label] = group
+    return named
+
+
+def _constant(trials: list[Trial]) -> dict[str, str]:
+    return {key: value for key, value in trials[0].setting.items() if all(t.swept.get(key) == value for t in trials)}
 
 
 def by_setting(trials: Iterable[Trial]) -> list[list[Trial]]:
@@ -82,6 +102,52 @@ def best(arm: list[Trial]) -> list[Trial]:
     return [trial for trial in winner if trial.status == "finished"] if loss(winner) < math.inf else []
 
 
+def _source_of(run: Path) -> dict[str, str]:
+    """The hashes of the model's files when the run last saved; empty if it has not."""
+    for step in checkpoint.steps_in(run)[-1:]:
+        with suppress(UserError, OSError, KeyError):
+            return read_json(checkpoint.folder_of(run, step) / "state.json")["source"]
+    return {}
+
+
+def _first_edit(sources: dict[Path, dict[str, str]]) -> tuple[str, Path, Path] | None:
+    """Some files of the model, and two runs between which they were edited. The empty path, for today, comes last."""
+    distinct = {digest(source): run for run, source in sources.items() if run != Path()}
+    for a, b in itertools.combinations([*distinct.values(), *({Path()} & sources.keys())], 2):
+        if files := legacy._edited_files(sources[a], sources[b]):
+            return " and ".join(files), a, b
+    return None
+
+
+@dataclass
+class _Test:
+    """The losses on test_data. They are kept apart from the runs' summaries, so that a rerun does not lose them."""
+
+    data: str = ""
+    losses: dict[str, float] = field(default_factory=dict)  # by the run's folder
+
+    def added_to(self, summary: dict[str, Any], trial: Trial) -> dict[str, Any]:
+        """A run that held out a test split has test figures of its own, which must not share a column with these."""
+        if not self.losses:
+            return summary
+        figures = {f"own_{key}" if key.startswith("test_") else key: value for key, value in summary.items()}
+        loss = self.losses.get(trial.folder.as_posix())
+        return figures if loss is None else figures | {"test_loss": loss, "test_data": self.data}
+
+
+def _read_test(folder: Path) -> _Test:
+    if not is_sweep(folder):
+        return _Test()
+    if stored := read_json(folder / _LIST).get("test"):
+        return _Test(**stored)
+    losses = {}  # release 0.2 wrote them over the runs' own, and did not record the data
+    for trial in read(folder):
+        summary, loss = folder / trial.folder / "summary.json", trial.figures.get("test_loss")
+        if loss is not None and summary.exists() and loss != read_json(summary).get("test_loss"):
+            losses[trial.folder.as_posix()] = loss
+    return _Test("", losses)
+
+
 def is_sweep(folder: Path) -> bool:
     return has_keys(folder / _LIST, {"trials", "keys"})
 
@@ -97,8 +163,8 @@ def read(folder: Path) -> list[Trial]:
         return [Trial(**trial) for trial in read_json(folder / _LIST)["trials"]]
 
 
-def write(folder: Path, keys: list[str], trials: list[Trial]) -> None:
-    write_json(folder / _LIST, {"keys": keys, "trials": [vars(trial) for trial in trials]})
+def write(folder: Path, keys: list[str], trials: list[Trial], test: _Test | None = None) -> None:
+    write_json(folder / _LIST, {"keys": keys, "trials": list(map(vars, trials)), "test": test and vars(test)})
     figures = list(dict.fromkeys(name for trial in trials for name in trial.figures if name not in keys))
     with atomic_write(folder / TABLE) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file)

@@ -2,20 +2,28 @@
 
 import bisect
 import contextlib
+import hashlib
 import io
 import itertools
+import json
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from configurator import Arguments, NoEffect
+from configurator import Arguments, NoEffect, _is_none
+from model import LanguageModel
+from support.batches import NO_TARGET, Windows, as_row
+from support.data.problems import Problems
 from support.errors import UserError, _as_user_error, note
-from support.runs import run_folder
+from support.files import digest
+from support.runs import checkpoint, run_folder
 from support.runs.checks import BUDGETS
+from support.runs.flop_check import _warn_if_flops_are_off
+from support.runs.job import Job
 from support.runs.run import Run
-from support.runs.sweep_folder import Trial, as_number
+from support.runs.sweep_folder import Trial, _first_edit, _in_a_name, _source_of, as_number
 
 
 @dataclass
@@ -24,6 +32,7 @@ class Plan:
     config: dict[str, Any]  # all of train.py's settings
     cost: dict[str, float]  # params, steps and flops
     finished: bool
+    source: dict[str, str] = field(default_factory=dict)  # hashes of its model's files, as they are now
 
 
 class Planner:
@@ -34,8 +43,12 @@ class Planner:
         self.s, self.shared, self.folder, self._open_run = s, shared, folder, open_run
         self.arms, self.over = _read_arms(s.arms), _read_grid(s)
         self.controls = _read_match(s.match, list(self.arms))
+        budgets = [key for key, given in shared.given.items() if key in BUDGETS and not _is_none(given.value)]
+        self._budget = budgets[-1] if budgets else ""  # the shared one
         self._unused: dict[str, dict[Path, NoEffect]] = {}  # by option, and by run
         self._said: set[str] = set()
+        self._models: dict[str, tuple[LanguageModel, int]] = {}  # each distinct one, and the length of a sequence
+        self._sources: dict[Path, dict[str, str]] = {}  # the code that each run was, or will be, trained with
         self._sizing_keys: dict[str, list[str]] = {}  # that a control lacks, but that change the size of its variant
 
     def grid(self) -> list[Plan]:
@@ -51,6 +64,11 @@ class Planner:
                 raise UserError(
                     f"--{key} has no effect: every variant's file sets it. Put it in --over to override them"
                 )
+        self._say_what_is_overridden()
+        _refuse_repeats(list(by_folder.values()))
+        with self._saying_once():
+            for model, length in self._models.values():
+                _warn_if_flops_are_off(model, length)
         return list(by_folder.values())
 
     def plan(self, arm: str, point: dict[str, str]) -> Plan:
@@ -59,8 +77,53 @@ class Planner:
             sized = self._size(trial) if arm in self.controls else {}
             run, flops = self._open(trial, sized)
             finished = _has_finished(run)
-        cost = {"params": run.job.params["params"], "steps": run.progress.steps, "flops": flops}
-        return Plan(trial, run.config(), cost, finished)
+        job, now = run.job, checkpoint.source_digests(run.job.model)
+        trial.validation = _validation_digest(job)
+        self._refuse_edited_code(trial, now, runs_again=not finished or bool(self.s.test_data))
+        self._models[f"{job.arch} {job.model.config}"] = job.model, job.train.size(0)[0]
+        cost = {"params": job.params["params"], "steps": run.progress.steps, "flops": flops}
+        return Plan(trial, run.config(), cost, finished, now)
+
+    def _refuse_edited_code(self, trial: Trial, now: dict[str, str], runs_again: bool) -> None:
+        """Runs from before and after an edit are of different models, and must not be averaged or compared."""
+        if was := _source_of(self.folder / trial.folder):
+            self._sources[trial.folder] = was
+        if runs_again:
+            self._sources[Path()] = self._sources.get(Path(), {}) | now
+        if found := _first_edit(self._sources):
+            files, older, newer = found
+            between = f"since {older} was trained" if newer == Path() else f"between the runs {older} and {newer}"
+            raise UserError(
+                f"{files} changed {between}, so the sweep would mix runs of different models. Undo the edit, "
+                f"remove the older runs from {self.folder}, or choose another out_dir"
+            )
+
+    def _variant(self, arm: str) -> Arguments:
+        """Its file. A budget on the command line is for all variants, in whichever unit their files have theirs."""
+        is_a_flag = self._budget and self.shared.is_flag(self._budget)
+        return self.arms[arm].without(set(BUDGETS) - {self._budget} if is_a_flag else ())
+
+    def _say_what_is_overridden(self) -> None:
+        swept = {key for keys in self.over for key in _option_names(keys)}
+        budget = self._budget
+        for key in filter(self.shared.is_flag, self.shared.given):
+            if key in swept or (key == budget and swept & set(BUDGETS)):
+                note(f"--{key} has no effect, since over replaces it")
+        for name, arm in self.arms.items():
+            kept = self._variant(name).given
+            for key in arm.given.keys() - swept:
+                if key not in kept:
+                    note(f"--{budget} replaces {key}={arm.given[key].value} in the file of {name}")
+                elif self.shared.is_flag(key) or (key in BUDGETS and budget):
+                    shared = budget if key in BUDGETS else key
+                    note(f"{name} has its own {key}={arm.given[key].value}, in place of the shared {shared}")
+
+    @contextlib.contextmanager
+    def _saying_once(self) -> Iterator[None]:
+        with contextlib.redirect_stderr(io.StringIO()) as notes:
+            yield
+        for line in notes.getvalue().splitlines():
+            self._say(line)
 
     def _open(self, trial: Trial, more: dict[str, int]) -> tuple[Run, float]:
         """Try again without each option that the run has no use for, which also leaves `trial.swept`."""
@@ -69,9 +132,9 @@ class Planner:
             swept = {key: value for keys, value in trial.swept.items() for key in keys.split("+")}
             flags = swept | more | {"out_dir": self.folder / trial.folder, "dry_run": self.s.dry_run}
             on_top = Arguments([f"--{key}={value}" for key, value in flags.items()])
-            arguments = self.shared.then(self.arms[trial.arm]).then(on_top)
+            arguments = self.shared.then(self._variant(trial.arm)).then(on_top)
             try:
-                with contextlib.redirect_stderr(io.StringIO()) as notes:  # so that each is said only once
+                with self._saying_once():
                     opened = self._open_run(arguments.without([error.key for error in left_out]))
             except NoEffect as error:
                 if error.key in more or (error.key not in swept and error.key in self.arms[trial.arm].given):
@@ -80,8 +143,6 @@ class Planner:
                 if error.key not in self._sizing_keys.get(trial.arm, ()):
                     trial.swept.pop(error.key, None)
             else:
-                for line in notes.getvalue().splitlines():
-                    self._say(line)
                 for each in left_out:
                     self._unused.setdefault(each.key, {})[trial.folder] = each
                 return opened
@@ -141,6 +202,34 @@ def _has_finished(run: Run) -> bool:
     return progress.step == progress.steps and (run.folder / run_folder.COMPLETE).exists()
 
 
+def _validation_digest(job: Job) -> str:
+    """Equal for two runs if their validation losses are over the same targets. The length of a window may differ."""
+    val = job.val
+    if isinstance(val, Problems) or not job.fingerprint:
+        return job.fingerprint
+    state = hashlib.sha256()
+    if isinstance(val, Windows):
+        state.update(val.tokens[:].astype("uint32").tobytes())
+    else:
+        for i in range(len(val)):
+            targets = as_row(val[i]).targets
+            state.update(targets[targets != NO_TARGET].tobytes())
+    return digest([job.tokenizer.fingerprint, state.hexdigest()])
+
+
+def _refuse_repeats(plans: list[Plan]) -> None:
+    """Two spellings of one value, such as true and 1, would be one run counted twice."""
+    seen: dict[str, Trial] = {}
+    for plan in plans:
+        settings = json.dumps([plan.trial.arm, plan.config | {"out_dir": ""}], default=str, sort_keys=True)
+        if (first := seen.setdefault(settings, plan.trial)) is not plan.trial:
+            raise UserError(f"over repeats a value: {first.folder} and {plan.trial.folder} are the same run")
+
+
+def _option_names(keys: str) -> list[str]:
+    return keys.replace("-", "_").split("+")
+
+
 def _read_arms(files: str | tuple[str, ...]) -> dict[str, Arguments]:
     names = [name.strip() for name in files.split(",") if name.strip()] if isinstance(files, str) else files
     arms = {Path(name).stem: Arguments([name]) for name in names}
@@ -156,13 +245,18 @@ def _read_grid(s: Any) -> dict[str, list[str]]:
         values = text.split(",")
         if not (keys and all(values)):
             raise UserError(f'over takes options and their values, as in "lr=1e-3,3e-3 seed=0,1", but got {word!r}')
-        if keys in grid or len({as_number(value) or value for value in values}) < len(values):
-            raise UserError(f"over repeats {keys}, or one of its values")
+        names = [name for each in [*grid, keys] for name in _option_names(each)]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise UserError(f"over repeats {repeated[0]}")
+        if len(set(map(_in_a_name, values))) < len(values):
+            raise UserError(f"over repeats {keys} with the same value")
         if keys in vars(s):
             raise UserError(f"{keys} is the sweep's own option, and can't be swept")
         grid[keys] = values
-    if len(budgets := [key for key in grid if key in BUDGETS]) > 1:
+    if len(budgets := [key for keys in grid for key in _option_names(keys) if key in BUDGETS]) > 1:
         raise UserError(f"over has both {' and '.join(budgets)}, but a run has one budget")
+    if len(set(s.more_seeds)) < len(s.more_seeds):
+        raise UserError("more_seeds repeats a seed, which would count one run several times")
     if s.more_seeds and ("seed" not in grid or set(map(as_number, grid["seed"])) & set(s.more_seeds)):
         raise UserError('more_seeds come after other seeds, which the grid must name, as in over="lr=... seed=0"')
     return grid

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager
@@ -17,7 +18,7 @@ import torch
 
 from support.errors import _handling, note, show
 from support.files import lock_for, read_json, write_json
-from support.runs import sweep_folder
+from support.runs import legacy, sweep_folder
 from support.runs.sweep_folder import Trial, by_arm
 from support.runs.sweep_plan import Plan
 
@@ -74,29 +75,40 @@ class Runner:
     def __init__(self, folder: Path, keys: list[str], workers: Workers) -> None:
         self.folder, self.keys, self.workers = folder, keys, workers
         self.trials: list[Trial] = []
+        self._test = sweep_folder._read_test(folder)
+        self._test_failures: list[str] = []
+        self._lock = threading.Lock()
 
     def run(self, plans: list[Plan]) -> None:
         self.trials += [plan.trial for plan in plans]
         for plan in plans:
             if plan.finished:
                 self._record(plan.trial, None)
+            else:
+                self._test.losses.pop(plan.trial.folder.as_posix(), None)
         self._for_each(self._train, [plan for plan in plans if not plan.finished])
 
     def test(self, data: str, config: dict[str, Any]) -> None:
         flags = [f"--data={data}", "--json=True", *(f"--{key}={config[key]}" for key in ("device", "data_dir"))]
         best = [trial for arm in by_arm(self.trials).values() for trial in sweep_folder.best(arm)]
-        self._for_each(lambda trial: self._score(trial, flags), best)
+        self._for_each(lambda trial: self._score(trial, data, flags), best)
 
     def winners(self) -> list[Trial]:
         return [best[0] for arm in by_arm(self.trials).values() if (best := sweep_folder.best(arm))]
 
+    def _write(self) -> None:
+        for trial in self.trials:
+            if trial.status == "finished":
+                trial.figures = self._test.added_to(read_json(self.folder / trial.folder / "summary.json"), trial)
+        sweep_folder.write(self.folder, self.keys, self.trials, self._test)
+
     def _for_each(self, work: Callable[[Any], str | None], items: list[Any]) -> None:
-        sweep_folder.write(self.folder, self.keys, self.trials)
+        self._write()
         with ThreadPoolExecutor(self.workers.jobs) as pool:
             for i, done in enumerate(as_completed([pool.submit(work, item) for item in items]), start=1):
                 if line := done.result():
                     show(f"{i}/{len(items)} {line}")
-                sweep_folder.write(self.folder, self.keys, self.trials)
+                self._write()
         if self.workers.signal:
             note("stopped; the same command resumes")
             sys.exit(128 + self.workers.signal)
@@ -112,6 +124,8 @@ class Runner:
             failure = self.workers.run("train.py", [str(config)], run / "train.log")
         if failure and self.workers.signal:
             return None
+        if not failure and (edited := legacy._edited_files(plan.source, sweep_folder._source_of(run))):
+            failure = f"{' and '.join(edited)} changed while the sweep was running"
         self._record(trial, failure)
         return f"{trial.folder}: {trial.status}" + ("" if failure else f", val_loss {trial.figures['val_loss']:.4f}")
 
@@ -119,12 +133,15 @@ class Runner:
         trial.figures = {} if failure else read_json(self.folder / trial.folder / "summary.json")
         trial.status = f"failed: {failure}" if failure else "finished"
 
-    def _score(self, trial: Trial, flags: list[str]) -> str | None:
+    def _score(self, trial: Trial, data: str, flags: list[str]) -> str | None:
         run = self.folder / trial.folder
         if self.workers.signal:
             return None
         if failure := self.workers.run("eval.py", [f"--model={run}", *flags], run / "train.log"):
-            trial.status = f"failed: {failure}"
-            return f"{trial.folder}: test_data {trial.status}"
-        trial.figures = trial.figures | {"test_loss": json.loads(last_line(run / "train.log"))["loss"]}
-        return f"{trial.folder}: test_loss {trial.figures['test_loss']:.4f}"
+            self._test_failures.append(f"{trial.folder}: {failure}")
+            return f"{trial.folder}: test_data could not be scored"
+        loss = json.loads(last_line(run / "train.log"))["loss"]
+        with self._lock:
+            earlier = self._test.losses if self._test.data == data else {}  # one column is of one test set
+            self._test = sweep_folder._Test(data, earlier | {trial.folder.as_posix(): loss})
+        return f"{trial.folder}: test_loss {loss:.4f}"

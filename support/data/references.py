@@ -1,0 +1,178 @@
+"""What a row asks and what it accepts as right: one reference answer, several, or one of its `choices`."""
+
+import string
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from support.data.conversations import _PROMPTS, _TURNS, RESPONSES, Columns
+from support.data.ledger import Unread
+from support.data.rows import Row, _with_fields, as_text, normalized_name
+from support.data.turns import listed, parsed
+from support.errors import UserError
+
+_LETTERS = string.ascii_uppercase
+_ADDED_BY_EVAL = ("n_loops", "reference", "correct", "shown_prompt")
+
+
+class _Posed(NamedTuple):
+    """A row as the readers of conversations can take it: its choices are in its prompt, and its answer is one text."""
+
+    row: Row
+    accepted: tuple[str, ...] = ()  # every right answer, if there are several
+    has_choices: bool = False
+
+
+class _Choices(NamedTuple):
+    texts: list[str]
+    labels: list[str]  # the row's own names for them, if it has some
+
+
+def _pose(rows: Iterable[Row], columns: Columns, graded: bool) -> list[_Posed]:
+    """References are read only if the answers will be `graded`."""
+    rows = [_without_our_columns(row, columns) for row in rows]
+    choices = [_read_choices(row) for row in rows]
+    answers = [_answer_column(row, columns) if graded else None for row in rows]
+    readings = [
+        _readings(row, answer, options) if answer and options else {}
+        for row, answer, options in zip(rows, answers, choices, strict=True)
+    ]
+    fits_all = set.intersection(*[set(each) for each in readings if each] or [set()])
+
+    posed = []
+    for row, answer, options, each in zip(rows, answers, choices, readings, strict=True):
+        accepted: tuple[str, ...] = ()
+        if options:
+            accepted = _spellings(options, _right_choice(row, each, fits_all)) if answer else ()
+            row = _with_choices_shown(row, options, columns)
+        elif answer:
+            accepted = _accepted_answers(row, answer)
+        if answer and accepted:
+            row = _with_fields(row, row.fields | {answer: accepted[0]})
+        posed.append(_Posed(row, accepted, bool(options)))
+    return posed
+
+
+def _answer_column(row: Row, columns: Columns) -> str | None:
+    return Unread(row.fields).first(*([normalized_name(columns.response)] if columns.response else RESPONSES))
+
+
+def _without_our_columns(row: Row, columns: Columns) -> Row:
+    """A line that sample.py or eval.py wrote, as it was before: its `response` is a model's, and not a reference."""
+    fields = row.fields
+    if not fields.keys() >= {"response", "cut_off"}:
+        return row
+    named = {normalized_name(name) for name in columns if name}
+    added = {"response", "cut_off", *(_ADDED_BY_EVAL if fields.keys() >= {"reference", "correct"} else ())} - named
+    own = {name: value for name, value in fields.items() if name not in added}
+    responses, cut_offs = (sum(name.endswith(f"_{ours}") for name in fields) for ours in ("response", "cut_off"))
+    if "response" in added and "given_response" in fields.keys() - named and responses > cut_offs:
+        own["response"] = own.pop("given_response")  # the row's own, and not that of an earlier run of sample.py
+    return _with_fields(row, own)
+
+
+# Several accepted answers
+
+
+def _accepted_answers(row: Row, column: str) -> tuple[str, ...]:
+    """From a list, or from an object with `aliases` or a list as `text`. Empty for any other answer."""
+    cell = row.fields[column]
+    value = _as_structure(cell, row) if getattr(row.fields, "has_only_text", False) else cell
+    if isinstance(value, dict) and "aliases" in value:
+        value = [value.get("value"), value.get("text"), value.get("answer"), *listed(value["aliases"])]
+    elif isinstance(value, dict) and isinstance(value.get("text"), list):  # SQuAD's
+        value = value["text"]
+    if not _is_a_list_of_texts(value):
+        return ()
+    texts = [as_text(item, row.where, column).strip() for item in value]
+    texts += [cell.strip()] if isinstance(cell, str) and any(texts) else []  # the task may be to write such a list
+    if not any(texts):
+        raise UserError(f"{row.where}: this row has no reference answer to compare with")
+    return tuple(dict.fromkeys(filter(None, texts)))
+
+
+def _as_structure(cell: Any, row: Row) -> Any:
+    """The list or object that a text spells; else the cell as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        with suppress(UserError):
+            return parsed(cell, row.where, "")
+    return cell
+
+
+def _is_a_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and not any(isinstance(item, list | dict) for item in value)
+
+
+# Multiple choice
+
+
+def _read_choices(row: Row) -> _Choices | None:
+    """A list of texts; or texts with labels, as ARC has them: in two lists, in pairs, or in one object."""
+    if not (column := Unread(row.fields).first("choices")):
+        return None
+    value, labels = _as_structure(row.fields[column], row), list[Any]()
+    if isinstance(value, dict):
+        labels, value = (value.get("label") or [], value["text"]) if "text" in value else ([*value], [*value.values()])
+    elif isinstance(value, list) and all(isinstance(item, dict) and "text" in item for item in value):
+        labels, value = [item.get("label") for item in value], [item["text"] for item in value]
+    if not (_is_a_list_of_texts(value) and 2 <= len(value) <= len(_LETTERS)):
+        raise UserError(f"{row.where}: 'choices' should be a list of 2 to 26 texts, but is {str(value)[:60]!r}")
+    texts, labels = ([as_text(item, row.where, column).strip() for item in listed(part)] for part in (value, labels))
+    return _Choices(texts, labels)
+
+
+def _with_choices_shown(row: Row, choices: _Choices, columns: Columns) -> Row:
+    """Below the question, which is the last of the prompt's columns, or the user's last turn."""
+    shown = "".join(f"\n{letter}. {text}" for letter, text in zip(_LETTERS, choices.texts, strict=False)) + "\nAnswer:"
+    fields = Unread(row.fields)
+    del fields["choices"]
+    names = [normalized_name(columns.prompt)] if columns.prompt else [*_PROMPTS, "context"]
+    question = fields.first(*reversed(names))
+    if not (question and isinstance(fields[question], str)) or (fields.first(*_TURNS) and not columns.prompt):
+        raise UserError(f"{row.where}: 'choices' need a question that is one text; name it with --prompt_column")
+    copies = [name for name in names if fields.get(name) == fields[question]]  # they are shown only once
+    return _with_fields(row, fields | dict.fromkeys(copies, fields[question].rstrip() + shown))
+
+
+def _readings(row: Row, column: str, choices: _Choices) -> dict[str, int]:
+    """The choice that the reference names, for each way in which it can be read."""
+    value, count = row.fields[column], len(choices.texts)
+    reference = as_text(value, row.where, column).strip()
+    letter = reference.strip("().").upper()
+    index = reference.removesuffix(".0")  # as pandas writes a column of integers that has a gap
+    readings = {}
+    if reference in choices.labels[:count]:
+        return {"label": choices.labels.index(reference)}
+    if letter in list(_LETTERS[:count]):
+        readings["letter"] = _LETTERS.index(letter)
+    if index in map(str, range(count)):
+        readings["index"] = int(index)
+    is_an_index = "index" in readings and not isinstance(value, str) and _are_strings(row.fields["choices"])
+    if reference in choices.texts and not is_an_index:
+        readings["text"] = choices.texts.index(reference)
+    if not readings:
+        raise UserError(
+            f"{row.where}: the reference {reference!r} is none of its {count} choices: give the choice's text, "
+            "its letter, or its index, counted from 0"
+        )
+    return readings
+
+
+def _are_strings(choices: Any) -> bool:
+    return isinstance(choices, list) and all(isinstance(choice, str) for choice in choices)
+
+
+def _right_choice(row: Row, readings: dict[str, int], fits_all: set[str]) -> int:
+    """Where a reference such as 2 could be an index or a choice's text, the file's other rows decide."""
+    readings = {kind: index for kind, index in readings.items() if kind in fits_all} or readings
+    if len(indices := set(readings.values())) > 1:
+        raise UserError(f"{row.where}: the reference could be a choice's {' or '.join(readings)}, which disagree")
+    return indices.pop()
+
+
+def _spellings(choices: _Choices, index: int) -> tuple[str, ...]:
+    """The ways to give that choice: its letter, its text, or both. A text that is another's letter does not count."""
+    letter, text = _LETTERS[index], choices.texts[index]
+    letters = [letter, f"{letter}.", f"{letter})", f"({letter})"]
+    alone = [] if text in list(_LETTERS[: len(choices.texts)]) else [text]
+    return (*letters, *(f"{each} {text}" for each in letters[1:]), *alone)

@@ -1,0 +1,149 @@
+"""The figures that comparisons rest on: the base's loss, the FLOPs, the depths, and a seeded evaluation."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    MODELS,
+    TASK,
+    TINY,
+    TRANSFORMER,
+    ULTRON,
+    ULTRON_MOE,
+    fine_tune,
+    first_is_quick,
+    losses,
+    pretrain,
+    scores,
+    summary,
+    tiny,
+)
+from published import publish
+
+import export
+import sweep
+import train
+from model import Hidden, Recurrence, Transformer, TransformerConfig, run_blocks
+from support import archs
+from support.errors import UserError
+from support.runs.flop_check import _counted_flops
+from support.runs.loading import open_model
+from support.runs.plan import Cost
+
+
+@dataclass
+class NoisyConfig(TransformerConfig):
+    n_loops: int = 4
+
+
+class Noisy(Transformer):
+    """It starts from a random state, and does not say that its blocks run n_loops times."""
+
+    def __init__(self, config: NoisyConfig):
+        super().__init__(config)
+
+    def recurrence(self, x, pos, cache):
+        def step(h, loop):
+            return run_blocks(self.layers, h, pos, cache, loop.t)
+
+        return Recurrence(x + torch.randn_like(x), step, Hidden)
+
+
+@pytest.fixture
+def noisy(monkeypatch):
+    monkeypatch.setitem(archs.ARCHS, "noisy", (NoisyConfig, Noisy))
+    return [*TINY, "--arch=noisy", "--n_layers=2", "--max_steps=1"]
+
+
+def test_the_base_is_scored_without_a_subclass_recurrence(noisy, corpus):
+    base = pretrain(corpus, TRANSFORMER, out="base")
+    run = pretrain(corpus, noisy, "--init_from=base")
+    assert summary(run)["base_val_loss"] == pytest.approx(summary(base)["val_loss"], abs=1e-6)
+
+
+@pytest.mark.slow
+def test_a_looped_4_bit_run_has_the_base_losses_of_an_unlooped_one():
+    publish("llama")
+    plain, looped = fine_tune("--use_4bit", out="plain"), fine_tune("--use_4bit", "--loop_layers=:")
+    for key in ("base_val_loss", "base_test_loss"):
+        assert summary(looped)[key] == pytest.approx(summary(plain)[key], abs=1e-6)
+
+
+def test_the_same_command_scores_a_random_model_the_same(noisy, corpus):
+    run = pretrain(corpus, noisy)
+    first, again, other = (scores(run, *flags)[0]["loss"] for flags in ([], [], ["--seed=1"]))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
+def test_our_models_count_their_flops_as_torch_does(name):
+    model = tiny(name)
+    depth = model.config.n_loops
+    assert Cost(model).of_row((32, 32), depth) == pytest.approx(_counted_flops(model, 32, depth), rel=0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt2", "deepseek_v3"])
+def test_so_do_the_pretrained_ones(family):
+    publish(family)
+    model = open_model("base").skeleton()
+    assert Cost(model).of_row((32, 32), 1) == pytest.approx(_counted_flops(model, 32, 1), rel=0.15)
+
+
+@pytest.mark.parametrize(("script", "flags"), [(train, []), (sweep, ["--over=seed=0,1"])])
+@pytest.mark.slow
+def test_a_plan_warns_of_flops_that_are_far_off(noisy, corpus, script, flags, capsys):
+    for depth, warnings in ((4, 1), (1, 0)):
+        script.main([*noisy, f"--data={corpus}", f"--n_loops={depth}", "--n_layers=1", "--dry_run", *flags])
+        assert capsys.readouterr().err.count("warning: by Noisy.flops") == warnings
+
+
+@pytest.mark.slow
+def test_the_plan_has_the_true_mean_of_geometric_depths(corpus, capsys):
+    flags = [*ULTRON, "--depth_sampling=geometric", "--n_loops=8", "--act_threshold=0", "--batch_size=64"]
+    mean = 8 * (1 - (7 / 8) ** 16)  # the sum of P(depth > k) for k < 16
+    train.main([*flags, f"--data={corpus}", "--dry_run"])
+    said = capsys.readouterr().out
+    plan, run = json.loads(said.splitlines()[-1]), pretrain(corpus, flags)
+    assert plan["mean_depth"] == pytest.approx(mean, abs=0.05) and "1 to 16 loops, 7.0" in said
+    assert sum(losses(run, "mean_depth")) / 6 == pytest.approx(mean, abs=0.5)
+    assert plan["flops"] == pytest.approx(summary(run)["flops"], rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("flags", "loops"),
+    first_is_quick(
+        [
+            (["--min_loops=5"], [5, 14]),
+            (["--depth_sampling=poisson", "--n_loops=4", "--min_loops=3"], [3, 8]),
+            (["--depth_sampling=fixed", "--n_loops=4", "--min_loops=2", "--loops_from=0.5"], [2, 4]),
+        ]
+    ),
+)
+def test_the_trained_range_starts_at_min_loops(flags, loops, few_validation_problems):
+    run = pretrain("task:s3", TASK, "--max_steps=2", *flags)
+    scores(run, "--difficulty=2", "--n_loops=1,2", "--limit=2")
+    assert json.loads((run / "grid.json").read_text())["trained"]["n_loops"] == loops
+
+
+def test_one_expert_a_token_is_warned_of(corpus, capsys):
+    pretrain(corpus, ULTRON_MOE, "--n_experts_per_tok=1", "--max_steps=1")
+    assert "the router can't learn" in capsys.readouterr().err
+
+
+def test_sizes_that_would_hang_are_refused(corpus):
+    run = pretrain(corpus, TRANSFORMER, "--max_steps=1")
+    for call, limit in (
+        (lambda: sweep.main([*TRANSFORMER, "--over=seed=0", "--jobs=100000000"]), "1,024"),
+        (lambda: pretrain("task:s3", TASK, "--difficulty=1..1000000000", out="task"), "10,000"),
+        (lambda: scores(run, "--data=task:s3", "--difficulty=1000000000"), "10,000"),
+        (lambda: pretrain(corpus, TRANSFORMER, "--dry_run", "--ranks=100000"), "4,096"),
+        (lambda: export.main([f"--model={run}", "--loop_layers=:", "--n_loops=100000", "--out_dir=big"]), "1,024"),
+    ):
+        with pytest.raises(UserError, match=limit):
+            call()
+    assert not Path("big").exists()
