@@ -7,12 +7,18 @@ CORE = $(if $(VENV),$(VENV)/.core)
 PLOT = $(if $(VENV),$(VENV)/.plot)
 DEV = $(if $(VENV),$(VENV)/.dev)
 
-.PHONY: think quickstart test test-all test-real lint gpu-check
+.PHONY: sudoku think quickstart test test-all test-real lint gpu-check
 
 think: $(PLOT)
 	$(RUN) train.py config/think.py
 	$(RUN) eval.py --model=runs/think --difficulty=4,8,12,24,36,48,72 --n_loops=4,8,12,24,36,54,108 --micro_batch=64
 	$(RUN) plot.py runs/think --panels=exact_match --out=runs/think/think.png
+
+sudoku: $(PLOT)
+	$(RUN) train.py config/sudoku.py
+	$(RUN) eval.py --model=runs/sudoku --n_loops=4,8,16,32,64,128 --limit=128
+	$(RUN) eval.py --model=runs/sudoku --trace=True --difficulty=57 --n_loops=32 --limit=16
+	$(RUN) plot.py runs/sudoku --panels=board --out=runs/sudoku/sudoku.png
 
 quickstart: $(CORE)
 	$(RUN) train.py config/quickstart.py

@@ -5,6 +5,7 @@
     python eval.py --model=runs/think --difficulty=12,72 --n_loops=12,108   # a task's grid
     python eval.py --model=openai-community/gpt2 --data=book.txt      # on all of a text, each token once
     python eval.py --model=runs/sft_smollm --data=rows.jsonl --generate=True   # are its answers right?
+    python eval.py --model=runs/sudoku --data=puzzles.csv --n_loops=16,128      # are its boards right?
     python eval.py --model=runs/ultron_small --tasks=lambada_openai   # through lm-eval
 
 The model's own options (train.py --help) can be given too, if they leave the shapes of its weights alone.
@@ -30,12 +31,12 @@ import torch
 import configurator
 from model import LanguageModel, require
 from support import archs
-from support.batches import Layout, Rows
+from support.batches import Layout, Row, Rows, _Subset, as_row
 from support.data import problems
 from support.data.chat import Chat, Rejected
-from support.data.grading import Grader, compile_pattern
+from support.data.grading import Grader, _group, compile_pattern
 from support.data.problems import Problems
-from support.data.questions import _has_choices, encode_prompts
+from support.data.questions import Question, _has_choices, encode_prompts
 from support.data.responses import Response, check_out, note_cut_off, write_responses
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError, explain_out_of_memory, note, optional, run_script, show
@@ -43,6 +44,8 @@ from support.evaluate import depth_by_position, evaluate_depths, trace_statistic
 from support.files import read_json
 from support.generate import Completion, Decoding, _unescaped, complete_all, context_of
 from support.hardware import Precision, World
+from support.runs.board_picture import _traced_board
+from support.runs.checks import _check_no_peeking
 from support.runs.held_out import HeldOut, open_held_out
 from support.runs.loading import Stored, open_model
 from support.runs.model_keys import for_inference
@@ -51,9 +54,10 @@ from support.runs.run_folder import keep_result
 _PROBLEMS = 256  # at each difficulty
 _ANSWERED_AT_ONCE = 32
 _WITHOUT_EFFECT = {  # with each of these options, the listed ones have no effect
-    "tasks": ("data", "eval_tokens", "trace", "difficulty", "generate", "split"),
+    "tasks": ("data", "eval_tokens", "trace", "difficulty", "generate", "split", "by"),
     "generate": ("eval_tokens", "trace", "difficulty", "text_column"),
-    "difficulty": ("split", "prompt_column"),
+    "difficulty": ("split", "prompt_column", "by"),
+    "trace": ("by",),
     "prompt_column": ("text_column",),
 }
 
@@ -69,9 +73,11 @@ class Settings:
     seq_len: int | None = None  # of the windows; none: as trained, or 1,024 for a pretrained model
     eval_tokens: int | None = None  # score only about this many tokens, in evenly spaced windows
     tasks: tuple[str, ...] = ()  # lm-eval's tasks, by name or as the paths of their YAML files
-    limit: int | None = None  # rows to answer, examples of each lm-eval task, or problems per difficulty (none: 256)
+    limit: int | None = (
+        None  # rows or boards to answer, examples of each lm-eval task, or problems per difficulty (none: 256)
+    )
     json: bool = False  # print one JSON object per line
-    micro_batch: int = 4  # windows or rows at a time; with generate, 32 rows unless it is given
+    micro_batch: int = 4  # windows or rows at a time; 32 answers or boards, unless it is given
     device: str = "auto"  # cuda, mps or cpu
     dtype: Precision = "auto"  # float32, bfloat16 or float16
     trace: bool = False  # a line for each loop: the loss, the change of the state, and the fraction of tokens stopped
@@ -98,14 +104,13 @@ class Settings:
         for mode, keys in _WITHOUT_EFFECT.items():
             for key in keys if getattr(self, mode) else ():
                 require(not getattr(self, key), f"{key} has no effect with {mode}")
-        for key in ("extract", "by", "out", "until"):
+        for key in ("extract", "out", "until"):
             require(self.generate or not getattr(self, key), f"{key} has no effect without generate=True")
         require(self.generate or self.compare == "text", "compare has no effect without generate=True")
         require(self.seed >= 0, f"seed={self.seed} must not be negative")
         for key in ("text_column", "encoding", "prompt_column"):
             require(bool(self.data) or not getattr(self, key), f"{key} has no effect without data")
-        has_limit = self.tasks or self.difficulty or self.generate
-        require(bool(has_limit) or not self.limit, "limit has no effect without tasks, difficulty or generate")
+        require(self.generate or bool(self.data) or not self.by, "by has no effect without generate=True or data")
         require(bool(self.tasks) or not self.chat, "chat has no effect without tasks: rows always use the template")
         require(bool(self.prompt_column) == bool(self.response_column), "give prompt_column and response_column both")
         require(all(n > 0 for n in self.difficulty), "difficulty must be 1 or more")
@@ -133,19 +138,22 @@ def main(argv: list[str]) -> None:
     stored = for_inference(trained, arguments, vars(s).keys() - ({"seq_len"} if longer else set()))
     stored.check_depths(s.n_loops)
     depths = s.n_loops or (stored.config.n_loops,)
+    if s.tasks or s.generate:
+        _check_no_peeking(stored.config, None)
     if s.tasks:
         _tasks(s, stored, world, depths, s.max_new_tokens if "max_new_tokens" in arguments.given else None)
         return
 
     tokenizer, seq_len = stored.read_tokenizer(), s.seq_len or stored.config.seq_len
+    at_once = s.micro_batch if "micro_batch" in arguments.given else _ANSWERED_AT_ONCE
     if s.generate:
-        at_once = s.micro_batch if "micro_batch" in arguments.given else _ANSWERED_AT_ONCE
         examiner = _Examiner(s, open_held_out(s, trained, tokenizer, seq_len), tokenizer)
         with explain_out_of_memory("lower micro_batch"):
             examiner.run(stored.load(world), Layout(world, s.micro_batch, seq_len), depths, at_once)
         return
-    splits = _problems(s, tokenizer) if s.difficulty else [open_held_out(s, trained, tokenizer, seq_len).rows]
-    scorer = _Scorer(s, stored.load(world), tokenizer, Layout(world, s.micro_batch, seq_len))
+    splits, groups = _rows_to_score(s, trained, stored.config, tokenizer, seq_len)
+    layout = Layout(world, at_once if stored.config.grid else s.micro_batch, seq_len)
+    scorer = _Scorer(s, stored.load(world), tokenizer, layout)
     with explain_out_of_memory("lower micro_batch"):
         if s.trace:
             name, result = "trace.json", scorer.trace(splits[0], depths[0])
@@ -153,6 +161,7 @@ def main(argv: list[str]) -> None:
             name, result = "grid.json", scorer.grid(splits, depths)
         else:
             name, result = "depths.json", {"sweep": scorer.sweep(splits[0], depths)}
+            scorer.by_group(splits[0], groups, depths)
 
     is_the_run = stored.run and Path(s.model).expanduser().resolve() == stored.run.resolve()
     as_trained = stored.config == trained.config and seq_len == trained.config.seq_len
@@ -163,6 +172,23 @@ def main(argv: list[str]) -> None:
         keep_result(stored.run, name, result)
 
 
+def _rows_to_score(
+    s: Settings, trained: Stored, config: Any, tokenizer: Tokenizer, seq_len: int
+) -> tuple[list[Rows], list[tuple[Any, list[int]]]]:
+    """The data, or a task's problems of each difficulty; and with `by`, each value with the numbers of its boards."""
+    if s.difficulty:
+        splits, questions = _problems(s, tokenizer, config.grid), list[Question]()
+    else:
+        rows, questions = open_held_out(s, trained, tokenizer, seq_len)
+        splits = [rows]
+    _check_no_peeking(config, splits[0])
+    if s.limit and not isinstance(splits[0][0], Row):
+        raise UserError("limit has no effect without tasks, difficulty, generate or boards")
+    if s.by and not questions:
+        raise UserError("by has no effect without generate=True, except on a file of boards")
+    return splits, _group([question.row for question in questions], s.by) if s.by else []
+
+
 @dataclass
 class _Scorer:
     s: Settings
@@ -171,7 +197,7 @@ class _Scorer:
     layout: Layout
 
     def sweep(self, rows: Rows, depths: Sequence[int], **labels: int) -> list[dict[str, Any]]:
-        context = rows.size(0)[0] if labels else self.layout.seq_len
+        context = rows.size(0)[0] if labels or self.model.config.grid else self.layout.seq_len
         lines = []
         for n_loops, scores in zip(depths, self._scores(rows, depths), strict=True):
             flops = self._flops(context, scores["mean_depth"])
@@ -179,14 +205,23 @@ class _Scorer:
             _print(self.s, lines[-1])
         return lines
 
+    def by_group(self, rows: Rows, groups: list[tuple[Any, list[int]]], depths: Sequence[int]) -> None:
+        for value, numbers in groups:
+            for n_loops, scores in zip(depths, self._scores(_Subset(rows, numbers), depths), strict=True):
+                column = f"by_{self.s.by}" if self.s.by in {"n_loops", *scores} else str(self.s.by)
+                _print(self.s, {"n_loops": n_loops, column: value} | scores)
+
     def trace(self, rows: Rows, n_loops: int) -> dict[str, Any]:
         _seed(self.s.seed)
         statistics = trace_statistics(self.model, rows, self.layout, self.s.eval_tokens, n_loops)
         scores, lines = self._scores(rows, range(1, n_loops + 1)), []
         for t in range(n_loops):
-            lines.append({"n_loops": t + 1, "loss": scores[t]["loss"]} | statistics[t])
+            shown = {key: scores[t][key] for key in ("loss", "exact_match") if key in scores[t]}
+            lines.append({"n_loops": t + 1} | shown | statistics[t])
             _print(self.s, lines[-1])
-        return {"trace": lines}
+        if not self.model.config.grid:
+            return {"trace": lines}
+        return {"trace": lines, "board": _traced_board(self.model, self.tokenizer, as_row(rows[0]), n_loops)}
 
     def grid(self, splits: list[Rows], depths: Sequence[int]) -> dict[str, Any]:
         by_difficulty = dict(zip(self.s.difficulty, splits, strict=True))
@@ -234,7 +269,7 @@ def _print_table(table: dict[int, list[dict[str, Any]]], depths: Sequence[int]) 
         print(f"{difficulty:>10} " + "".join(f"{line['exact_match']:>6.2f}" for line in lines))
 
 
-def _problems(s: Settings, tokenizer: Tokenizer) -> list[Rows]:
+def _problems(s: Settings, tokenizer: Tokenizer, grid: str) -> list[Rows]:
     """Those of each difficulty, from the stream that no run trains on."""
     data = s.data or tokenizer.name
     if not data.startswith(problems.PREFIX):
@@ -243,7 +278,7 @@ def _problems(s: Settings, tokenizer: Tokenizer) -> list[Rows]:
     if s.seq_len:
         raise UserError("seq_len has no effect with difficulty: a problem is as long as it is")
     problems.tokenizer_of(data, tokenizer)
-    return [Problems(data, range(n, n + 1), count=s.limit or _PROBLEMS) for n in s.difficulty]
+    return [Problems(data, range(n, n + 1), count=s.limit or _PROBLEMS, grid=grid) for n in s.difficulty]
 
 
 def _trained_range(run: Path, config: Any) -> dict[str, list[int]]:

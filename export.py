@@ -15,6 +15,7 @@ if __name__ == "__main__":
 
 import dataclasses
 import json
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +28,8 @@ import configurator
 from model import require
 from support import archs
 from support.archs import WRAPPED
+from support.board import _shape
+from support.data.problems import _has_start_token
 from support.data.tokenizer import PublishedTokenizer, TaskTokenizer
 from support.errors import UserError, note, run_script
 from support.files import atomic_write, write_json
@@ -61,8 +64,9 @@ def main(argv: list[str]) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"out_dir={s.out_dir} is not empty; choose another, or remove it")
     published, own_tokenizer = stored.config.published or {}, stored.read_tokenizer()
-    tokenizer = own_tokenizer.published()
-    task = own_tokenizer.name if isinstance(own_tokenizer, TaskTokenizer) else None
+    tokenizer, task = own_tokenizer.published(), None
+    if isinstance(own_tokenizer, TaskTokenizer):
+        tokenizer, task = own_tokenizer.published(_has_start_token(stored.config, own_tokenizer)), own_tokenizer.name
     dtype = (published.get("dtype") or published.get("torch_dtype") or "float32") if s.dtype == "auto" else s.dtype
     written, config = _choose_form(stored)
     config |= {"eos_token_id": tokenizer.eos, "dtype": dtype, "torch_dtype": dtype}
@@ -79,6 +83,7 @@ def main(argv: list[str]) -> None:
             params = sum(p.numel() for p in stored.skeleton().parameters())
             wrapped.write_code(scratch, stored.arch)
             prompt = tokenizer.decode([0]) if tokenizer.alphabet else "The"
+            prompt *= math.prod(_shape(stored.config.grid or "1x1"))
             wrapped.write_card(scratch, folder.name, stored.arch, stored.config, params, prompt, task)
     unrolled = f", unrolled to {written.config.n_layers} layers" if written.arch != stored.arch else ""
     how = "; it loads with trust_remote_code=True" if "auto_map" in config else ""

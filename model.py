@@ -13,7 +13,7 @@ Shapes: B sequences, T positions, S cached and new positions, N targets, C chann
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -26,10 +26,20 @@ from torch.utils.checkpoint import checkpoint
 from support import kernels
 from support.cache import KV, KVCache, LayerCache, slot
 from support.kernels import apply_each, attend, upcast
-from support.loop import Loop, Recurrence, State, _draw_depths, _ShrinkingBatch, _with_depths, run_loops  # noqa: F401
+from support.loop import (  # noqa: F401
+    Loop,
+    Recurrence,
+    State,
+    _draw_depths,
+    _per_token,
+    _ShrinkingBatch,
+    _trained_loops,
+    _with_depths,
+    run_loops,
+)
 from support.model_config import DepthSampling, ModelConfig, derived, require  # noqa: F401
-from support.positions import Positions, _cos_and_sin, _position_ids, _scaled_frequencies
-from support.tracing import Trace, _Traceable  # noqa: F401
+from support.positions import Positions, _angles, _cos_and_sin, _mask_for, _position_ids, _scaled_frequencies
+from support.tracing import Trace, _EarlyExits, _Traceable  # noqa: F401
 
 Earlier = TypeVar("Earlier")  # what a layer kept in an earlier loop, such as Ultron's stopped tokens' keys and values
 
@@ -54,6 +64,8 @@ def linear(n_in: int, n_out: int, bias: bool = False, zero: bool = False) -> nn.
 
 def rotate(x: Tensor, pos: Positions) -> Tensor:
     """RoPE: turn each pair of channels (i, i + D / 2) by its position's angle."""
+    if not pos.rotates:
+        return x
     a, b = x.chunk(2, dim=-1)
     # (a cos - b sin, b cos + a sin); the minus sign is already in the first half of pos.sin
     return torch.addcmul(x * pos.cos, torch.cat([b, a], dim=-1), pos.sin).to(x.dtype)
@@ -67,6 +79,7 @@ class Attention(nn.Module, Generic[Earlier]):
         self.n_heads = config.n_heads
         self.head_dim = config.head_dim
         self.window = config.sliding_window
+        self._keys_seen = config._keys_seen()  # on a board, for the count of FLOPs
         self.add_projections(config)
 
     def add_projections(self, config: ModelConfig) -> None:
@@ -207,6 +220,8 @@ class LanguageModel(_Traceable):
         depths = batch.depths or [self.config.n_loops] * len(batch.tokens)
         with kernels.autocast_for(self.head):  # only for a model whose weights are 16-bit
             x, pos = self._embed_batch(batch.tokens, None, batch.bounds, batch.padding)
+            if self._has_loss_at_every_loop() and torch.is_grad_enabled():
+                return self._summed_loss_of_every_loop(self.recurrence(x, pos, None), depths, batch)
             return self._summed_loss(self.hidden(x, pos, depths, None), batch)
 
     def hidden(self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None) -> Hidden:
@@ -219,31 +234,51 @@ class LanguageModel(_Traceable):
         raise NotImplementedError(f"{type(self).__name__} must define recurrence or hidden")
 
     def _shared_loop(
-        self, recurrence: Recurrence, depths: list[int], backprop_loops: int, exits: Collection[int] = ()
+        self, recurrence: Recurrence, depths: list[int], backprop_loops: int, exits: _EarlyExits | None = None
     ) -> Iterator[Hidden]:
-        """The loop of every looped model. Yields the output after each loop in `exits`, and then the final output."""
+        """The loop of every looped model. Yields the output at each of the early `exits`, and then the final output."""
         state, step, finish = recurrence
         active = _ShrinkingBatch(state, depths, backprop_loops)  # a sequence leaves it after its last loop
         for loop in active.loops():  # loop.t = 0, 1, ..., max(depths) - 1
             state = active.without_finished(state, loop)
             with torch.set_grad_enabled(active.has_gradient):  # with backprop_loops, only in the last loops
-                state = step(state, loop)
-            if loop.t + 1 in exits:
-                yield _with_depths(finish(state), [loop.t + 1] * len(depths))
+                state = exits.watched(step, state, loop) if exits else step(state, loop)
+            if exits and loop.t + 1 in exits.after:
+                early = active.all_sequences(exits.as_if_last(state))
+                yield _with_depths(finish(early), [loop.t + 1] * len(depths))
         yield _with_depths(finish(active.all_sequences(state)), depths)
 
     def _summed_loss(self, out: Hidden, batch: Batch) -> dict[str, Tensor]:
         """Sums over the targets, not means: the caller divides once, by the targets of all micro-batches and ranks."""
         x = self.norm(batch.at_targets(out.states))  # (N, C)
-        depth = torch.ones_like(batch.targets) if out.depth is None else batch.at_targets(out.depth)
         if not torch.is_grad_enabled():  # evaluation: the plain cross-entropy, whatever the objective below is
-            return _evaluation_sums(x, self.head, batch) | {"depth": depth.sum()}
+            return _evaluation_sums(x, self.head, batch) | {"depth": _summed_depth(out, batch)}
 
         # F.cross_entropy(x @ head.T, targets, reduction="sum"), without ever holding all the logits
         loss = kernels.cross_entropy(x, self.head, batch.targets, self.softmax)
-        objective = loss if out.penalty is None else loss + batch.at_targets(out.penalty).sum()
-        sums = {"depth": depth.sum(), "loss": loss.detach(), "objective": objective}
-        return sums if out.tally is None else sums | {"tally": out.tally}
+        return _training_sums(loss, loss, out, batch)
+
+    def _summed_loss_of_every_loop(self, recurrence: Recurrence, depths: list[int], batch: Batch) -> dict[str, Tensor]:
+        """loop_loss=every: one pass, with an exit after each of the L loops that carry gradient."""
+        counts = [_trained_loops(self.config, depth) for depth in depths]
+        exits = _EarlyExits(range(max(depths) - max(counts) + 1, max(depths)))
+        outputs = list(self._shared_loop(recurrence, depths, self.config.backprop_loops, exits))
+        states = torch.stack([self.norm(batch.at_targets(out.states)) for out in outputs])  # (L, N, C)
+        loops = batch.at_targets(_per_token(counts, batch.tokens))  # (N,)
+        ran = torch.arange(len(outputs), device=loops.device)[:, None] < loops  # (L, N) false after a sequence's last
+        losses = kernels._cross_entropies(states, self.head, batch.targets, ran if len(set(counts)) > 1 else None)
+
+        objective, figures = self.weigh_loops(losses, states, ran)
+        last = losses.gather(0, loops[None] - 1)
+        sums = _training_sums(last.sum(), objective.sum(), outputs[-1], batch)
+        return {name: values.detach().sum(-1) for name, values in figures.items()} | sums
+
+    def weigh_loops(self, losses: Tensor, states: Tensor, ran: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Each target's objective (N,) from its losses (L, N); and figures (N,) whose means are to be logged."""
+        return losses.sum(0) / ran.sum(0), {}
+
+    def _has_loss_at_every_loop(self) -> bool:
+        return self.config.loop_loss == "every" and not self._overrides("hidden")
 
     def logits(
         self, tokens: Tensor, n_loops: int | None = None, cache: KVCache | None = None, last: int = 0
@@ -263,18 +298,19 @@ class LanguageModel(_Traceable):
     ) -> tuple[Tensor, Positions]:
         index = _position_ids(tokens, cache, bounds)  # they follow the cache's, and restart in each packed example
         x, pos = self.embed(tokens, index, bounds)
-        if cache is not None and index.ndim == 2:
-            pos.mask = pos.mask._replace(lengths=cache.length)
+        pos.mask = _mask_for(self.config, tokens, cache, pos.mask, padding)
         if padding is not None:
             pos.padding = padding
         return x, pos
 
     def embed(self, tokens: Tensor, index: Tensor, bounds: Tensor | None) -> tuple[Tensor, Positions]:
-        angles = index[..., None] * self.frequencies(tokens.device)
+        angles = _angles(index, self.frequencies(tokens.device), self.config.grid)  # position x frequency
         angles = torch.cat([-angles, angles], dim=-1)  # (T, D)
         if index.ndim == 2:  # the sequences in the cache differ in length
             angles = angles[:, None]  # (B, 1, T, D)
-        return self.embed_tokens(tokens), Positions(*_cos_and_sin(angles, self.config), bounds)
+        pos = Positions(*_cos_and_sin(angles, self.config), bounds)
+        pos.rotates = bool(self.config.rope_theta) or self._overrides("frequencies")
+        return self.embed_tokens(tokens), pos
 
     def frequencies(self, device: torch.device) -> Tensor:
         """(D / 2,) radians per position, for each pair of a head's channels."""
@@ -323,6 +359,17 @@ class LanguageModel(_Traceable):
         return [*self.blocks(), self.softmax]
 
 
+def _training_sums(loss: Tensor, objective: Tensor, out: Hidden, batch: Batch) -> dict[str, Tensor]:
+    if out.penalty is not None:
+        objective = objective + batch.at_targets(out.penalty).sum()
+    sums = {"depth": _summed_depth(out, batch), "loss": loss.detach(), "objective": objective}
+    return sums if out.tally is None else sums | {"tally": out.tally}
+
+
+def _summed_depth(out: Hidden, batch: Batch) -> Tensor:
+    return (torch.ones_like(batch.targets) if out.depth is None else batch.at_targets(out.depth)).sum()
+
+
 def _evaluation_sums(x: Tensor, head: Tensor, batch: Batch) -> dict[str, Tensor]:
     loss, is_right = kernels.cross_entropy_and_hits(x, head, batch.targets)  # (N,) whether the argmax is the target
     sums = {"loss": loss, "correct": is_right.sum(dtype=torch.float32)}
@@ -332,11 +379,11 @@ def _evaluation_sums(x: Tensor, head: Tensor, batch: Batch) -> dict[str, Tensor]
 
 
 def token_flops(module: nn.Module, context: int, backward: bool) -> float:
-    """FLOPs of the matmuls in `module` for one token. Attention counts every key of the context, or of its window."""
+    """FLOPs of the matmuls in `module` for one token. Attention counts every key that a head may see."""
     total = 0.0
     for part in module.modules():
         if isinstance(part, Attention):
-            keys = min(context, part.window or context)
+            keys = min(context, part.window or part._keys_seen or context)
             total += part.pair_flops() * keys * (3 if backward else 1)
         weights = part.in_features * part.out_features if isinstance(part, nn.Linear) else getattr(part, "n_active", 0)
         trains = any(p.requires_grad for p in part.parameters(recurse=False))

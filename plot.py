@@ -25,6 +25,7 @@ import configurator
 from model import require
 from support.errors import UserError, note, optional, printable, run_script
 from support.files import atomic_write
+from support.runs.board_picture import _draw_board
 from support.runs.curves import Curve, Series, Tables, read_series
 
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's
@@ -75,6 +76,7 @@ _PANELS = [
     _Panel("log", "train_seconds", "val_loss"),
     _Panel("log", "tokens", "val_exact_match", y_label="validation problems solved"),
     _Panel("sweep", "n_loops", "loss", "loops at test time", "validation loss"),
+    _Panel("sweep", "n_loops", "exact_match", "loops at test time", "validation problems solved"),
     _Panel("trace", "n_loops", "loss", "loop", "loss if the run ends here"),
     _Panel("trace", "n_loops", "state_change", "loop", "relative change of the state"),
     _Panel("trace", "n_loops", "stopped", "loop", "fraction of tokens stopped"),
@@ -112,7 +114,7 @@ def main(argv: list[str]) -> None:
     if unused := set(s.log) - {key for y, x, _ in drawings for key in (y, x, *x.split("+"))}:
         raise UserError(f"log: no panel has an axis of {min(unused)}")
     with optional("matplotlib", "plot.py").rc_context(_STYLE | {"font.size": 8 if s.size else 10}):
-        _save(_figure([drawing.draw for drawing in drawings], s), Path(s.out))
+        _save(_figure(drawings, s), Path(s.out))
     note(f"wrote {s.out}")
 
 
@@ -123,6 +125,7 @@ def _default_drawings(series: list[Series], s: Settings) -> list[_Drawing]:
     """Each panel that some run can fill."""
     runs = [tables for each in series for tables in each.runs]
     drawings = [_Drawing("exact_match", "difficulty", partial(_draw_grid, run)) for run in runs if "grid" in run]
+    drawings += [_Drawing("board", "loop", partial(_draw_board, run["board"])) for run in runs if "board" in run]
     own = [_Panel("log", "tokens", key) for key in dict.fromkeys(key for run in runs for key in run["own_keys"])]
     final = [_Panel("final", key, "val_loss") for key in _swept_keys(series) if key != "seed"]
     for panel in [*_PANELS, *own, *final]:
@@ -248,16 +251,24 @@ def _edges(values: list[int], low: int, high: int) -> tuple[float, float]:
     return sum(value < low for value in values) - 0.5, sum(value <= high for value in values) - 0.5
 
 
-def _figure(drawings: list[Callable[[Any], None]], s: Settings) -> Any:
-    columns = len(drawings) if len(drawings) <= 4 else min(math.ceil(len(drawings) / 2), 5)
-    rows = math.ceil(len(drawings) / columns)
-    size = (5.4, 4.2) if len(drawings) == 1 else (3.6 * columns, 2.9 * rows + 0.5)
+def _figure(drawings: list[_Drawing], s: Settings) -> Any:
+    """The panels in rows, and below them each board in a row of its own."""
+    boards = [drawing for drawing in drawings if drawing.y == "board"]
+    panels = [drawing for drawing in drawings if drawing.y != "board"]
+    columns = max(len(panels), 1) if len(panels) <= 4 else min(math.ceil(len(panels) / 2), 5)
+    rows = math.ceil(len(panels) / columns)
+    width, height = (5.4, 4.2) if len(panels) == 1 else (3.6 * columns, 2.9 * rows + 0.5 * bool(rows))
+    size = (max(width, 11 * bool(boards)), height + 2.2 * len(boards))
     figure = optional("matplotlib.figure", "plot.py").Figure(s.size or size, layout="constrained")
     figure.get_layout_engine().set(w_pad=0.1, h_pad=0.1)
-    for i, draw in enumerate(drawings):
-        draw(figure.add_subplot(rows, columns, i + 1))
-    marks = {mark.get_label(): mark for axes in figure.axes for mark in [*axes.lines, *axes.patches]}
-    figure.legend(marks.values(), marks, loc="outside lower center", ncols=min(len(marks), columns + 2), frameon=False)
+    cells = figure.add_gridspec(rows + len(boards), columns)
+    for i, panel in enumerate(panels):
+        panel.draw(figure.add_subplot(cells[divmod(i, columns)]))
+    for i, board in enumerate(boards):
+        board.draw(figure.add_subplot(cells[rows + i, :]))
+    if marks := {mark.get_label(): mark for axes in figure.axes for mark in [*axes.lines, *axes.patches]}:
+        ncols = min(len(marks), columns + 2)
+        figure.legend(marks.values(), marks, loc="outside lower center", ncols=ncols, frameon=False)
     figure.suptitle(printable(s.title))
     return figure
 

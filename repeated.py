@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from model import Block, BlockOutput, Hidden, RMSNorm, Transformer, TransformerConfig, run_blocks, token_flops
 from support.cache import KVCache, LayerCache
-from support.loop import Loop, Recurrence
+from support.loop import Loop, Recurrence, _losses_per_target
 from support.model_config import DepthSampling, derived, require
 from support.positions import Positions
 
@@ -112,11 +112,15 @@ class Repeated(Transformer):
 
     def flops(self, context: int, depth: int, backward: bool) -> float:
         prelude, core, coda = (token_flops(layers, context, backward) for layers in self._prelude_core_coda())
-        return prelude + depth * core + coda
+        return prelude + depth * core + (_losses_per_target(self.config, depth) if backward else 1) * coda
 
     def shardable(self) -> list[Block]:
-        drawn = self.config.depth_sampling != "fixed"  # then the ranks run the looped layers unequally often
-        return [block for i, block in enumerate(self.blocks()) if not (drawn and i in self.config.looped())]
+        if self.config.depth_sampling == "fixed":
+            return self.blocks()
+        # The ranks run the core unequally often, and so the coda too if it follows every loop
+        prelude, _, coda = self._prelude_core_coda()
+        once = [*prelude, *(coda if self.config.loop_loss == "last" else [])]
+        return [block for block in self.blocks() if block in once]
 
 
 # ---------------------------------------------------------------------------------------------------------------------

@@ -33,7 +33,7 @@ from support.hardware import World
 from support.lora import LoRA, add_lora, find_targets
 from support.parallel import placed_like
 from support.published.adapter import write_adapter
-from support.runs.checks import check_depth_keys, check_fit, read_settings
+from support.runs.checks import _check_loop_loss, check_depth_keys, check_fit, read_settings
 from support.runs.job import Job, open_init_from, score_test_split
 from support.runs.model_keys import choose_model
 from support.runs.run import Run
@@ -108,6 +108,7 @@ def main(argv: list[str]) -> None:
     model_keys = arguments.without(configurator.keys(Settings)).values(type(config))
     draws_depths = "depth_sampling" in model_keys
     check_depth_keys(s, arguments, config, draws_depths)
+    _check_loop_loss(arguments, arch, config)
     model = skeleton(arch, config, base.seed)
     if s.use_4bit and getattr(config, "n_experts", 0) > 0:
         raise UserError("use_4bit does not cover routed experts, which are most of this model; use parallel=fsdp")

@@ -11,6 +11,9 @@ from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
+from support.board import _sudoku_symmetry
+from support.sudoku import _SUDOKUS, _sudoku_with
+
 
 class Problem(NamedTuple):
     inputs: str
@@ -77,10 +80,22 @@ def addition(digits: int, rng: Random) -> Problem:
     return Problem(inputs + "=", targets + str(carry))
 
 
+def sudoku(blanks: int, rng: Random) -> Problem:
+    """81 cells, row by row, with a dot for each blank. Under them, the only solution.
+
+    Making a puzzle is slow, so a problem is one of a few hundred, under a random symmetry. Scored ones are others.
+    """
+    solution, removable = _sudoku_with(blanks, rng.randrange(_SUDOKUS), getattr(rng, "is_scored", False))
+    cells, digits, hidden = _sudoku_symmetry("9x9", rng).tolist(), rng.sample("123456789", 9), set(removable[:blanks])
+    inputs = "".join("." if cell in hidden else digits[solution[cell]] for cell in cells)
+    return Problem(inputs, "".join(digits[solution[cell]] for cell in cells))
+
+
 TASKS = {
     "s3": Task(functools.partial(running_product, 3), _NAMES[:6]),
     "s4": Task(functools.partial(running_product, 4), _NAMES[:24]),
     "s5": Task(functools.partial(running_product, 5), _NAMES[:120]),
     "pointers": Task(pointers, _NODES + _NODES.upper() + "=.", unasked=_NODES + _NODES.upper() + "="),
     "addition": Task(addition, string.digits + ",=", unasked=string.digits),
+    "sudoku": Task(sudoku, ".123456789"),
 }

@@ -102,11 +102,14 @@ class Settings(LoopSettings, CorpusSettings):
     difficulty: int | str = "2..12"  # of the problems of data=task:NAME: a number, or a range to draw from
     dry_run: bool = False  # print an example of the data and what the run would cost, and train nothing
     ranks: int | None = None  # the number of ranks that a dry run plans for, up to 4,096
-    train_on: Literal["text", "assistant", "all"] = "text"  # assistant, all: chat data, as in sft_lora.py
-    test_fraction: float = 0.1  # of chat data, held out for a test at the end
-    prompt_column: str | None = None  # with response_column, for chat data whose columns have other names
+    train_on: Literal["text", "assistant", "all", "cells"] = "text"  # assistant, all: chat data; cells: boards
+    test_fraction: float = 0.1  # of chat data or boards, held out for a test at the end
+    prompt_column: str | None = None  # with response_column, for chat data or boards whose columns have other names
     response_column: str | None = None  # the column of the answers
     packing: bool = True  # pack chat examples end to end; false: pad them
+    _: KW_ONLY
+    augment: Literal["sudoku", "square"] | None = None  # train on each board under a random one of these symmetries
+    reveal: float = 0.0  # in training, up to this fraction of a board's cells show their answers, and mostly far fewer
 
     def __post_init__(self) -> None:
         _check_train_settings(self)
@@ -133,7 +136,7 @@ def make_job(arguments: configurator.Arguments, with_weights: bool = True) -> tu
     # Text is tokenized once, into shards of uint16. data.train[i] is then the i-th window of seq_len + 1 tokens, read
     # with np.memmap (Windows and Tokens, in support/batches.py). Tasks and chat data are indexed in the same way.
     read = dry_run.imagine_data if s.dry_run else open_data
-    data = read(s, arguments, config.seq_len, base.read_tokenizer() if base else None)
+    data = read(s, arguments, config.seq_len, base.read_tokenizer() if base else None, config.grid)
     check_fit(s.data, data, config)
 
     # The model comes second, because a new one takes its vocabulary from the data
@@ -191,7 +194,8 @@ def set_up(run: Run, steps: Steps) -> tuple[nn.Module, Optimizer]:
 def loop(run: Run, steps: Steps) -> None:
     s, job, progress = run.settings, run.job, run.progress
     module, optimizer = set_up(run, steps)
-    layout = Layout(run.world, run.fit.micro_batch, job.model.config.seq_len, job.packing)  # makes the micro-batches
+    config = job.model.config
+    layout = Layout(run.world, run.fit.micro_batch, config.seq_len, job.packing)._for_model(config)  # of micro-batches
     score = functools.partial(evaluate, job.model, job.tokenizer, layout=run.interruptible(layout))
     scores = _score_base_model(run, score)
 
@@ -260,8 +264,8 @@ def update(run: Run, steps: Steps, layout: Layout, module: nn.Module, optimizer:
     progress.step += 1
     progress.tokens += sum(inputs for inputs, _ in sizes)
     progress.flops += sum(map(steps.flops, sizes, depths))
-    metrics = {"loss": sums["loss"] / n_targets, "grad_norm": grad_norm, "mean_depth": sums["depth"] / n_targets}
-    return metrics | model_metrics
+    means = {name: total / n_targets for name, total in sums.items() if name != "tally"}  # the model may add its own
+    return {"loss": means.pop("loss"), "grad_norm": grad_norm, "mean_depth": means.pop("depth")} | means | model_metrics
 
 
 def learning_rate(s: LoopSettings, step: int, steps: int) -> float:

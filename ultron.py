@@ -28,7 +28,7 @@ from support.cache import KV, KVCache, LayerCache, slot
 from support.cpu_kernels import halt_lone_token, is_lone_token
 from support.kernels import attend, autocast_for, routed_swiglu, upcast
 from support.latent_attention import _LatentHeads
-from support.loop import Loop, Recurrence, _Stages
+from support.loop import Loop, Recurrence, _losses_per_target, _Stages, _trained_loops
 from support.model_config import DepthSampling, ModelConfig, derived, require
 
 
@@ -204,14 +204,16 @@ class Ultron(LanguageModel):
         return logged
 
     def flops(self, context: int, depth: int, backward: bool) -> float:
-        once = nn.ModuleList([self.prelude, self.injection, self.coda])
+        once = token_flops(nn.ModuleList([self.prelude, self.injection]), context, backward)
+        coda = (_losses_per_target(self.config, depth) if backward else 1) * token_flops(self.coda, context, backward)
         loop = nn.ModuleList([self.core, self.loop_lora or nn.Identity()])
-        trained = min(depth, self.config.backprop_loops or depth)
+        trained = _trained_loops(self.config, depth)
         untrained = (depth - trained) * token_flops(loop, context, False)
-        return token_flops(once, context, backward) + trained * token_flops(loop, context, backward) + untrained
+        return once + trained * token_flops(loop, context, backward) + untrained + coda
 
     def shardable(self) -> list[Block]:
-        return [block for block in self.blocks() if block not in self.core]  # ranks run the core unequally often
+        # The ranks run the core unequally often, and so the coda too if it follows every loop
+        return [*self.prelude, *(self.coda if self.config.loop_loss == "last" else [])]
 
     def compilable(self) -> list[nn.Module]:
         return super().compilable() + [part for part in (self.loop_lora, self.halting) if part]

@@ -5,7 +5,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -114,6 +114,20 @@ class Examples(list[Example]):
         return len(ids) - 1, int(trained[1:].sum())
 
 
+class _Subset:
+    def __init__(self, rows: Rows, indices: Sequence[int]) -> None:
+        self.rows, self._indices = rows, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, i: int) -> Row | Example:
+        return self.rows[self._indices[i]]
+
+    def size(self, i: int) -> tuple[int, int]:
+        return self.rows.size(self._indices[i])
+
+
 def hash_ints(*numbers: int) -> int:
     """A 63-bit hash of some integers (SplitMix64's), the same in every version of every library."""
     x = 0
@@ -181,9 +195,6 @@ def _in_answer(row: Row) -> np.ndarray:
     return np.arange(np.count_nonzero(row.targets != NO_TARGET))[::-1] < row.answer_length
 
 
-_FILLER = Row(np.zeros(2, int), np.full(2, NO_TARGET))
-
-
 class _MicroBatch(NamedTuple):
     batch: Batch
     weight: int  # 0 for the filler of a rank that has no sequences left
@@ -197,6 +208,10 @@ class Layout:
     seq_len: int
     packing: bool = False  # concatenate a micro-batch's examples into one sequence; they must have one depth
     before_each: Callable[[], None] | None = None  # called before each micro-batch, on every rank
+    pads: bool = True  # false: only sequences of one length share a micro-batch, as a model that looks ahead needs
+
+    def _for_model(self, config: Any) -> "Layout":
+        return replace(self, pads=config.causal and not config.grid)
 
     def deal(self, rows: Rows, indices: Sequence[int], depths: Sequence[int]) -> Iterator[_MicroBatch]:
         """This rank's micro-batches. Every rank gets the same number of them, and about the same work."""
@@ -208,7 +223,9 @@ class Layout:
             if n < len(mine):
                 batch = self._collate([as_row(rows[job.row]) for job in mine[n]], [job.depth for job in mine[n]])
             else:
-                batch = self._collate([_FILLER], [min(depths)])
+                length = 2 if self.pads else rows.size(indices[0])[0]
+                filler = Row(np.zeros(length, int), np.full(length, NO_TARGET))
+                batch = self._collate([filler], [min(depths)])
             yield _MicroBatch(batch, n < len(mine), n == count - 1)
 
     def shares(self, rows: Rows, indices: Sequence[int], depths: Sequence[int]) -> list[list[list[_Job]]]:
@@ -218,7 +235,9 @@ class Layout:
 
     def _group(self, jobs: list[_Job]) -> list[list[_Job]]:
         if not self.packing:  # neighbours in depth and length, so that little shrinks and little is padded
-            return [jobs[start : start + self.micro_batch] for start in range(0, len(jobs), self.micro_batch)]
+            lengths = [0] if self.pads else sorted({job.length for job in jobs})
+            lots = [[job for job in jobs if self.pads or job.length == length] for length in lengths]
+            return [lot[i : i + self.micro_batch] for lot in lots for i in range(0, len(lot), self.micro_batch)]
         by_depth = itertools.groupby(jobs, key=lambda job: job.depth)
         return [group for _, equals in by_depth for group in _pack(list(equals), self.micro_batch * self.seq_len)]
 

@@ -54,7 +54,7 @@ def evaluate_depths(
     n_bytes = torch.from_numpy(tokenizer.n_bytes).to(layout.world.device)
     totals = torch.zeros(len(depths), len(_Totals._fields), dtype=torch.float64)
     with _evaluating(model, layout.world):
-        for batch in _batches(rows, layout, max_tokens, max(depths)):
+        for batch in _batches(model, rows, layout, max_tokens, max(depths)):
             problems = 0 if batch.answers is None else batch.answers.max()
             sizes = [len(batch.targets), n_bytes[batch.targets].sum(), problems]
             for total, out in zip(totals, model.sums_by_depth(batch, depths), strict=True):
@@ -93,7 +93,7 @@ def trace_statistics(
     change, stopped = torch.zeros(2, n_loops, dtype=torch.float64)
     count = 0
     with _evaluating(model, layout.world):
-        for batch in _batches(rows, layout, max_tokens, n_loops):
+        for batch in _batches(model, rows, layout, max_tokens, n_loops):
             trace = model.trace(batch.tokens, n_loops)
             depth = batch.at_targets(trace.depth)  # (N,)
             before = torch.zeros((), device=depth.device)  # h_0
@@ -111,7 +111,7 @@ def depth_by_position(model: LanguageModel, rows: Rows, layout: Layout, n_loops:
     """The mean loops of the tokens at each position."""
     loops, counts = torch.zeros(2, max(rows.size(i)[0] for i in range(len(rows))))
     with _evaluating(model, layout.world):
-        for batch in _batches(rows, layout, None, n_loops):
+        for batch in _batches(model, rows, layout, None, n_loops):
             depth = model.logits(batch.tokens, n_loops)[1].cpu()  # (B, T)
             real = torch.ones_like(depth) if batch.padding is None else ~batch.padding.cpu()
             loops[: depth.size(1)] += (depth * real).sum(0)
@@ -119,9 +119,9 @@ def depth_by_position(model: LanguageModel, rows: Rows, layout: Layout, n_loops:
     return (loops / counts).tolist()
 
 
-def _batches(rows: Rows, layout: Layout, max_tokens: int | None, n_loops: int) -> Iterator[Batch]:
+def _batches(model: LanguageModel, rows: Rows, layout: Layout, max_tokens: int | None, n_loops: int) -> Iterator[Batch]:
     indices = evenly_spaced(rows, max_tokens)
-    return (batch for batch, _, _ in layout.deal(rows, indices, [n_loops] * len(indices)))
+    return (batch for batch, _, _ in layout._for_model(model.config).deal(rows, indices, [n_loops] * len(indices)))
 
 
 @contextmanager

@@ -16,13 +16,16 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 
+from support.board_attention import _attend_on_board
 from support.cpu_kernels import _faster_matmul, _rms_norm_on_cpu
 from support.positions import _Mask
 
 _State = TypeVar("_State")
 _16_BITS = (torch.bfloat16, torch.float16)
 _LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**24}
+_WIDE_LOGITS = 16  # times the model's width
 _SHORT_EXAMPLE = 64  # positions; up to here, starting an example's attention takes longer than doing it
 _BANDED_FROM = 128  # positions; in a shorter sequence, the full square under a mask is cheaper than the band's copies
 
@@ -119,6 +122,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: _Mask | Ten
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask) -> Tensor:
     B, H, T, D = q.shape
     S, window = k.size(2), mask.window
+    if mask.views:
+        return _attend_on_board(q, k, v, mask.views)
+    if not mask.causal:
+        is_unmasked = not window and mask.cu_seqlens is None
+        k, v = (t.repeat_interleave(H // t.size(1), dim=1) if t.is_cuda else t for t in (k, v))
+        visible = None if is_unmasked else mask.matrix(T, S, q.device)
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
     flash = q.is_cuda and q.dtype == torch.bfloat16 and D % 8 == 0 and D <= 256
     if mask.cu_seqlens is not None:
         return (_attend_varlen if flash else _attend_each)(q, k, v, window, mask.cu_seqlens)
@@ -209,6 +219,28 @@ def cross_entropy_and_hits(x: Tensor, head: Tensor, targets: Tensor) -> tuple[Te
         loss += F.cross_entropy(logits, wanted, reduction="sum")
         hits.append(logits.max(-1).indices == wanted)
     return loss, torch.cat(hits)
+
+
+def _cross_entropies(x: Tensor, head: Tensor, targets: Tensor, wanted: Tensor | None) -> Tensor:
+    """(L, N) the loss of each of N targets, by each of its L states x (L, N, C); 0 where it is not `wanted`."""
+    targets = targets.expand(x.shape[:2])
+    if wanted is None:
+        return _each_cross_entropy(x.flatten(0, 1), head, targets.flatten()).view(x.shape[:2])
+    losses = _each_cross_entropy(x[wanted], head, targets[wanted])
+    return losses.new_zeros(wanted.shape).masked_scatter(wanted, losses)
+
+
+def _each_cross_entropy(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    """Logits that are far wider than x are not kept, but computed again for the gradient, a chunk at a time."""
+
+    def losses(chunk: Tensor, ids: Tensor) -> Tensor:
+        return F.cross_entropy(upcast(product(chunk, head)), ids, reduction="none")
+
+    if len(head) <= _WIDE_LOGITS * x.size(1) or _under_torch_func():
+        return losses(x, targets)
+    rows = rows_a_chunk(len(head), head.device.type)
+    chunks = zip(x.split(rows), targets.split(rows), strict=True)
+    return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 def _plain_cross_entropy(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:

@@ -89,21 +89,36 @@ class _ShrinkingBatch:
     def all_sequences(self, state: State) -> State:
         """With those that left early, and in the batch's own order."""
         undo = sorted(range(len(self._order)), key=self._order.__getitem__)
-        return reorder_rows(self._resized(state, len(undo)), undo, self._device)
+        return reorder_rows(self._rejoined(state), undo, self._device)
 
-    def _resized(self, state: State, n: int) -> State:
+    def _rejoined(self, state: State) -> State:
         if self._size is None:
-            state, self._size = reorder_rows(state, self._order, self._device), len(self._order)
+            return reorder_rows(state, self._order, self._device)
+        self._check_size(state)
+        return tree_map(_concatenate, state, *reversed(self._waiting)) if self._waiting else state
+
+    def _check_size(self, state: Any) -> None:
         has_its_size = len(_h(state)) == self._size
         require(has_its_size, "a step mixed in finished sequences: put every tensor that has the batch in its state")
-        if n > self._size:
-            state = tree_map(_concatenate, state, *reversed(self._waiting))
-            self._size, self._waiting = len(self._order), []
+
+    def _resized(self, state: State, n: int) -> State:
+        if self._size is None or n > self._size:
+            state, self._size, self._waiting = self._rejoined(state), len(self._order), []
+        self._check_size(state)
         if n < self._size:
             self._waiting.append(tree_map_only(Tensor, lambda t: t[n:], state))
             state = tree_map_only(Tensor, lambda t: t[:n].clone(), state)  # a view would make the blocks compile again
         self._size = n
         return state
+
+
+def _trained_loops(config: Any, depth: int) -> int:
+    return min(depth, config.backprop_loops or depth)
+
+
+def _losses_per_target(config: Any, depth: int) -> int:
+    """How often training runs the coda and the head on a sequence of this depth."""
+    return _trained_loops(config, depth) if config.loop_loss == "every" else 1
 
 
 def _concatenate(*parts: Any) -> Any:
@@ -118,7 +133,12 @@ def _with_depths(out: Any, depths: list[int]) -> Any:
     """A Hidden in which, unless the model says otherwise, every token took its sequence's loops."""
     if out.depth is not None:
         return out
-    return out._replace(depth=to_device(depths, out.states.device)[:, None].expand(out.states.shape[:2]))
+    return out._replace(depth=_per_token(depths, out.states))
+
+
+def _per_token(numbers: list[int], like: Tensor) -> Tensor:
+    """(B, T) from a number for each sequence."""
+    return to_device(numbers, like.device)[:, None].expand(like.shape[:2])
 
 
 def run_loops(step: Callable[[State, Loop], State], state: State, depths: list[int], backprop_loops: int = 0) -> State:

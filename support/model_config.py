@@ -1,8 +1,10 @@
 """The config that all models share. Each field is a command-line option, and its comment is its line in --help."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
+
+from support.board import Relation, _related, _shape
 
 DepthSampling = Literal["poisson", "geometric", "fixed", "difficulty"]
 _DEPTH_OPTIONS = ("depth_sampling", "depth_slack", "min_loops", "backprop_loops")
@@ -38,6 +40,11 @@ class ModelConfig:
     qkv_bias: bool = derived(False)
     max_positions: int = derived(0)  # a pretrained model's longest context
     published: dict[str, Any] | None = derived(None)  # and its config.json, kept for export
+    _: KW_ONLY
+    causal: bool = True  # false: every position sees every other, which only boards and tasks allow
+    grid: str = ""  # such as 9x9: the positions are a board's cells, and RoPE turns by row and by column
+    attend_to: tuple[Relation, ...] = ()  # the heads see, in turn: row, column, box, peers, neighbours or all
+    loop_loss: Literal["last", "every"] = "last"  # every: the objective is the mean loss over the loops with gradient
 
     # The loop reads these. A looped model turns them into options by declaring them as fields, as UltronConfig does.
     depth_sampling = "fixed"
@@ -46,8 +53,12 @@ class ModelConfig:
     backprop_loops = 0
 
     # Trained weights can be run with another value of any option that leaves their shapes alone (docs/your-model.md).
-    adjustable: ClassVar[tuple[str, ...]] = ("seq_len", "dropout")  # a config file overrides init_from's value
-    training_keys: ClassVar[tuple[str, ...]] = ("dropout", *_DEPTH_OPTIONS)  # that matter only in training
+    adjustable: ClassVar[tuple[str, ...]] = (
+        "seq_len",
+        "dropout",
+        "loop_loss",
+    )  # a config file overrides init_from's value
+    training_keys: ClassVar[tuple[str, ...]] = ("dropout", "loop_loss", *_DEPTH_OPTIONS)  # that matter only in training
     optional_tensors: ClassVar[tuple[str, ...]] = ()  # that may go unused, as "halting." does at act_threshold=0
 
     def __post_init__(self) -> None:
@@ -65,6 +76,23 @@ class ModelConfig:
         require(self.head_dim % 2 == 0, f"head_dim (dim / n_heads) is {self.head_dim}, but rotation needs it even")
         fits = self.seq_len <= (self.max_positions or self.seq_len)
         require(fits, f"seq_len={self.seq_len} is more than the model's {self.max_positions} positions")
+        self._check_board()
+
+    def _check_board(self) -> None:
+        self.attend_to = tuple(self.attend_to)
+        require(bool(self.grid) or not self.attend_to, "attend_to needs a board: give its size, as in grid=9x9")
+        if not self.grid:
+            return
+        self.grid = "{}x{}".format(*_shape(self.grid))
+        require(not self.sliding_window, "sliding_window is for a line of tokens; on a grid, use attend_to=neighbours")
+        require(len(self.attend_to) <= self.n_heads, f"attend_to names more than n_heads={self.n_heads} relations")
+        for relation in self.attend_to:
+            _related(self.grid, relation)  # to refuse boxes on a board that has none
+
+    def _keys_seen(self) -> float:
+        """By a head, on average; 0 if there is no limit."""
+        counts = [_related(self.grid, relation).sum(1).mean() for relation in self.attend_to]
+        return float(sum(counts[h % len(counts)] for h in range(self.n_heads))) / self.n_heads if counts else 0
 
     def at_least(self, low: int, *keys: str) -> None:
         for key in keys:

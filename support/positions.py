@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from support.board import _shape
+from support.board_attention import _View, _views
 from support.cache import KVCache
+from support.model_config import require
 
 
 class _Mask(NamedTuple):
@@ -16,12 +19,14 @@ class _Mask(NamedTuple):
     window: int = 0  # a query sees this many last positions, its own included; 0: all that are not later
     cu_seqlens: Tensor | None = None  # int32: where each packed example starts, and then T. None sees another
     lengths: Tensor | None = None  # (B, 1) real positions at the end of each sequence; before them is padding
+    causal: bool = True  # false: later positions are seen too, and a window reaches both ways
+    views: tuple[_View, ...] = ()  # on a board, the cells that each head sees, in turn; they replace all of the above
 
     def matrix(self, T: int, S: int, device: torch.device) -> Tensor:
         """(T, S), or (B, 1, T, S): whether each of the last T of S positions sees each position."""
         keys = torch.arange(S, device=device)
         distance = keys[S - T :, None] - keys
-        visible = (distance >= 0) & (distance < (self.window or S))
+        visible = (distance.abs() < (self.window or S)) & ((distance >= 0) | (not self.causal))
         if self.cu_seqlens is not None:
             example = torch.searchsorted(self.cu_seqlens, keys, right=True)
             visible = visible & (example[S - T :, None] == example)
@@ -37,7 +42,9 @@ class _Mask(NamedTuple):
     # Releases 0.1 and 0.2 had one tensor, `bounds`, for either of the two. Users' models still read it and pass it on.
 
     @property
-    def bounds(self) -> Tensor | None:
+    def bounds(self) -> Any:
+        if self.views or not self.causal:  # no tensor says that
+            return self
         return self.lengths if self.cu_seqlens is None else self.cu_seqlens
 
     @staticmethod
@@ -53,6 +60,7 @@ class Positions:
         self.sin = sin  # (T, D), negated in the first half
         self.mask = _Mask.of(bounds)  # for `attend`
         self.padding: Tensor | None = None  # (B, T) the Batch's
+        self.rotates = True  # false if all the angles are 0
 
     def real(self, x: Tensor) -> Tensor:
         """(B, T) which of the positions of x are not padding."""
@@ -84,6 +92,29 @@ def _position_ids(tokens: Tensor, cache: KVCache | None, cu_seqlens: Tensor | No
         index = index + cache.length
         cache.length = cache.length + tokens.size(1)
     return index
+
+
+def _mask_for(config: Any, tokens: Tensor, cache: KVCache | None, mask: _Mask, padding: Tensor | None) -> _Mask:
+    """`mask`, with all that the config and the cache add to it."""
+    if cache is not None and isinstance(cache.length, Tensor):
+        mask = mask._replace(lengths=cache.length)
+    if config.causal and not config.grid:
+        return mask
+    require(cache is None, "a model with causal=False or a grid reads its whole input at once, and can't generate")
+    require(padding is None, "with causal=False or a grid, the sequences of a batch must be equally long")
+    if config.grid:
+        cells = math.prod(_shape(config.grid))
+        is_one_board = tokens.size(1) == cells and mask.cu_seqlens is None
+        require(is_one_board, f"grid={config.grid} has {cells} cells, but got {tokens.size(1)} tokens")
+    return mask._replace(causal=config.causal, views=_views(config, tokens.device))
+
+
+def _angles(index: Tensor, frequencies: Tensor, grid: str) -> Tensor:
+    """(..., T, D / 2). On a board, the pairs of channels turn alternately by a cell's row and by its column."""
+    if not grid:
+        return index[..., None] * frequencies
+    columns, pair = _shape(grid)[1], torch.arange(len(frequencies), device=index.device)
+    return torch.where(pair % 2 == 0, index[:, None] // columns, index[:, None] % columns) * frequencies[pair // 2 * 2]
 
 
 def _scaled_frequencies(frequencies: Tensor, config: Any) -> Tensor:

@@ -1,6 +1,6 @@
-"""Looking inside the loop: the state and the output after every loop, from one pass. Training uses none of this."""
+"""Looking inside the loop: the state and the output after every loop, from one pass."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from support.kernels import autocast_for
-from support.loop import Loop, Recurrence, _h, _Stages, _with_depths
+from support.loop import Loop, _h, _Stages, _with_depths
 from support.model_config import require
 
 
@@ -44,35 +44,33 @@ class _WatchedLoop(Loop):
 
 
 class _EarlyExits:
-    """Wraps a recurrence so that `finish` after loop k gives the output of a run of k loops.
+    """A model's step, which can also give the state that a run would have if it ended after one of the loops `after`.
 
     Such a run differs from a deeper one only by `loop.last`, so a step that reads that is repeated for the exit.
     If a step reads `loop.depth`, the runs have nothing in common, and `is_valid` is false.
     """
 
-    def __init__(self, recurrence: Recurrence, depth: int, keep_states: bool = False) -> None:
-        start, self._step, self._finish = recurrence
-        self.recurrence = Recurrence(start, self._watched_step, self._exit)
+    def __init__(self, after: Collection[int], keep_states: bool = False) -> None:
+        self.after = after
         self.states: list[Tensor] = []
         self.is_valid = True
-        self._depth, self._keep_states = depth, keep_states
+        self._keep_states = keep_states
         self._as_last: Callable[[], Any] | None = None
 
-    def _watched_step(self, state: Any, loop: Loop) -> Any:
-        step = self._step
+    def watched(self, step: Callable[[Any, Loop], Any], state: Any, loop: Loop) -> Any:
         if isinstance(step, _Stages):
             state, step = step.first(state, loop), step.second
         watched = _WatchedLoop(*loop)
         watched.read = set()
         after = step(state, watched)
         self.is_valid &= "depth" not in watched.read
-        differs = "last" in watched.read and loop.t + 1 < self._depth
-        self._as_last = partial(step, state, loop._replace(last=~loop.last)) if differs else None
+        as_last = loop._replace(last=torch.ones_like(loop.last))
+        self._as_last = partial(step, state, as_last) if "last" in watched.read else None
         self.states += [_h(after)] * self._keep_states
         return after
 
-    def _exit(self, state: Any) -> Any:
-        return self._finish(self._as_last() if self._as_last else state)
+    def as_if_last(self, state: Any) -> Any:
+        return self._as_last() if self._as_last else state
 
 
 class _Traceable(nn.Module):
@@ -85,8 +83,9 @@ class _Traceable(nn.Module):
         with autocast_for(self.head):
             exits = outputs = None
             if not self._overrides("hidden"):
-                exits = _EarlyExits(self.recurrence(*self._embed_batch(tokens), None), n_loops, keep_states=True)
-                outputs = list(self._shared_loop(exits.recurrence, [n_loops] * B, 0, depths[:-1]))
+                exits = _EarlyExits(depths[:-1], keep_states=True)
+                recurrence = self.recurrence(*self._embed_batch(tokens), None)
+                outputs = list(self._shared_loop(recurrence, [n_loops] * B, 0, exits))
             if not (outputs and exits and exits.is_valid) or self.step_reads_depth():
                 outputs = [self.hidden(*self._embed_batch(tokens), [n] * B, None) for n in depths]
             states = exits.states if exits else [out.states for out in outputs]
@@ -105,8 +104,8 @@ class _Traceable(nn.Module):
         if len(ordered) > 1 and not (self.step_reads_depth() or self._overrides("hidden", "forward")):
             with autocast_for(self.head):
                 x, pos = self._embed_batch(batch.tokens, None, batch.bounds, batch.padding)
-                exits = _EarlyExits(self.recurrence(x, pos, None), ordered[-1])
-                outputs = self._shared_loop(exits.recurrence, [ordered[-1]] * B, 0, ordered[:-1])
+                exits = _EarlyExits(ordered[:-1])
+                outputs = self._shared_loop(self.recurrence(x, pos, None), [ordered[-1]] * B, 0, exits)
                 sums = {depth: self._summed_loss(out, batch) for depth, out in zip(ordered, outputs, strict=True)}
             if exits.is_valid:
                 return [sums[depth] for depth in depths]

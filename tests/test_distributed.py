@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
+    BOARD,
     FINE_TUNE,
     TASK,
     ULTRON_MOE,
@@ -86,6 +87,9 @@ def test_ranks_and_sharding_change_nothing(corpus, few_validation_problems):
             "train",
             [*continued, "--loop_layers=1:", "--between_loops=damped", "--depth_sampling=poisson", "--loops_from=1"],
         ),
+        "every_loop": ("train", [*IDLE, f"--data={corpus}", "--loop_loss=every", "--max_steps=3"]),
+        "every_pass": ("train", [*continued, "--loop_layers=:1", "--depth_sampling=poisson", "--loop_loss=every"]),
+        "boards": ("train", [*BOARD, "--difficulty=9", "--micro_batch=2", "--depth_sampling=poisson", "--reveal=0.5"]),
         "dense": ("train", [*continued, "--optimizer=muon"]),
         "looped": ("train", [*continued, "--arch=looped_qwen", "--lr=1e-2"]),
         "lora": ("sft_lora", tuned),

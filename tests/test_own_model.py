@@ -42,19 +42,37 @@ from support.runs import checkpoint
 from support.runs.run import Progress
 from support.skeleton import skeleton
 
+IN_THE_DOCS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-model.md").read_text("utf-8"), re.DOTALL)
 CONTINUE = ["--init_from=base", *(flag for flag in TINY if not flag.startswith(("--dim", "--n_heads", "--tokenizer")))]
 
 
 @pytest.fixture
 def shared_block(monkeypatch):
     """The model of docs/your-model.md, added as that page says."""
-    source, line = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-model.md").read_text("utf-8"), re.DOTALL)
+    source, line, _ = IN_THE_DOCS
     Path("shared_block.py").write_text(source)
     monkeypatch.syspath_prepend(".")
     monkeypatch.delitem(sys.modules, "shared_block", raising=False)
     for name, classes in eval("{" + line + "}", vars(archs)).items():
         monkeypatch.setitem(archs.ARCHS, name, classes)
     return [*TINY, "--arch=shared_block", "--n_loops=3", "--seq_len=64"]
+
+
+def test_the_docs_exit_gate_weighs_the_losses_and_its_figures_are_logged(shared_block, corpus, monkeypatch):
+    Path("exit_gate.py").write_text(IN_THE_DOCS[2])
+    monkeypatch.setitem(archs.ARCHS, "exit_gate", archs._from_file("exit_gate", "ExitGate"))
+    run = pretrain(corpus, shared_block, "--arch=exit_gate", "--max_steps=2")
+    assert all(
+        1 < loop < depth for loop, depth in zip(losses(run, "exit_loop"), losses(run, "mean_depth"), strict=True)
+    )
+
+    model, tokens = looplab.load(run, entropy_bonus=0)[0], ids(2, 9)
+    model.gate.weight.zero_(), model.gate.bias.zero_()  # half of the tokens that get to a loop exit there
+    sums = model(batch_of(tokens, [3, 1]))
+    with torch.no_grad():
+        loss = {(row, n): model(batch_of(tokens[row, None], [n]))["loss"] for row in (0, 1) for n in (1, 2, 3)}
+    assert_close(sums["objective"], loss[0, 1] / 2 + loss[0, 2] / 4 + loss[0, 3] / 4 + loss[1, 1])
+    assert sums["exit_loop"] == pytest.approx(8 * (1.75 + 1))
 
 
 def test_the_docs_model_trains_resumes_samples_evaluates_and_plots(shared_block, corpus, capsys):

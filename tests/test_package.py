@@ -15,7 +15,7 @@ SCRIPTS = {"train", "sft_lora", "prepare_data", "sample", "eval", "export", "plo
 REFERENCES = {"transformers", "peft", "trl", "accelerate", "bitsandbytes"}
 WRAPPER = "support.published.in_transformers"  # runs only in the transformers of whoever loads an export
 UNDER_THE_MODELS = ["kernels", "cpu_kernels", "cache", "loop", "tracing", "positions", "model_config"]
-UNDER_THE_MODELS += ["latent_attention"]
+UNDER_THE_MODELS += ["latent_attention", "board", "board_attention", "sudoku"]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for path in [*ROOT.glob("*.py"), *ROOT.glob("support/**/*.py")]

@@ -48,6 +48,30 @@ def _read_whole(file: TextFile) -> str:
     return "".join(chunks)
 
 
+def _split_of_each(keys: dict[str, list[bytes]], fractions: dict[str, float]) -> dict[bytes, tuple[str, bool]]:
+    """For each held-out key, its split, and whether the data itself put it there.
+
+    A key is a seeded hash of an example. They are held out in their order, so copies of an example go the same way.
+    """
+    order = sorted(set(keys["train"]))
+    given = {key: (name, True) for name in ("val", "test") for key in keys.get(name, [])}
+    free = (key for key in order if key not in given)
+    sizes = {name: max(round(fraction * len(order)), 1) for name, fraction in fractions.items() if fraction}
+    return given | {key: (name, False) for name, size in sizes.items() for key in itertools.islice(free, size)}
+
+
+def _readers_and_fractions(
+    s: Any, arguments: Arguments, columns: Columns
+) -> tuple[dict[str, Reader], dict[str, float]]:
+    """The splits that the data brings, and how much of its training split to hold out for the others."""
+    readers = s.readers(s.open(columns.names()))
+    has_val = "val" in readers
+    has_test = "test" in readers or (has_val and not s.val_data)
+    own = {"val_fraction": has_val, "test_fraction": has_test}
+    arguments.refuse_inert({key: "data that brings its own splits" for key in own if own[key]})
+    return readers, {"val": 0 if has_val else s.val_fraction, "test": 0 if has_test else s.test_fraction}
+
+
 class FineTuningData:
     def __init__(
         self,
@@ -69,20 +93,16 @@ class FineTuningData:
         self._ledger = Ledger()
         keyed = {name: list(self._read(read, seed)) for name, read in readers.items()}
 
-        # Examples are held out in the order of a seeded hash of their tokens, so copies go the same way.
-        order = sorted({entry.key for entry in keyed["train"]})
-        owner = {entry.key: name for name in ("val", "test") for entry in keyed.get(name, [])}
-        free = (key for key in order if key not in owner)
-        sizes = {name: max(round(share * len(order)), 1) for name, share in shares.items() if share}
-        made = {key: name for name, size in sizes.items() for key in itertools.islice(free, size)}
+        split_of = _split_of_each({name: [entry.key for entry in entries] for name, entries in keyed.items()}, shares)
         self.splits = {name: Examples() for name in ("train", "val", "test")}
         for name, entries in keyed.items():
             for key, where, number, example in entries:
-                if owner.get(key, name) != name:
-                    self._dropped[f"also in the {owner[key]} split"].append(where)
+                owner, is_given = split_of.get(key, ("train", False))
+                if is_given and owner != name:
+                    self._dropped[f"also in the {owner} split"].append(where)
                 else:
-                    self.splits[made.get(key, name)].append(example)
-                    self._origins[made.get(key, name)].add((name, number))
+                    self.splits[owner].append(example)
+                    self._origins[owner].add((name, number))
 
     def records(self, split: str) -> Iterator[Record]:
         """The rows that a split's examples were made from, read again."""
@@ -190,12 +210,7 @@ def check_row_keys(s: Any) -> None:
 def load_examples(s: Any, arguments: Arguments, tokenizer: Tokenizer | None, seq_len: int) -> FineTuningData:
     """From either trainer's settings. With no tokenizer, one is made of the characters in the rendered rows."""
     columns = Columns(s.prompt_column, s.response_column, s.text_column)
-    readers = s.readers(s.open(columns.names()))
-    has_val = "val" in readers
-    has_test = "test" in readers or (has_val and not s.val_data)
-    own = {"val_fraction": has_val, "test_fraction": has_test}
-    arguments.refuse_inert({key: "data that brings its own splits" for key in own if own[key]})
-    shares = {"val": 0 if has_val else s.val_fraction, "test": 0 if has_test else s.test_fraction}
+    readers, shares = _readers_and_fractions(s, arguments, columns)
     template = getattr(s, "chat_template", None)
     chat = Chat(tokenizer or _char_tokenizer_for(readers, columns, template), template)
     return FineTuningData(readers, chat, columns, shares, s.seed, seq_len, s.train_on == "all")

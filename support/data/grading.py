@@ -9,7 +9,7 @@ from typing import Any
 
 from support.data.numerals import _last_number, _number_cut_by
 from support.data.questions import Question, _accepted, _has_choices
-from support.data.rows import normalized_name
+from support.data.rows import Row, normalized_name
 from support.errors import UserError
 from support.generate import Completion
 
@@ -36,7 +36,7 @@ class Grader:
         self._as_numbers = compare == "number"
         self._accepted = [self._accepted_answers(question) for question in questions]
         self.references = [accepted[0] for accepted in self._accepted]
-        self.groups = _group(questions, by) if by else []
+        self.groups = _group([question.row for question in questions], by) if by else []
 
     def extract(self, text: str) -> str | None:
         """What is compared: the text without its thinking; or in that, the pattern's last match or its group."""
@@ -123,10 +123,10 @@ class Grader:
         return [f"{count:,} of the wrong answers {remark}" for remark, count in remarks.items() if count]
 
 
-def _group(questions: Sequence[Question], by: str) -> list[tuple[Any, list[int]]]:
+def _group(rows: Sequence[Row], by: str) -> list[tuple[Any, list[int]]]:
     """Each value of the column, with the numbers of its rows."""
     groups = defaultdict(list)
-    for number, ((where, fields), _, _) in enumerate(questions):
+    for number, (where, fields) in enumerate(rows):
         if normalized_name(by) not in fields:
             raise UserError(f"{where}: no column '{by}' among {list(fields)}, which by asks for")
         groups[json.dumps(fields[normalized_name(by)], default=str)].append(number)

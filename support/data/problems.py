@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator
 from random import Random
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,8 +15,10 @@ from torch import Tensor
 
 from model import LanguageModel
 from support.batches import ENDLESS, NO_TARGET, Row, hash_ints
+from support.board import _shape
+from support.data.boards import _CELLS, _cells, _in_alphabet
 from support.data.tokenizer import TaskTokenizer, Tokenizer, task_tokenizer
-from support.errors import UserError
+from support.errors import UserError, _as_user_error
 from support.files import digest
 
 if TYPE_CHECKING:
@@ -60,8 +63,10 @@ def tokenizer_of(data: str, required: Tokenizer | None = None) -> TaskTokenizer:
 class Problems:
     """Row i is a function of (seed, i). With no seed it is the scored stream, which is the same for every run."""
 
-    def __init__(self, data: str, difficulties: range, seed: int | None = None, count: int = ENDLESS) -> None:
-        self.data, self.difficulties, self._count = data, difficulties, count
+    def __init__(
+        self, data: str, difficulties: range, seed: int | None = None, count: int = ENDLESS, grid: str = ""
+    ) -> None:
+        self.data, self.difficulties, self._count, self._grid = data, difficulties, count, grid
         self.task, self.tokenizer = find_task(data), tokenizer_of(data)
         self._stream = (_SCORED,) if seed is None else (_TRAINING, seed)
         self._row = functools.lru_cache(4096)(self._make_row)  # a step asks for a row's size before it reads it
@@ -81,9 +86,11 @@ class Problems:
 
     def pose(self, i: int) -> tuple[int, Problem]:
         """Problem i as text, after its difficulty."""
-        rng = Random(hash_ints(*self._stream, i))
+        rng: Any = Random(hash_ints(*self._stream, i))
+        rng.is_scored = self._stream == (_SCORED,)  # for a task that keeps its scored problems apart
         difficulty = rng.choice(self.difficulties)
-        problem = self.task.pose(difficulty, rng)
+        with _as_user_error(ValueError, f"data={self.data}: "):
+            problem = self.task.pose(difficulty, rng)
         if not all(isinstance(getattr(problem, line, None), str) for line in ("inputs", "targets")):
             raise UserError(f"data={self.data} should give a Problem of two strings, but gave {problem!r:.80}")
         return difficulty, problem
@@ -107,7 +114,8 @@ class Problems:
             answer_length += answer_length > 0  # and its end
         else:
             wanted = [NO_TARGET, *(NO_TARGET if char == " " else ids[char] for char in targets)]
-        return Row(np.array(read), np.array(wanted), difficulty, answer_length or len(wanted))
+        first = 1 if self._grid else 0  # a board has no start token
+        return Row(np.array(read[first:]), np.array(wanted[first:]), difficulty, answer_length or len(wanted))
 
     def _check(self, inputs: str, targets: str) -> None:
         spelled = inputs + (targets if self.task.feeds_back else targets.replace(" ", ""))
@@ -117,6 +125,8 @@ class Problems:
             fault = "has no target"
         elif len(inputs) != len(targets) and not self.task.feeds_back:
             fault = f"has {len(inputs)} inputs and {len(targets)} targets; put a space where nothing is asked"
+        elif self._grid and len(inputs) != math.prod(_shape(self._grid)):
+            fault = f"has {len(inputs)} inputs, which are not the cells of grid={self._grid}"
         else:
             return
         raise UserError(f"data={self.data}: the problem {inputs!r}, with the targets {targets!r}, {fault}")
@@ -124,7 +134,21 @@ class Problems:
 
 def answers_in_place(tokenizer: Tokenizer) -> bool:
     """Whether a model with this tokenizer says its targets under a problem's inputs, and never continues a text."""
-    return isinstance(tokenizer, TaskTokenizer) and not find_task(tokenizer.name).feeds_back
+    return isinstance(tokenizer, TaskTokenizer) and (
+        tokenizer.name == _CELLS or not find_task(tokenizer.name).feeds_back
+    )
+
+
+def _has_start_token(config: Any, tokenizer: Tokenizer) -> bool:
+    return not config.grid and tokenizer.name != _CELLS
+
+
+def _as_read(inputs: str, config: Any, tokenizer: Any) -> str:
+    """A problem as a user types it, as the model reads it. It is refused if it has a character that the model lacks."""
+    with _as_user_error(ValueError, "the prompt "):
+        inputs = _in_alphabet(_cells(inputs, config.grid), tokenizer.ids)
+    tokenizer.encode(inputs)
+    return inputs
 
 
 @torch.inference_mode()
@@ -132,9 +156,11 @@ def answer(
     model: LanguageModel, tokenizer: Tokenizer, inputs: str, n_loops: int | None, choose: Callable[[Tensor], Tensor]
 ) -> list[tuple[str, int]]:
     """What the model says under each input, or a space where nothing is asked, with the loops that it took."""
-    tokens = torch.tensor([tokenizer.prompt(inputs)], device=model.head.device)
+    inputs = _as_read(inputs, model.config, tokenizer)
+    start = tokenizer.start() if _has_start_token(model.config, tokenizer) else []
+    tokens = torch.tensor([[*start, *tokenizer.encode(inputs).tolist()]], device=model.head.device)
     logits, depth = model.logits(tokens, n_loops)
-    said = tokenizer.decode(choose(logits[0, 1:, : tokenizer.eos]).tolist())
-    unasked = find_task(tokenizer.name).unasked
+    said = tokenizer.decode(choose(logits[0, len(start) :, : tokenizer.eos]).tolist())
+    unasked = "" if tokenizer.name == _CELLS else find_task(tokenizer.name).unasked
     chars = [" " if char in unasked else target for char, target in zip(inputs, said, strict=True)]
-    return list(zip(chars, depth[0, 1:].long().tolist(), strict=True))
+    return list(zip(chars, depth[0, len(start) :].long().tolist(), strict=True))

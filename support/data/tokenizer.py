@@ -143,8 +143,8 @@ class TaskTokenizer(CharTokenizer):
     def start(self) -> list[int]:
         return Tokenizer.start(self)
 
-    def published(self) -> "PublishedTokenizer":
-        return _publish(self.ids | {_END_OF_TEXT: len(self.ids)}, [], byte_level=False, starts_texts=True)
+    def published(self, start_token: bool = True) -> "PublishedTokenizer":
+        return _publish(self.ids | {_END_OF_TEXT: len(self.ids)}, [], byte_level=False, starts_texts=start_token)
 
 
 class GPT2Tokenizer(Tokenizer):

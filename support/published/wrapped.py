@@ -47,7 +47,7 @@ folder = "."  # or the id of this repository
 tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
 model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, n_loops={n_loops})
 prompt = tokenizer({prompt!r}, return_tensors="pt")
-print(tokenizer.decode(model.generate(**prompt, max_new_tokens=20)[0]))
+print(tokenizer.decode({call}[0]))
 ```
 
 `generate` and the model itself also take `n_loops`. `looplab.load(folder)` runs none of the code here.
@@ -158,5 +158,8 @@ def write_card(folder: Path, name: str, arch: str, config: Any, params: int, pro
         about += " at each position of one forward pass, and `generate` is of no use."
     shown = [key for key in keys(type(config)) if key not in (*config.training_keys, *config.inert())]
     table = "\n".join(f"| `{key}` | `{getattr(config, key)}` |" for key in shown)
-    card = _CARD.format(name=name, about=about, params=params, n_loops=config.n_loops, prompt=prompt, keys=table)
+    generates = config.causal and not config.grid
+    call = "model.generate(**prompt, max_new_tokens=20)" if generates else "model(**prompt).logits.argmax(-1)"
+    example = {"n_loops": config.n_loops, "prompt": prompt, "call": call}
+    card = _CARD.format(name=name, about=about, params=params, keys=table, **example)
     (folder / "README.md").write_text(card, "utf-8")

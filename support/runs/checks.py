@@ -7,11 +7,13 @@ from typing import Any
 from configurator import Arguments
 from support import archs
 from support.batches import Windows
+from support.board import _box_shape, _square_symmetries
+from support.data.boards import _Boards
 from support.data.dataset import Dataset
 from support.data.examples import check_row_keys
 from support.data.preparation import CorpusSettings
-from support.data.problems import Problems
-from support.errors import UserError, note
+from support.data.problems import PREFIX, Problems
+from support.errors import UserError, _as_user_error, note
 from support.model_config import require
 from support.runs.loading import Stored
 from support.runs.runlog import check_trackers
@@ -59,6 +61,7 @@ def _check_train_settings(s: Any) -> None:
     CorpusSettings.__post_init__(s)
     if s.train_on != "text":
         check_row_keys(s)
+    require(0 <= s.reveal <= 1, f"reveal={s.reveal} must be between 0 and 1")
     require(s.ranks is None or s.dry_run, "ranks is only for dry_run=True; a real run gets its ranks from torchrun")
     require(
         s.ranks is None or 0 < s.ranks <= _MOST_RANKS, f"ranks={s.ranks} must be positive, and at most {_MOST_RANKS:,}"
@@ -68,9 +71,38 @@ def _check_train_settings(s: Any) -> None:
 def _check_model(s: Any, arguments: Arguments, arch: str, config: Any, base: Stored | None) -> None:
     check_trainable(arch, config, base)
     check_depth_keys(s, arguments, config, draws_depths=config.depth_sampling != "fixed")
+    _check_loop_loss(arguments, arch, config)
+    _check_board(s, config)
     if isinstance(config, UltronConfig) and config.n_experts > config.n_experts_per_tok == 1:
         note("warning: with n_experts_per_tok=1 the chosen expert's weight is always 1, so the router can't learn")
     s.arch = arch if arch in archs.ARCHS else None  # config.json can't name an arch that is only loaded, such as gpt2
+
+
+def _check_loop_loss(arguments: Arguments, arch: str, config: Any) -> None:
+    if config.loop_loss == "every" and archs.classes(arch)[1]._overrides("hidden"):
+        cause = f"arch={arch}, which does not use the shared loop"
+        arguments.refuse_inert({"loop_loss": cause})
+        note(f"loop_loss=every has no effect with {cause}")
+
+
+def _check_board(s: Any, config: Any) -> None:
+    if s.augment and (s.train_on == "cells" or s.data.startswith(PREFIX)):
+        with _as_user_error(ValueError, f"augment={s.augment} can't be used: "):
+            require(bool(config.grid), "give the board's size, as in grid=9x9")
+            (_box_shape if s.augment == "sudoku" else _square_symmetries)(config.grid)
+    if config.causal and (config.grid or s.train_on == "cells"):
+        note("warning: with causal=True a cell sees only those before it; boards usually want --causal=False")
+
+
+def _check_no_peeking(config: Any, rows: Any) -> None:
+    """Where targets are also inputs, a model that looks ahead would read them."""
+    rows = getattr(rows, "rows", rows)
+    if isinstance(rows, _Boards) or (isinstance(rows, Problems) and not rows.task.feeds_back):
+        return
+    if not config.causal:
+        raise UserError("causal=False would let each position read its own target, which is the next input")
+    if config.grid:
+        raise UserError(f"grid={config.grid} is for boards, as of train_on=cells or task:sudoku, and not for text")
 
 
 def check_trainable(arch: str, config: Any, base: Stored | None) -> None:
@@ -92,7 +124,8 @@ def check_depth_keys(s: Any, arguments: Arguments, config: Any, draws_depths: bo
 
 def check_fit(name: str, data: Dataset, config: Any, draws_depths: bool = True) -> None:
     """Say what was lost in reading the data, and whether a model with this config can be trained on the rest."""
-    train, val = data.train, data.val
+    train, val = getattr(data.train, "rows", data.train), data.val
+    _check_no_peeking(config, train)
     if data.report:
         note(data.report)
     if isinstance(train, Windows) and isinstance(val, Windows) and not (train and val):
@@ -102,12 +135,16 @@ def check_fit(name: str, data: Dataset, config: Any, draws_depths: bool = True) 
         )
     if not (train and val):
         raise UserError(f"data={name} leaves no examples for the {'val' if train else 'train'} split")
+    if isinstance(train, _Boards):
+        longest_board = max(train.boards, key=lambda board: len(board.answer))
+        if (cells := len(longest_board.answer)) > config.seq_len:
+            raise UserError(f"{longest_board.where}: this board has {cells} cells, more than seq_len={config.seq_len}")
     if not isinstance(train, Problems):
         if draws_depths and config.depth_sampling == "difficulty":
             raise UserError(f"depth_sampling=difficulty needs data=task:NAME: the rows of {name} have no difficulty")
         return
     hardest = train.difficulties[-1]
-    longest = max(len(row.inputs) for row in Problems(name, range(hardest, hardest + 1), count=16))
+    longest = max(len(row.inputs) for row in Problems(name, range(hardest, hardest + 1), count=16, grid=config.grid))
     if longest > config.seq_len:
         raise UserError(
             f"seq_len={config.seq_len} is too short: a problem of difficulty {hardest} has {longest} tokens"

@@ -50,11 +50,11 @@ class _UnreadGPT2(Tokenizer):
     name, eos, pieces = "gpt2", None, [b""] * _GPT2_VOCABULARY
 
 
-def imagine_data(s: Any, arguments: Arguments, seq_len: int, tokenizer: Tokenizer | None) -> Dataset:
+def imagine_data(s: Any, arguments: Arguments, seq_len: int, tokenizer: Tokenizer | None, grid: str = "") -> Dataset:
     """The real data if it is at hand, or if the number of steps depends on it. Else only its size."""
     is_text = getattr(s, "train_on", "text") == "text" and s.tokenizer != "char"
     if not (is_text and is_remote(s.data) and (s.max_tokens or s.max_steps or s.max_flops)):
-        return open_data(s, arguments, seq_len, tokenizer)
+        return open_data(s, arguments, seq_len, tokenizer, grid)
     if tokenizer is None:
         tokenizer = _UnreadGPT2({}) if s.tokenizer in (None, "gpt2") else load_tokenizer(s.tokenizer)
     train = Windows(range(s.max_tokens or (s.max_steps or 1) * s.batch_size * seq_len + 1), seq_len, ragged=False)
@@ -85,7 +85,7 @@ def report(s: Any, job: Job, data: Dataset, world: World, steps: Any, schedule: 
     run.say(fit.describe(s, estimate))
     _warn_if_flops_are_off(job.model, job.train.size(0)[0])
 
-    layout = Layout(world, fit.micro_batch, job.model.config.seq_len, job.packing)
+    layout = Layout(world, fit.micro_batch, job.model.config.seq_len, job.packing)._for_model(job.model.config)
     looped = range(max(steps.budget.shallow_steps, start.step), steps.count)[:_STEPS_LOOKED_AT]
     dealt = [layout.shares(job.train, *steps.rows(step)) for step in looped]
     try:

@@ -1,5 +1,7 @@
 """Checking a model's own `flops` against torch's count, since every budget in FLOPs rests on it."""
 
+import math
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -50,8 +52,9 @@ def _counted_flops(model: LanguageModel, length: int, depth: int) -> int:
         torch.random.fork_rng(devices=[]),
         FakeTensorMode(allow_non_fake_inputs=True),
         sdpa_kernel(SDPBackend.MATH),  # torch does not count its own fused attention on a CPU
-        mock.patch.object(kernels, "_attend", _attend_within_window),
+        mock.patch.object(kernels, "_attend", partial(_attend_within_window, keys_seen=model.config._keys_seen())),
         mock.patch.object(kernels, "_faster_matmul", lambda *_: None),
+        mock.patch.object(kernels, "_WIDE_LOGITS", math.inf),  # `flops` leaves out what is computed twice
     ):
         model = _without_data(model, World(torch.device("cpu"), torch.float32)).train()
         tokens = torch.zeros(1, length, dtype=torch.long)
@@ -60,7 +63,7 @@ def _counted_flops(model: LanguageModel, length: int, depth: int) -> int:
     return counter.get_total_flops()
 
 
-def _attend_within_window(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
-    """Costs what `token_flops` counts for attention: every key of the context, or of the window."""
-    keys = slice(mask.window or None)
+def _attend_within_window(q: Tensor, k: Tensor, v: Tensor, mask: Any, keys_seen: float) -> Tensor:
+    """Costs what `token_flops` counts for attention: every key of the context, or so many as a head may see."""
+    keys = slice(mask.window or round(keys_seen) or None)
     return F.scaled_dot_product_attention(q, k[:, :, keys], v[:, :, keys], enable_gqa=True)

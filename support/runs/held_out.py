@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from configurator import Arguments
-from support.batches import Examples, Rows, Windows
+from support.batches import Examples, Rows, Windows, _Subset
 from support.data import corpus, problems, shards
+from support.data.boards import _Boards, _fitted, _read_boards
 from support.data.chat import Chat
-from support.data.conversations import Columns
+from support.data.conversations import Columns, Conversation
 from support.data.dataset import reopen_data
 from support.data.examples import FineTuningData
+from support.data.ledger import Ledger
 from support.data.preparation import CorpusSettings, load_corpus
 from support.data.questions import Question, read_questions
 from support.data.records import Record
@@ -29,7 +31,7 @@ from support.runs.loading import Stored
 
 class HeldOut(NamedTuple):
     rows: Rows  # to take the loss on
-    questions: list[Question]  # to answer, with generate=True
+    questions: list[Question]  # to answer, with generate=True; for a file of boards, just its rows
 
 
 def open_held_out(s: Any, stored: Stored, tokenizer: Tokenizer, seq_len: int) -> HeldOut:
@@ -54,6 +56,8 @@ def open_held_out(s: Any, stored: Stored, tokenizer: Tokenizer, seq_len: int) ->
         raise UserError(f"data={s.data} has no {split} split")
     if len(readers) > 1:
         note(f"scoring the {split} split of {s.data}")
+    if _reads_boards(s, tokenizer):
+        return _boards(s, readers[split], columns, stored.config, tokenizer)
     if s.generate or s.prompt_column or not _is_text(readers[split](), text_columns, columns):
         return _answered(s, readers[split], columns, tokenizer, seq_len)
 
@@ -62,6 +66,20 @@ def open_held_out(s: Any, stored: Stored, tokenizer: Tokenizer, seq_len: int) ->
     for line in skipped.lines():
         note(line)
     return _windows(s.data, np.concatenate(arrays or [np.zeros(0, int)]), seq_len)
+
+
+def _reads_boards(s: Any, tokenizer: Tokenizer) -> bool:
+    """Whether the model says its whole answer in one pass, so that a file's rows are boards to it."""
+    return not (s.generate or s.text_column) and problems.answers_in_place(tokenizer)
+
+
+def _boards(s: Any, read: Reader, columns: Columns, config: Any, tokenizer: Any) -> HeldOut:
+    records = list(itertools.islice(read(), s.limit))
+    boards = [_fitted(board, tokenizer) for board in _read_boards(records, columns, config.grid, Ledger())]
+    if not boards:
+        raise UserError(f"data={s.data} has no rows")
+    rows = _Boards(boards, tokenizer, problems._has_start_token(config, tokenizer))
+    return HeldOut(rows, [Question(record, Conversation([]), "") for record in records if isinstance(record, Row)])
 
 
 def _val_shard(data: str, stored: Stored, tokenizer: Tokenizer) -> Any:
@@ -109,9 +127,9 @@ def _own_split(s: Any, stored: Stored, tokenizer: Tokenizer, seq_len: int) -> He
     if stored.run is None or stored.data is None:
         raise UserError(f"{s.model} is not in a run's folder, so it has no validation split; give --data")
     config = read_json(stored.run / "config.json") | ({"data_dir": s.data_dir} if s.data_dir else {})
-    if s.generate and config.get("train_on", "text") == "text":
+    if s.generate and config.get("train_on", "text") in ("text", "cells"):
         raise UserError(f"generate needs rows with answers, and {s.model} was not trained on such; give --data")
-    data = reopen_data(config, seq_len, tokenizer)
+    data = reopen_data(config, seq_len, tokenizer, stored.config.grid)
     if seq_len != stored.config.seq_len and not isinstance(data.val, Windows):
         raise UserError("seq_len has no effect on a run's own examples or problems")
     if not same_content(stored.data, data.fingerprint):
@@ -119,6 +137,8 @@ def _own_split(s: Any, stored: Stored, tokenizer: Tokenizer, seq_len: int) -> He
     rows: Any = data.test if s.split == "test" else data.val
     if not rows:
         raise UserError(f"{s.model} held out no test split")
+    if s.limit and not s.generate:
+        rows = _Subset(rows, range(min(s.limit, len(rows))))
     if not (s.generate and data.records):
         return HeldOut(rows, [])
     columns = Columns(config.get("prompt_column"), config.get("response_column"), config.get("text_column"))

@@ -117,4 +117,6 @@ def build_model(arch: str, config: Any, base: Stored | None, seed: int, with_wei
 
 def score_test_split(score: Callable[[Rows], dict[str, float]], test: Rows, prefix: str = "test") -> dict[str, float]:
     scores = score(test) if test else {}
-    return {f"{prefix}_{key}": scores[key] for key in ("loss", "perplexity", "accuracy") if key in scores}
+    return {
+        f"{prefix}_{key}": scores[key] for key in ("loss", "perplexity", "accuracy", "exact_match") if key in scores
+    }

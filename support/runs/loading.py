@@ -125,7 +125,7 @@ def _checkpoint(folder: Path, state: dict[str, Any], other_base: str | None) -> 
     stored = Stored(state["arch"], config, tokenizer, weights, origin, run, state["experiment"]["data"])
     stored.base_weights = base_weights if state["base"] else None
     stored.seed, stored.source = state["seed"], state["source"]
-    stored.answers_rows = state["experiment"]["train_on"] != "text"
+    stored.answers_rows = state["experiment"]["train_on"] in ("assistant", "all")
     return stored
 
 

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from model import Batch, LanguageModel
 from support import kernels, parallel
-from support.batches import ENDLESS, Examples
+from support.batches import ENDLESS, Windows
 from support.errors import UserError, note
 from support.hardware import World
 from support.nf4 import NF4Linear
@@ -85,7 +85,7 @@ class Memory:
     def _longest(self) -> int:
         """Windows are all alike, and a task's longest problems are common."""
         rows = self._job.train
-        count = len(rows) if isinstance(rows, Examples) else 256 if len(rows) == ENDLESS else 1
+        count = 1 if isinstance(rows, Windows) else 256 if len(rows) == ENDLESS else len(rows)
         return max(rows.size(i)[0] for i in range(count))
 
     @property

@@ -13,6 +13,7 @@ from support.batches import ENDLESS, as_row, hash_ints, shuffled
 from support.errors import UserError
 from support.evaluate import evenly_spaced
 from support.hardware import World
+from support.loop import _trained_loops
 from support.runs.checks import inert_depth_keys
 from support.runs.job import Job
 
@@ -21,12 +22,14 @@ class Cost:
     """The FLOPs of training on sequences, each given by its size: its numbers of inputs and of targets."""
 
     def __init__(self, model: LanguageModel) -> None:
+        self._model = model
         self._below_head = functools.cache(model.flops)
         self._head = (4 + 2 * model.head.requires_grad) * model.head.numel()
 
     def of_row(self, size: tuple[int, int], depth: int) -> float:
         inputs, targets = size
-        return inputs * self._below_head(inputs, depth, True) + targets * self._head
+        heads = _trained_loops(self._model.config, depth) if self._model._has_loss_at_every_loop() else 1
+        return inputs * self._below_head(inputs, depth, True) + heads * targets * self._head
 
     def expected(
         self, sizes: list[tuple[int, int]], difficulties: list[int], draws: list[int], depth: Callable[[int, int], int]
@@ -137,7 +140,10 @@ class Steps:
     def rows(self, step: int) -> tuple[list[int], list[int]]:
         """The indices of a step's sequences, and their depths. Each epoch visits every sequence once."""
         s, n = self.s, len(self.job.train)
-        indices = [shuffled(step * s.batch_size + i, n, s.seed) for i in range(s.batch_size)]
+        positions = range(step * s.batch_size, (step + 1) * s.batch_size)
+        indices = [shuffled(position, n, s.seed) for position in positions]
+        if getattr(self.job.train, "varies_by_epoch", False):  # then an index also names the epoch
+            indices = [i + position // n * n for i, position in zip(indices, positions, strict=True)]
         if step < self.budget.shallow_steps:
             return indices, [self.model.config.min_loops] * s.batch_size
         drawn = self._draw(s.batch_size, hash_ints(s.seed, step))

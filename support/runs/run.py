@@ -384,7 +384,8 @@ class Run:
             health |= {"departure": progress.departure} if progress.departure else {}
             run_folder.finish(self.folder, summary | totals | health | self.job.params | self._versions)
         shown = ", ".join(f"{key} {value:.4f}" for key, value in summary.items() if isinstance(value, float))
-        shown += " (accuracy is by token; eval.py --generate=True scores whole answers)" * ("test_accuracy" in summary)
+        if "test_accuracy" in summary and "test_exact_match" not in summary:
+            shown += " (accuracy is by token; eval.py --generate=True scores whole answers)"
         self.say(f"finished {self.folder} in {progress.train_seconds:.1f} s of training: {shown}")
         if progress.skipped:
             note(f"warning: {progress.skipped} of {progress.steps} updates were not finite, and were skipped")

@@ -1,0 +1,43 @@
+"""A tiny Ultron learns Sudoku from generated puzzles. Given more loops than in training, it solves real ones."""
+
+augment = "sudoku"
+train_on = "cells"
+
+arch = "ultron"
+dim = 64
+n_heads = 4
+intermediate_dim = 128
+prelude_layers = 0
+recurrent_layers = 1
+coda_layers = 0
+lora_rank = 0  # every loop is the same, so there can be any number of them
+act_threshold = 0
+tie_embeddings = False
+qk_norm = False
+
+# The model is given the geometry of the rules: each head sees one kind of unit, and no cell is told where it is.
+causal = False
+grid = "9x9"
+attend_to = "row,column,box,peers"
+rope_theta = 0
+seq_len = 81
+
+depth_sampling = "fixed"
+n_loops = 12
+loop_loss = "every"
+
+batch_size = 16
+micro_batch = 16
+max_steps = 400
+optimizer = "muon"
+lr = 5e-3
+muon_lr = 0.01
+min_lr = 0.0
+schedule = "wsd"
+warmup_steps = 0.02
+weight_decay = 0.0
+dtype = "float32"
+
+log_interval = 100
+eval_interval = 0.5
+eval_tokens = 10_000
