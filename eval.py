@@ -33,6 +33,7 @@ from model import LanguageModel, require
 from support import archs
 from support.batches import Layout, Row, Rows, _Subset, as_row
 from support.data import problems
+from support.data.boards import _CELLS
 from support.data.chat import Chat, Rejected
 from support.data.grading import Grader, _group, compile_pattern
 from support.data.problems import Problems
@@ -197,7 +198,7 @@ class _Scorer:
     layout: Layout
 
     def sweep(self, rows: Rows, depths: Sequence[int], **labels: int) -> list[dict[str, Any]]:
-        context = rows.size(0)[0] if labels or self.model.config.grid else self.layout.seq_len
+        context = rows.size(0)[0] if labels or self._reads_boards() else self.layout.seq_len
         lines = []
         for n_loops, scores in zip(depths, self._scores(rows, depths), strict=True):
             flops = self._flops(context, scores["mean_depth"])
@@ -234,6 +235,9 @@ class _Scorer:
         _seed(self.s.seed)
         loops = depth_by_position(self.model, by_difficulty[max(by_difficulty)], self.layout, max(depths))
         return {"grid": lines, "by_position": [{"position": i, "loops_taken": n} for i, n in enumerate(loops)]}
+
+    def _reads_boards(self) -> bool:
+        return bool(self.model.config.grid) or self.tokenizer.name == _CELLS
 
     def _scores(self, rows: Rows, depths: Sequence[int]) -> list[dict[str, float]]:
         _seed(self.s.seed)

@@ -1,13 +1,13 @@
 """A tiny Ultron learns Sudoku from generated puzzles. Given more loops than in training, it solves real ones."""
 
 data = "task:sudoku"
-difficulty = "52..58"  # blanks
+difficulty = "54..57"  # blanks
 train_on = "cells"
 
 arch = "ultron"
-dim = 64
-n_heads = 4
-intermediate_dim = 128
+dim = 72
+n_heads = 3
+intermediate_dim = 144
 prelude_layers = 0
 recurrent_layers = 1
 coda_layers = 0
@@ -19,7 +19,7 @@ qk_norm = False
 # The model is given the geometry of the rules: each head sees one kind of unit, and no cell is told where it is.
 causal = False
 grid = "9x9"
-attend_to = "row,column,box,peers"
+attend_to = "row,column,box"
 rope_theta = 0
 seq_len = 81
 

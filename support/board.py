@@ -14,7 +14,7 @@ _MOST_CELLS = 10_000
 
 def _shape(grid: str) -> tuple[int, int]:
     """The numbers of rows and of columns, from `9x9`."""
-    if not (match := re.fullmatch(r"\s*([1-9]\d{0,4})\s*[xX\u00d7]\s*([1-9]\d{0,4})\s*", grid)):
+    if not (match := re.fullmatch(r"\s*([1-9]\d{0,4})\s*[xX\u00d7]\s*([1-9]\d{0,4})\s*", str(grid))):
         raise ValueError(f"grid={grid} should be the rows and the columns of a board, as in 9x9")
     if int(match[1]) * int(match[2]) > _MOST_CELLS:
         raise ValueError(f"grid={grid} is too large: the limit is {_MOST_CELLS:,} cells")
@@ -75,3 +75,26 @@ def _square_symmetries(grid: str) -> np.ndarray:
         raise ValueError(f"grid={grid} is not a square")
     cells = np.arange(rows * columns).reshape(rows, columns)
     return np.array([np.rot90(side, turns).ravel() for side in (cells, cells.T) for turns in range(4)])
+
+
+def _sudoku_classes(clues: np.ndarray, grid: str) -> np.ndarray:
+    """A hash (N,) of puzzles (N, cells), with 0 for a blank, that none of Sudoku's symmetries changes.
+
+    By colour refinement: a cell's hash takes in those of its row and column, its box, and the clues with its digit.
+    """
+    height, width = _box_shape(grid)
+    clues = clues.reshape(-1, width, height, height, width)  # band, row in it, stack, column in it
+
+    def mixed(x: np.ndarray, salt: int) -> np.ndarray:
+        x = (x + np.uint64(salt)) * np.uint64(0x9E3779B97F4A7C15)
+        return (x ^ x >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9) >> np.uint64(7)
+
+    def summed(x: np.ndarray, *axes: int) -> np.ndarray:
+        return x.sum(axes, keepdims=True, dtype=np.uint64)
+
+    colour = mixed((clues > 0).astype(np.uint64), 1)
+    for _ in range(3):
+        lines = mixed(summed(colour, 3, 4), 2) + mixed(summed(colour, 1, 2), 2)  # alike, since they may be transposed
+        digits = sum((clues == digit) * summed(colour * (clues == digit), 1, 2, 3, 4) for digit in np.unique(clues))
+        colour = mixed(colour + lines + mixed(summed(colour, 2, 4), 3) + mixed(np.asarray(digits), 4), 5)
+    return summed(colour, 1, 2, 3, 4).ravel()

@@ -117,9 +117,11 @@ def _ignores_padding(model: LanguageModel, n_loops: int | None) -> bool:
     device, logits = model.head.device, []
     for fill in (0.0, 1.0):
         passes = _prefills({0: [0], 1: [0, 0]})
-        for _, tokens, cache in passes:
-            model.logits(torch.tensor(tokens, device=device), n_loops, cache)
-        logits.append(model.logits(torch.tensor([[0], [0]], device=device), n_loops, _joined(passes, device, fill))[0])
+        with torch.random.fork_rng([device] * (device.type == "cuda")):  # a model may draw its first state
+            for _, tokens, cache in passes:
+                model.logits(torch.tensor(tokens, device=device), n_loops, cache)
+            joined = _joined(passes, device, fill)
+            logits.append(model.logits(torch.tensor([[0], [0]], device=device), n_loops, joined)[0])
     return torch.equal(*logits)
 
 

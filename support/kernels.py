@@ -122,8 +122,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: _Mask | Ten
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask) -> Tensor:
     B, H, T, D = q.shape
     S, window = k.size(2), mask.window
-    if mask.views:
-        return _attend_on_board(q, k, v, mask.views)
+    if mask.board:
+        return _attend_on_board(q, k, v, mask.board)
     if not mask.causal:
         is_unmasked = not window and mask.cu_seqlens is None
         k, v = (t.repeat_interleave(H // t.size(1), dim=1) if t.is_cuda else t for t in (k, v))

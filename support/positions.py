@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from support.board import _shape
-from support.board_attention import _View, _views
+from support.board_attention import _board_plan, _BoardPlan
 from support.cache import KVCache
 from support.model_config import require
 
@@ -20,7 +20,7 @@ class _Mask(NamedTuple):
     cu_seqlens: Tensor | None = None  # int32: where each packed example starts, and then T. None sees another
     lengths: Tensor | None = None  # (B, 1) real positions at the end of each sequence; before them is padding
     causal: bool = True  # false: later positions are seen too, and a window reaches both ways
-    views: tuple[_View, ...] = ()  # on a board, the cells that each head sees, in turn; they replace all of the above
+    board: _BoardPlan | None = None  # with attend_to, the cells that each head sees, in place of all the above
 
     def matrix(self, T: int, S: int, device: torch.device) -> Tensor:
         """(T, S), or (B, 1, T, S): whether each of the last T of S positions sees each position."""
@@ -43,7 +43,7 @@ class _Mask(NamedTuple):
 
     @property
     def bounds(self) -> Any:
-        if self.views or not self.causal:  # no tensor says that
+        if self.board or not self.causal:  # no tensor says that
             return self
         return self.lengths if self.cu_seqlens is None else self.cu_seqlens
 
@@ -106,7 +106,7 @@ def _mask_for(config: Any, tokens: Tensor, cache: KVCache | None, mask: _Mask, p
         cells = math.prod(_shape(config.grid))
         is_one_board = tokens.size(1) == cells and mask.cu_seqlens is None
         require(is_one_board, f"grid={config.grid} has {cells} cells, but got {tokens.size(1)} tokens")
-    return mask._replace(causal=config.causal, views=_views(config, tokens.device))
+    return mask._replace(causal=config.causal, board=_board_plan(config, tokens.device))
 
 
 def _angles(index: Tensor, frequencies: Tensor, grid: str) -> Tensor:

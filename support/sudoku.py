@@ -1,6 +1,7 @@
 """Making Sudoku puzzles that have exactly one solution. Digits are 0 to 8 here, and a set of digits is a bit mask."""
 
 import functools
+import itertools
 from random import Random
 
 _SUDOKUS = 256  # for training; as many others are for scoring
@@ -10,10 +11,10 @@ _UNITS_OF = [(cell // 9, 9 + cell % 9, 18 + cell // 27 * 3 + cell % 9 // 3) for 
 
 
 def _sudoku_with(blanks: int, number: int, scored: bool) -> tuple[list[int], list[int]]:
-    """The first puzzle from this number on that can have so many blanks."""
+    """The puzzle of this number, among those that can have so many blanks."""
     if blanks > _MOST_BLANKS:
         raise ValueError(f"difficulty={blanks} is too large: a puzzle has at most {_MOST_BLANKS} blanks")
-    puzzles = (_puzzle((number + i) % _SUDOKUS, scored) for i in range(_SUDOKUS))
+    puzzles = (_puzzle(number + attempt * _SUDOKUS, scored) for attempt in itertools.count())
     return next(puzzle for puzzle in puzzles if len(puzzle[1]) >= blanks)
 
 

@@ -54,7 +54,7 @@ ULTRON = [*TINY, "--arch=ultron", "--prelude_layers=1", "--recurrent_layers=1", 
 ULTRON_MOE = [*ULTRON, "--n_experts=4", "--optimizer=muon", "--ponder_cost=0.01"]
 TASK = [str(ROOT / "config/think.py"), "--dim=16", "--n_heads=2", "--intermediate_dim=32", "--batch_size=5"]
 TASK += ["--max_steps=6", "--log_interval=1", "--device=cpu"]
-BOARD = [str(ROOT / "config/sudoku.py"), "--dim=16", "--intermediate_dim=16", "--n_loops=2", "--batch_size=5"]
+BOARD = [str(ROOT / "config/sudoku.py"), "--dim=24", "--intermediate_dim=16", "--n_loops=2", "--batch_size=5"]
 BOARD += ["--max_steps=3", "--log_interval=1", "--device=cpu"]
 FINE_TUNE = ["--init_from=base", "--batch_size=5", "--max_steps=4", "--lr=1e-2", "--lora_r=4", "--log_interval=1"]
 FINE_TUNE += ["--device=cpu", "--dtype=float32"]

@@ -38,7 +38,7 @@ import sample
 import tasks
 import train
 from support import sudoku
-from support.board_attention import _views
+from support.board_attention import _board_plan
 from support.data.problems import Problems
 from support.errors import UserError
 from support.kernels import attend
@@ -57,19 +57,21 @@ def sees(relation, a, b, box):
     return relation == "all" or (a != b and units.get(relation, any(units.values())))
 
 
-def attention_on(grid, relations, causal=True):
-    views = _views(SimpleNamespace(grid=grid, attend_to=relations, causal=causal), torch.device("cpu"))
-    return lambda q, k, v: attend(q, k, v, 0, _Mask(causal=causal, views=views))
+def attend_on(grid, relations, q, k, v):
+    config = SimpleNamespace(grid=grid, attend_to=relations, causal=False, n_heads=q.size(1))
+    return attend(q, k, v, 0, _Mask(causal=False, board=_board_plan(config, q.device)))
 
 
 @pytest.mark.parametrize(
     ("rows", "columns", "box", "relations"),
     first_is_quick(
         [
+            (9, 9, (3, 3), ["row", "column", "box"]),
             (9, 9, (3, 3), ["row", "column", "box", "peers", "neighbours", "all"]),
+            (12, 12, (3, 4), ["box", "column"]),
             (6, 6, (2, 3), ["box", "peers"]),
-            (16, 16, (4, 4), ["peers", "neighbours"]),
-            (13, 5, (1, 1), ["column", "neighbours", "row", "all"]),
+            (16, 16, (4, 4), ["peers", "neighbours", "box", "all", "row"]),
+            (33, 8, (1, 1), ["column", "neighbours", "row", "all"]),
         ]
     ),
 )
@@ -79,7 +81,7 @@ def test_each_head_sees_its_cells_and_no_others(rows, columns, box, relations):
     mask = torch.tensor([visible[relations[h % len(relations)]] for h in range(6)])
     torch.manual_seed(0)
     inputs = [(3 * torch.randn(2, heads, len(cells), 4)).requires_grad_() for heads in (6, 2, 2)]
-    found = attention_on(f"{rows}x{columns}", relations, causal=False)(*inputs)
+    found = attend_on(f"{rows}x{columns}", relations, *inputs)
     expected = F.scaled_dot_product_attention(*inputs, mask, enable_gqa=True)
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(out.square().sum(), inputs) for out in (found, expected)), 1e-2)
@@ -90,7 +92,7 @@ def test_a_restricted_head_does_a_ninth_of_the_work_or_less(grid, relation):
     def work(relation):
         x = torch.zeros(1, 1, int(grid.partition("x")[0]) ** 2, 4)
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            attention_on(grid, [relation], causal=False)(x, x, x)
+            attend_on(grid, [relation], x, x, x)
         return counter.get_total_flops()
 
     assert 0 < work(relation) <= work("all") / 9
@@ -144,7 +146,7 @@ def test_looking_ahead_is_refused_on_text(corpus, trained_ultron):
         (["--grid="], "attend_to needs a board"),
         (["--grid=nine"], "should be the rows and the columns"),
         (["--grid=5x5"], "has no boxes"),
-        (["--attend_to=row,column,box,all,peers"], "more than n_heads=4"),
+        (["--attend_to=row,column,box,all,peers"], "more than n_heads=3"),
         (["--grid=4x4", "--difficulty=9"], "not the cells of grid=4x4"),
         (["--reveal=2"], "between 0 and 1"),
         (["--difficulty=64"], "at most 58 blanks"),
@@ -196,7 +198,14 @@ def test_a_board_reads_the_same_however_it_is_saved():
 
     lists = respelled(lambda text: np.array([*text.replace(".", "0")], int).reshape(4, 4).tolist())
     spaced = respelled(lambda text: "\n".join(" ".join(text[i : i + 4]) for i in range(0, 16, 4)))
-    files = ["a.csv", *(write_jsonl(f"{i}.jsonl", each) for i, each in enumerate([rows, lists, spaced]))]
+    floats, as_json = (
+        [{key: spell(board) for key, board in row.items()} for row in lists]
+        for spell in (lambda x: np.array(x, float).tolist(), json.dumps)
+    )
+    files = [
+        "a.csv",
+        *(write_jsonl(f"{i}.jsonl", each) for i, each in enumerate([rows, lists, spaced, floats, as_json])),
+    ]
     assert len({data_of(file)[1].fingerprint for file in files}) == 1
 
 
@@ -214,6 +223,33 @@ def test_held_out_boards_are_never_trained_on():
     ]
     _, data = data_of("rows.jsonl", f"--val_data={write_jsonl('val.jsonl', turned[:5])}", "--augment=square")
     assert "also in the val split: 15 boards" in data.report
+
+
+def test_nor_are_their_copies_under_sudokus_symmetries():
+    """Seeds that draw one of the generated puzzles give it under different symmetries."""
+    puzzles = {seed: Random(seed).randrange(256) for seed in range(900)}
+    rows = {seed: tasks.sudoku(20, Random(seed)) for seed, number in puzzles.items() if number < 10}
+    number_of = {problem.inputs: puzzles[seed] for seed, problem in rows.items()}
+    write_jsonl("rows.jsonl", [{"question": q, "answer": a} for q, a, _ in rows.values()])
+    _, data = data_of("rows.jsonl", "--grid=9x9", "--augment=sudoku")
+    splits = [
+        {number_of[q] for q in questions_in(rows, data.tokenizer)} for rows in (data.train.rows, data.val, data.test)
+    ]
+    assert list(map(len, splits)) == [8, 1, 1] and len(set.union(*splits)) == 10
+
+    write_jsonl(
+        "rows.jsonl",
+        [{"question": rows[seed][0], "answer": rows[seed][1]} for seed in {puzzles[s]: s for s in rows}.values()],
+    )
+    assert (
+        len(
+            {
+                data_of("rows.jsonl", "--grid=9x9", f"--augment={how}")[1].fingerprint
+                for how in ("none", "square", "sudoku")
+            }
+        )
+        == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -265,7 +301,7 @@ def test_another_kind_of_board_is_learned_scored_and_solved(options, capsys):
     rng = Random(0)
     questions = {"".join("#" + "".join(rng.choices("# ", k=4)) for _ in range(3)) for _ in range(300)}
     rows = [{"question": q, "answer": q.replace("# ", "#o"), "walls": q.count("#") > 9} for q in sorted(questions)]
-    flags = [*BOARD, *options, "--rope_theta=100", "--dim=32", "--batch_size=16", "--max_steps=80", "--n_loops=2"]
+    flags = [*BOARD, *options, "--rope_theta=100", "--dim=36", "--batch_size=16", "--max_steps=80", "--n_loops=2"]
     run = pretrain(write_jsonl("rows.jsonl", rows), flags)
     assert summary(run)["test_exact_match"] > 0.9
     wrong = [row | {"answer": row["question"]} if row["walls"] else row for row in rows if "# " in row["question"]]
@@ -342,7 +378,7 @@ def test_the_sudoku_recipe_trains_scores_draws_and_solves(capsys, monkeypatch):
 @pytest.mark.parametrize("name", ["sudoku_17", "sudoku_extreme"])
 def test_each_recipe_for_a_file_takes_a_step(name):
     rows = [dict(zip(("question", "answer"), tasks.sudoku(9, Random(seed)), strict=False)) for seed in range(4)]
-    small = ["--dim=16", "--intermediate_dim=16", "--batch_size=2", "--max_steps=1", "--n_loops=2", "--warmup_steps=0"]
+    small = ["--dim=48", "--intermediate_dim=16", "--batch_size=2", "--max_steps=1", "--n_loops=2", "--warmup_steps=0"]
     small += ["--micro_batch=2", "--gradient_checkpointing=False", "--compile=False"]
     assert summary(pretrain(write_jsonl("rows.jsonl", rows), [str(ROOT / f"config/{name}.py"), *small]))["steps"] == 1
 

@@ -124,6 +124,15 @@ def test_no_pattern_makes_another_number_right(answer, reference, pattern):
         ("10-4", "4", True),
         ("x = -4", "4", False),
         ("1, 2, 345", "345", True),
+        ("答案是-5", "-5", True),
+        (r"\text{so }-5", "5", False),
+        ("3 1/2", "2 1/2", False),
+        (r"2\frac{1}{2}", "2,5", True),
+        ("7,5", "5", False),
+        ("1,2,3", "3", True),
+        ("1\u00a0200", "1200", True),
+        (r"7\times10^{3}", "7,000", True),
+        ("4:30", "3:30", False),
         ("1/0", "0", False),
         ("0.30000000000000001", "0.3", False),
         ("no idea", "0", False),
@@ -216,7 +225,14 @@ def test_a_list_as_numpy_prints_it_and_a_text_that_only_looks_like_one(run, says
     says("2")
     assert grade(run, write_csv([{"question": "a=", "answer": np.array(["it's", "2"])}]))["exact_match"] == 1
     assert grade(run, [{"question": "a=", "answer": "[1, 2]"}])["exact_match"] == 0
+    squad = json.dumps({"text": ["5"], "answer_start": [2]})
+    assert grade(run, write_csv([{"question": "a=", "answer": squad}]), "--compare=number")["exact_match"] == 0
+    says("[]")
+    assert grade(run, write_csv([{"question": "a=", "answer": "[]"}]))["exact_match"] == 1
     says("[1, 2]")
+    assert grade(run, write_csv([{"question": "a=", "answer": "[1, 2]"}])) == grade(
+        run, [{"question": "a=", "answer": "[1, 2]"}]
+    )
     assert grade(run, write_csv([{"question": "a=", "answer": "[1, 2]"}]))["exact_match"] == 1
 
 
@@ -232,12 +248,24 @@ def test_choices_are_lettered_and_the_reference_is_an_index_a_letter_or_a_text(r
     assert json.loads(Path("graded.jsonl").read_text().splitlines()[0])["shown_prompt"] == prompts[0]
 
 
+def test_choices_beside_a_worked_answer_or_a_conversation(run, says):
+    prompts = says("so #### B")
+    turns = [{"role": "user", "content": "sky?"}, {"role": "assistant", "content": "As we see. #### B"}]
+    rows = [
+        {"question": "sky?", "choices": COLOURS, "answer": turns[1]["content"]},
+        {"messages": turns, "choices": COLOURS},
+    ]
+    assert grade(run, rows, "--extract=#### (.)")["exact_match"] == 1
+    assert prompts == ["sky?\nA. red\nB. blue\nC. green\nAnswer:"] * 2
+
+
 def test_a_reference_that_could_be_an_index_or_a_text_is_read_as_the_files_others_are(run, says):
     says("C")
     unclear = {"question": "q", "choices": ["1", "2", "3"], "answer": "2"}
     assert grade(run, [unclear | {"answer": 2}])["exact_match"] == 1
     assert grade(run, [unclear, {"question": "q", "choices": COLOURS, "answer": "2"}])["exact_match"] == 1
     assert grade(run, [unclear, {"question": "q", "choices": COLOURS, "answer": "red"}])["exact_match"] == 0
+    assert grade(run, [unclear | {"answer": 2}, unclear | {"answer": 3}])["exact_match"] == 0.5  # the texts B and C
     with pytest.raises(UserError, match="line 1: the reference could be a choice's index or text"):
         grade(run, [unclear])
 
@@ -262,6 +290,7 @@ def test_a_model_is_never_graded_against_its_own_response(run, says, column):
     sample.main([f"--model={run}", f"--prompts={rows}", "--out=said.jsonl"])
     sample.main([f"--model={run}", "--prompts=said.jsonl", "--out=twice.jsonl"])
     assert grade(run, "said.jsonl") == grade(run, "graded.jsonl") == grade(run, "twice.jsonl") == expected
+    assert grade(run, "said.jsonl", "--prompt_column=prompt", f"--response_column={column}") == expected
     assert expected["exact_match"] == 0.5 and scores(run, "--data=said.jsonl")[0]["loss"] == expected["loss"]
 
 

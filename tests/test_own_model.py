@@ -66,6 +66,10 @@ def test_the_docs_exit_gate_weighs_the_losses_and_its_figures_are_logged(shared_
         1 < loop < depth for loop, depth in zip(losses(run, "exit_loop"), losses(run, "mean_depth"), strict=True)
     )
 
+    Path("my_ops.py").write_text("def half(x):\n    return x / 2\n")
+    monkeypatch.setattr(sys.modules["exit_gate"], "half", __import__("my_ops").half, raising=False)
+    assert {"exit_gate.py", "my_ops.py"} <= checkpoint.source_digests(looplab.load(run)[0]).keys()
+
     model, tokens = looplab.load(run, entropy_bonus=0)[0], ids(2, 9)
     model.gate.weight.zero_(), model.gate.bias.zero_()  # half of the tokens that get to a loop exit there
     sums = model(batch_of(tokens, [3, 1]))

@@ -171,6 +171,12 @@ def test_a_control_follows_a_swept_size_of_its_arm(corpus, arms, capsys):
     assert sizes[:2] == pytest.approx(sizes[2:], rel=0.05)
 
 
+@pytest.mark.slow
+def test_a_control_may_come_out_the_same_for_two_settings_of_its_variant(corpus, arms, capsys):
+    sweep.main([*SHARED, f"--data={corpus}", GRID[0], "--over=n_loops=2,3", "--match==plain:$loop$", "--dry_run"])
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["runs"] == 4
+
+
 def test_a_users_table_is_not_replaced(corpus):
     Path("results.csv").write_text("mine")
     with pytest.raises(UserError, match="results.csv is not a sweep's"):

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from random import Random
 from typing import Any, NamedTuple
 
@@ -11,19 +12,22 @@ import numpy as np
 from tqdm import tqdm
 
 from support.batches import NO_TARGET, Row, Rows, as_row, hash_ints
-from support.board import _related, _shape, _square_symmetries, _sudoku_symmetry
+from support.board import _shape, _square_symmetries, _sudoku_classes, _sudoku_symmetry
+from support.board_attention import _tiles
 from support.data import rows as tables
-from support.data.conversations import _PROMPTS, RESPONSES, Columns
+from support.data.conversations import _PROMPTS, _TURNS, RESPONSES, Columns
 from support.data.examples import _split_of_each
 from support.data.ledger import Ledger, Unread
 from support.data.records import Record
 from support.data.references import _without_our_columns
 from support.data.sources import Reader
 from support.data.tokenizer import TaskTokenizer, Tokenizer, task_tokenizer
+from support.data.turns import parsed
 from support.errors import UserError, _as_user_error
 
 _CELLS = "cells"  # the name of the tokenizer of a model that was trained on a file of boards
 _BLANK, _DIGITS = ".", "123456789"
+_CHUNK = 4096  # boards
 
 
 class _Board(NamedTuple):
@@ -111,10 +115,25 @@ def _take(fields: Unread, named: str | None, usual: Sequence[str], where: str, g
 
 
 def _flattened(value: Any, where: str, column: str) -> str:
-    """A board may also be a list of its cells, or of its rows."""
+    """A board may also be a list of its cells or of its rows, which a table spells out as text."""
+    if isinstance(value, str) and value.startswith("[") and "," in value:
+        with suppress(UserError):
+            value = parsed(value, where, column)
     if isinstance(value, list):
         return "".join(_flattened(item, where, column) for item in value)
-    return tables.as_text(value, where, column)
+    is_a_digit = isinstance(value, bool | float) and value in range(10)
+    return str(int(value)) if is_a_digit else tables.as_text(value, where, column)
+
+
+def _with_flat_boards(record: Record) -> Record:
+    """For sample.py, whose prompts are texts."""
+    if not isinstance(record, tables.Row):
+        return record
+    flat = {}
+    for name, value in record.fields.items():
+        with suppress(UserError):
+            flat[name] = _flattened(value, record.where, name) if name not in _TURNS else value
+    return tables._with_fields(record, record.fields | flat)
 
 
 def _cells(text: str, grid: str) -> str:
@@ -147,13 +166,27 @@ def _fitted(board: _Board, tokenizer: TaskTokenizer) -> _Board:
     return board
 
 
-def _check_sudoku(board: _Board, grid: str) -> None:
-    question, answer = (np.frombuffer(text.encode("utf-32-le"), np.uint32) for text in board[1:])
-    digits = np.unique(answer)
-    if len(digits) ** 2 != len(answer) or (answer[:, None] == answer)[_related(grid, "peers")].any():
-        raise UserError(f"{board.where}: the answer is not a solved Sudoku, so augment=sudoku can't apply to it")
-    if np.isin(question[question != answer], digits).any():
-        raise UserError(f"{board.where}: a clue differs from the answer, so augment=sudoku can't apply to it")
+def _in_chunks(boards: Sequence[_Board]) -> Iterator[tuple[Sequence[_Board], np.ndarray, np.ndarray]]:
+    """Boards of one size, with their questions and their answers as (N, cells) code points."""
+    for start in range(0, len(boards), _CHUNK):
+        chunk = boards[start : start + _CHUNK]
+        texts = ("".join(board[part] for board in chunk) for part in (1, 2))
+        questions, answers = (
+            np.frombuffer(text.encode("utf-32-le"), np.uint32).reshape(len(chunk), -1) for text in texts
+        )
+        yield chunk, questions, answers
+
+
+def _check_sudokus(boards: Sequence[_Board], grid: str) -> None:
+    units = np.concatenate([_tiles(grid, unit) for unit in ("row", "column", "box")])
+    for chunk, questions, answers in _in_chunks(boards):
+        digits = np.sort(answers[:, units])  # (N, units, digits)
+        is_solved = (digits == digits[:, :1]).all((1, 2)) & np.diff(digits[:, 0]).all(1)
+        is_a_clue = (questions[..., None] == digits[:, :1]).any(-1)
+        contradicts = (is_a_clue & (questions != answers)).any(1)
+        for i in np.flatnonzero(~is_solved | contradicts)[:1]:
+            fault = "a clue differs from the answer" if is_solved[i] else "the answer is not a solved Sudoku"
+            raise UserError(f"{chunk[i].where}: {fault}, so augment=sudoku can't apply to it")
 
 
 class _BoardData:
@@ -166,10 +199,10 @@ class _BoardData:
         found = {name: list(_read_boards(read(), columns, grid, self._ledger)) for name, read in readers.items()}
         self.tokenizer = _tokenizer_for(list(itertools.chain(*found.values())), tokenizer)
         found = {name: [_fitted(board, self.tokenizer) for board in boards] for name, boards in found.items()}
-        for board in found["train"] if s.augment == "sudoku" else ():
-            _check_sudoku(board, grid)
+        if s.augment == "sudoku":
+            _check_sudokus(found["train"], grid)
 
-        keys = {name: [_key(board, s, grid) for board in boards] for name, boards in found.items()}
+        keys = _keys(found, s, grid)
         split_of = _split_of_each(keys, fractions)
         splits: dict[str, list[_Board]] = {"train": [], "val": [], "test": []}
         for name, boards in found.items():
@@ -179,7 +212,8 @@ class _BoardData:
                     self._ledger.add(f"dropped, as they are also in the {owner} split:", "boards", board.where)
                 else:
                     splits[owner].append(board)
-        self.splits = {name: _Boards(boards, self.tokenizer) for name, boards in splits.items()}
+        start_token = not grid and self.tokenizer.name != _CELLS
+        self.splits = {name: _Boards(boards, self.tokenizer, start_token) for name, boards in splits.items()}
 
     def fingerprint(self) -> str:
         state = hashlib.sha256()
@@ -201,9 +235,24 @@ def _tokenizer_for(boards: Sequence[_Board], given: Tokenizer | None) -> TaskTok
     return given
 
 
-def _key(board: _Board, s: Any, grid: str) -> bytes:
-    """Equal for two copies of a board; and for its rotations and reflections, if training makes those."""
-    question = board.question
-    if s.augment == "square":
-        question = min("".join(question[i] for i in cells) for cells in _square_symmetries(grid).tolist())
-    return hashlib.sha256(f"{s.seed}:{question}".encode()).digest()[:12]
+def _keys(splits: dict[str, list[_Board]], s: Any, grid: str) -> dict[str, list[bytes]]:
+    """Equal for two boards that training could turn into each other. A board with no such twin keeps its own hash, so
+    that `augment` does not change which boards are held out."""
+    classes = {name: list(_classes(boards, s.augment, grid)) for name, boards in splits.items()}
+    least: dict[Any, bytes] = {}
+    for name, boards in splits.items():
+        for board, kind in zip(boards, classes[name], strict=True):
+            key = hashlib.sha256(f"{s.seed}:{board.question}".encode()).digest()[:12]
+            least[kind] = min(key, least.get(kind, key))
+    return {name: [least[kind] for kind in kinds] for name, kinds in classes.items()}
+
+
+def _classes(boards: Sequence[_Board], augment: str | None, grid: str) -> Iterator[Any]:
+    if not augment:
+        yield from (board.question for board in boards)
+        return
+    for _, questions, answers in _in_chunks(boards):
+        if augment == "square":
+            yield from (min(map(bytes, question[_square_symmetries(grid)])) for question in questions)
+        else:
+            yield from _sudoku_classes(questions * (questions == answers), grid).tolist()

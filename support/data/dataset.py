@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from configurator import Arguments, construct, keys
-from support.batches import NO_TARGET, Example, Examples, Row, Rows, Windows
+from support.batches import NO_TARGET, Example, Examples, Row, Rows, Windows, as_row
 from support.data import problems, shards
-from support.data.boards import _Board, _BoardData, _check_sudoku, _Varied
+from support.data.boards import _Board, _BoardData, _check_sudokus, _Varied
 from support.data.conversations import Columns
 from support.data.examples import _readers_and_fractions, load_examples, show_example
 from support.data.preparation import CorpusSettings, load_corpus, refuse_another_tokenizer
 from support.data.records import Record
 from support.data.tokenizer import Tokenizer, load_tokenizer
-from support.errors import UserError
+from support.errors import UserError, note
 
 _VAL_PROBLEMS = 512
 _KEYS_OF_ROWS = ("test_fraction", "prompt_column", "response_column", "packing", "chat_template")
@@ -115,11 +115,14 @@ def _varied(data: Dataset, s: Any, grid: str) -> Dataset:
     """Validation and test boards stay as they are."""
     if not (getattr(s, "augment", None) or getattr(s, "reveal", 0)):
         return data
-    if not problems.answers_in_place(data.tokenizer):
-        raise UserError(f"augment and reveal are for boards, but data={s.data} feeds its answers back")
+    if not (problems.answers_in_place(data.tokenizer) and (grid or s.train_on == "cells")):
+        raise UserError(f"augment and reveal are for boards, as of train_on=cells, and not for data={s.data}")
     if isinstance(data.train, problems.Problems) and s.augment == "sudoku":
-        for i in range(16):
-            _check_sudoku(_Board(f"data={s.data}", *data.train.pose(i)[1][:2]), grid)
+        _check_sudokus([_Board(f"data={s.data}", *data.train.pose(i)[1][:2]) for i in range(16)], grid)
+    sample = [as_row(data.train[i]) for i in range(min(len(data.train), 64))]
+    answers = {i for row in sample for i in row.targets.tolist()}
+    if s.reveal and not any(i not in answers for row in sample for i in row.inputs[row.targets != NO_TARGET].tolist()):
+        note("warning: reveal writes answers over inputs, but these have no blanks, so it changes what is asked")
     return replace(data, train=_Varied(data.train, s, grid))
 
 

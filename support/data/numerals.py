@@ -4,30 +4,39 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 
-_COMMA = r"(?:,(?:\\!)?|\{,\}|\\,|[\u202f\u2009])"  # between thousands: also LaTeX's spellings, and a thin space
+_COMMA = r"(?:,(?:\\!)?|\{,\}|\\,|[\u00a0\u202f\u2009])"  # between thousands: also LaTeX's spellings, and fixed spaces
 _WHOLE = rf"\d{{1,3}}(?:{_COMMA}\d{{3}})+(?!\d)|\d{{1,2}}(?:,\d\d)+,\d{{3}}(?!\d)|\d+"  # 1,200 or 1,20,000 or 1200
-_DECIMAL = rf"(?:(?:{_WHOLE})(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{{1,3}}(?!\d))?"
-_MINUS = r"(?<![\w)\]}%])[-\u2212\u2013]"  # after a word or a number it is a hyphen, as in 3-4
+_DECIMAL = rf"(?:(?:{_WHOLE})(?:\.\d+)?|(?<![A-Za-z\d.])\.\d+)(?:[eE][-+]?\d{{1,3}}(?!\d))?"
 _NUMBER = re.compile(
-    rf"(?P<minus>{_MINUS}(?:\\?\$|[€£¥₹])?)?"
-    rf"(?:\\[dt]?frac\{{(?P<top>-?{_DECIMAL})\}}\{{(?P<bottom>-?{_DECIMAL})\}}"
-    rf"|(?P<value>{_DECIMAL})(?:/(?P<over>{_DECIMAL}))?)"
+    rf"""
+    (?P<minus> (?<![A-Za-z\d)\]%]) (?<!\d\}}) [-\u2212\u2013] (?:\\?\$|[€£¥₹])? )?  # in 3-4 it is a hyphen
+    (?: (?P<hours>\d\d?) : (?P<minutes>[0-5]\d) (?![\d:])
+      | (?<!\d,) (?P<with_decimal_comma>\d+,\d\d?) (?![,.]?\d)
+      | (?:(?P<whole>\d+)\ ?)? \\[dt]?frac \{{(?P<top>-?{_DECIMAL})\}} \{{(?P<bottom>-?{_DECIMAL})\}}
+      | (?:(?P<whole_part>\d+)\ (?=\d\d?/\d))? (?P<value>{_DECIMAL}) (?:/(?P<over>{_DECIMAL}))?
+    )
+    (?: \ ?(?:[x*\u00d7]|\\times|\\cdot)\ ?10\^ (?:\{{(?P<power>-?\d{{1,3}})\}}|(?P<bare_power>-?\d{{1,3}})) )?
+    """,
+    re.VERBOSE,
 )
 
 
 def _last_number(text: str) -> Fraction | None:
-    """Its exact value. None if the text has no number, or if that is divided by zero."""
+    """Its exact value. None if the text has no number, or if that is divided by zero. A time of day is in hours."""
     if not (numbers := list(_NUMBER.finditer(text))):
         return None
     last = numbers[-1]
-    top, bottom = _value(last["top"] or last["value"]), _value(last["bottom"] or last["over"] or "1")
-    if bottom == 0:
+
+    def part(*names: str, default: str) -> Fraction:
+        decimal = next((last[name] for name in names if last[name]), default)
+        return Fraction(Decimal(re.sub(_COMMA, "", decimal)))
+
+    top = part("top", "value", "minutes", default=(last["with_decimal_comma"] or "").replace(",", "."))
+    if not (bottom := part("bottom", "over", default="60" if last["minutes"] else "1")):
         return None
-    return -top / bottom if last["minus"] else top / bottom
-
-
-def _value(decimal: str) -> Fraction:
-    return Fraction(Decimal(re.sub(_COMMA, "", decimal)))
+    value = part("whole", "whole_part", "hours", default="0") + top / bottom
+    value *= Fraction(10) ** int(part("power", "bare_power", default="0"))
+    return -value if last["minus"] else value
 
 
 def _number_cut_by(text: str, start: int, end: int) -> str | None:

@@ -1,14 +1,15 @@
 """What a row asks and what it accepts as right: one reference answer, several, or one of its `choices`."""
 
+import re
 import string
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from support.data.conversations import _PROMPTS, _TURNS, RESPONSES, Columns
-from support.data.ledger import Unread
+from support.data.ledger import Ledger, Unread
 from support.data.rows import Row, _with_fields, as_text, normalized_name
-from support.data.turns import listed, parsed
+from support.data.turns import TurnReader, listed, parsed
 from support.errors import UserError
 
 _LETTERS = string.ascii_uppercase
@@ -28,10 +29,10 @@ class _Choices(NamedTuple):
     labels: list[str]  # the row's own names for them, if it has some
 
 
-def _pose(rows: Iterable[Row], columns: Columns, graded: bool) -> list[_Posed]:
+def _pose(rows: Iterable[Row], columns: Columns, graded: bool, shows_choices: bool = True) -> list[_Posed]:
     """References are read only if the answers will be `graded`."""
     rows = [_without_our_columns(row, columns) for row in rows]
-    choices = [_read_choices(row) for row in rows]
+    choices = [_read_choices(row) if shows_choices else None for row in rows]
     answers = [_answer_column(row, columns) if graded else None for row in rows]
     readings = [
         _readings(row, answer, options) if answer and options else {}
@@ -43,7 +44,7 @@ def _pose(rows: Iterable[Row], columns: Columns, graded: bool) -> list[_Posed]:
     for row, answer, options, each in zip(rows, answers, choices, readings, strict=True):
         accepted: tuple[str, ...] = ()
         if options:
-            accepted = _spellings(options, _right_choice(row, each, fits_all)) if answer else ()
+            accepted = _spellings(options, _right_choice(row, answer, each, fits_all)) if answer and each else ()
             row = _with_choices_shown(row, options, columns)
         elif answer:
             accepted = _accepted_answers(row, answer)
@@ -62,12 +63,17 @@ def _without_our_columns(row: Row, columns: Columns) -> Row:
     fields = row.fields
     if not fields.keys() >= {"response", "cut_off"}:
         return row
-    named = {normalized_name(name) for name in columns if name}
-    added = {"response", "cut_off", *(_ADDED_BY_EVAL if fields.keys() >= {"reference", "correct"} else ())} - named
+    added = {"response", "cut_off", *(_ADDED_BY_EVAL if fields.keys() >= {"reference", "correct"} else ())}
     own = {name: value for name, value in fields.items() if name not in added}
-    responses, cut_offs = (sum(name.endswith(f"_{ours}") for name in fields) for ours in ("response", "cut_off"))
-    if "response" in added and "given_response" in fields.keys() - named and responses > cut_offs:
-        own["response"] = own.pop("given_response")  # the row's own, and not that of an earlier run of sample.py
+
+    # Each pass through sample.py puts given_ before the response and the cut_off that it finds
+    responses, cut_offs = (
+        sum(bool(re.fullmatch(f"(given_)+{ours}", name)) for name in fields) for ours in ("response", "cut_off")
+    )
+    if responses > cut_offs and "given_response" in own:
+        own["response"] = own["given_response"]
+        if normalized_name(columns.response) != "given_response":
+            del own["given_response"]
     return _with_fields(row, own)
 
 
@@ -85,7 +91,9 @@ def _accepted_answers(row: Row, column: str) -> tuple[str, ...]:
     if not _is_a_list_of_texts(value):
         return ()
     texts = [as_text(item, row.where, column).strip() for item in value]
-    texts += [cell.strip()] if isinstance(cell, str) and any(texts) else []  # the task may be to write such a list
+    if isinstance(cell, str) and cell.lstrip().startswith("["):  # the task may also be to write this very list
+        is_of_words = value and all(isinstance(item, str) for item in value)
+        texts.insert(len(texts) if is_of_words else 0, cell.strip())
     if not any(texts):
         raise UserError(f"{row.where}: this row has no reference answer to compare with")
     return tuple(dict.fromkeys(filter(None, texts)))
@@ -127,8 +135,15 @@ def _with_choices_shown(row: Row, choices: _Choices, columns: Columns) -> Row:
     fields = Unread(row.fields)
     del fields["choices"]
     names = [normalized_name(columns.prompt)] if columns.prompt else [*_PROMPTS, "context"]
+    if (column := fields.first(*_TURNS)) and not columns.prompt:
+        turns = [
+            TurnReader(row.where, Ledger()).message(turn) for turn in listed(parsed(fields[column], row.where, column))
+        ]
+        for turn in [turn for turn in turns if turn["role"] == "user"][-1:]:
+            turn["content"] = turn["content"].rstrip() + shown
+        return _with_fields(row, fields | {column: turns})
     question = fields.first(*reversed(names))
-    if not (question and isinstance(fields[question], str)) or (fields.first(*_TURNS) and not columns.prompt):
+    if not (question and isinstance(fields[question], str)):
         raise UserError(f"{row.where}: 'choices' need a question that is one text; name it with --prompt_column")
     copies = [name for name in names if fields.get(name) == fields[question]]  # they are shown only once
     return _with_fields(row, fields | dict.fromkeys(copies, fields[question].rstrip() + shown))
@@ -147,10 +162,9 @@ def _readings(row: Row, column: str, choices: _Choices) -> dict[str, int]:
         readings["letter"] = _LETTERS.index(letter)
     if index in map(str, range(count)):
         readings["index"] = int(index)
-    is_an_index = "index" in readings and not isinstance(value, str) and _are_strings(row.fields["choices"])
-    if reference in choices.texts and not is_an_index:
+    if reference in choices.texts:
         readings["text"] = choices.texts.index(reference)
-    if not readings:
+    if not readings and len(reference.split()) == 1:  # a longer one is a worked answer, and is graded as it is
         raise UserError(
             f"{row.where}: the reference {reference!r} is none of its {count} choices: give the choice's text, "
             "its letter, or its index, counted from 0"
@@ -158,13 +172,13 @@ def _readings(row: Row, column: str, choices: _Choices) -> dict[str, int]:
     return readings
 
 
-def _are_strings(choices: Any) -> bool:
-    return isinstance(choices, list) and all(isinstance(choice, str) for choice in choices)
-
-
-def _right_choice(row: Row, readings: dict[str, int], fits_all: set[str]) -> int:
-    """Where a reference such as 2 could be an index or a choice's text, the file's other rows decide."""
+def _right_choice(row: Row, column: str, readings: dict[str, int], fits_all: set[str]) -> int:
+    """Where a reference such as 2 could be an index or a choice's text, the file's other rows decide, or its type."""
     readings = {kind: index for kind, index in readings.items() if kind in fits_all} or readings
+    choices = row.fields["choices"]
+    are_strings = isinstance(choices, list) and all(isinstance(choice, str) for choice in choices)
+    if "index" in readings and are_strings and not isinstance(row.fields[column], str):
+        return readings["index"]
     if len(indices := set(readings.values())) > 1:
         raise UserError(f"{row.where}: the reference could be a choice's {' or '.join(readings)}, which disagree")
     return indices.pop()

@@ -6,11 +6,13 @@ optimizer.pt
 tokenizer/
 """
 
+import inspect
 import re
 import subprocess
 import sys
 import zipfile
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -140,12 +142,23 @@ def final(run: Path) -> tuple[Path, dict[str, Any]]:
 
 
 def source_digests(model: nn.Module) -> dict[str, str]:
-    """A hash of each file that defines a part of the model, by the file's name."""
+    """A hash of each file that defines a part of the model or a function that it imports, by the file's name."""
     modules = {cls.__module__ for part in model.modules() for cls in type(part).__mro__}
     modules |= {kernels.__name__, loop.__name__, positions.__name__}
     ours = {name for name in modules if name.partition(".")[0] not in ("torch", *sys.stdlib_module_names)}
+    ours |= {helper for name in ours for helper in _helpers_of(name)}
     files = [Path(getattr(sys.modules.get(name), "__file__", "")) for name in sorted(ours)]
     return {path.name: digest(path.read_text("utf-8")) for path in files if path.is_file()}
+
+
+def _helpers_of(name: str) -> Iterator[str]:
+    """The modules that this one imports from its own folder."""
+    module = sys.modules.get(name)
+    folder = Path(getattr(module, "__file__", "")).parent
+    for value in vars(module).values() if module and not name.startswith("support.") else ():
+        helper = inspect.getmodule(value) if inspect.ismodule(value) or inspect.isfunction(value) else None
+        if helper and (file := getattr(helper, "__file__", None)) and Path(file).parent == folder:
+            yield helper.__name__
 
 
 def note_changed_source(recorded: dict[str, str], now: dict[str, str], since: str) -> None:

@@ -65,7 +65,9 @@ class Planner:
                     f"--{key} has no effect: every variant's file sets it. Put it in --over to override them"
                 )
         self._say_what_is_overridden()
-        _refuse_repeats(list(by_folder.values()))
+        swept = {key for keys in self.over for key in _option_names(keys)}
+        ignoring = {folder for key in swept for folder in self._unused.get(key, ())}  # may well be alike
+        _refuse_repeats([plan for folder, plan in by_folder.items() if folder not in ignoring])
         with self._saying_once():
             for model, length in self._models.values():
                 _warn_if_flops_are_off(model, length)

@@ -76,6 +76,7 @@ class Runner:
         self.folder, self.keys, self.workers = folder, keys, workers
         self.trials: list[Trial] = []
         self._test = sweep_folder._read_test(folder)
+        self._scored: dict[str, float] = {}
         self._test_failures: list[str] = []
         self._lock = threading.Lock()
 
@@ -142,6 +143,6 @@ class Runner:
             return f"{trial.folder}: test_data could not be scored"
         loss = json.loads(last_line(run / "train.log"))["loss"]
         with self._lock:
-            earlier = self._test.losses if self._test.data == data else {}  # one column is of one test set
-            self._test = sweep_folder._Test(data, earlier | {trial.folder.as_posix(): loss})
+            self._scored[trial.folder.as_posix()] = loss
+            self._test = sweep_folder._Test(data, dict(self._scored))  # earlier losses may be of other content
         return f"{trial.folder}: test_loss {loss:.4f}"
