@@ -23,16 +23,18 @@ attend_to = "row,column,box"
 rope_theta = 0
 seq_len = 81
 
+# A loop without gradient costs a third as much, and takes the board to the later stages, where the hard steps are.
 depth_sampling = "fixed"
-n_loops = 12
+n_loops = 20
+backprop_loops = 6
 loop_loss = "every"
 
 batch_size = 16
 micro_batch = 16
-max_steps = 400
+max_steps = 1000
 optimizer = "muon"
 lr = 5e-3
-muon_lr = 0.01
+muon_lr = 0.02
 min_lr = 0.0
 schedule = "wsd"
 warmup_steps = 0.02
@@ -40,5 +42,5 @@ weight_decay = 0.0
 dtype = "float32"
 
 log_interval = 100
-eval_interval = 0.5
+eval_interval = 250
 eval_tokens = 10_000
