@@ -74,9 +74,7 @@ class Settings:
     seq_len: int | None = None  # of the windows; none: as trained, or 1,024 for a pretrained model
     eval_tokens: int | None = None  # score only about this many tokens, in evenly spaced windows
     tasks: tuple[str, ...] = ()  # lm-eval's tasks, by name or as the paths of their YAML files
-    limit: int | None = (
-        None  # rows or boards to answer, examples of each lm-eval task, or problems per difficulty (none: 256)
-    )
+    limit: int | None = None  # rows, boards, examples of each lm-eval task, or problems per difficulty (none: 256)
     json: bool = False  # print one JSON object per line
     micro_batch: int = 4  # windows or rows at a time; 32 answers or boards, unless it is given
     device: str = "auto"  # cuda, mps or cpu

@@ -150,9 +150,7 @@ class Ultron(LanguageModel):
             penalty = self.config.ponder_cost * (loops + remainder)  # (B, T) only the remainder has a gradient
             return Hidden(run_blocks(self.coda, y, pos, cache), loops, penalty, tally)
 
-        one_loop = _Stages(
-            run_core, halt
-        )  # halt(run_core(state)); in two parts, so that a trace can redo just the halt
+        one_loop = _Stages(run_core, halt)  # halt(run_core(state)), kept apart so an early exit redoes only the halt
         return Recurrence(self._first_state(u, pos), one_loop, finish)
 
     def _first_state(self, u: Tensor, pos: Positions) -> _State:
@@ -333,9 +331,7 @@ class CoreAttention(Attention[_PreviousLoop]):
             running, old_kv = earlier
             kv = tuple(torch.where(running[:, None, :, None], new, old) for new, old in zip(kv, old_kv, strict=True))
         k, v = self.keys_and_values(kv if cache is None else cache.extend(kv, self.window))
-        return attend(
-            q, k, v, self.window, pos.mask
-        ), kv  # kv has only the T new positions, for the next loop's `earlier`
+        return attend(q, k, v, self.window, pos.mask), kv  # only the T new positions, for the next loop's `earlier`
 
 
 class LatentAttention(_LatentHeads, CoreAttention):

@@ -1,6 +1,6 @@
 """The two Sudoku recipes on real puzzles, with their untied controls and ablations.
 
-    python bench/sudoku.py DATA [generated] [17_clues] [controls]
+    python bench/sudoku.py DATA [generated] [17_clues] [controls] [attention]
 
 Runs go one to a core; set LOOPLAB_JOBS to change how many. They are kept in runs/bench_sudoku/, and not repeated.
 """
@@ -10,12 +10,20 @@ import json
 import os
 import runpy
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
 from typing import Any
 
+import torch
 from common import ROOT, run, table
+
+from model import ModelConfig
+from support.board_attention import _board_plan
+from support.hardware import keep_freed_memory
+from support.kernels import attend
+from support.positions import _Mask
 
 OUT = Path("runs/bench_sudoku")
 GENERATED, HARD = ROOT / "config/sudoku.py", ROOT / "config/sudoku_17.py"
@@ -99,11 +107,33 @@ def controls(pool: ThreadPoolExecutor, data: str) -> None:
     table(["model", "parameters", "TFLOP", "seconds", "30 clues", "17 clues"], rows)
 
 
+def attention() -> None:
+    """A forward and backward pass of attention alone, with six heads of 16 channels: the best of 30 turns."""
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    kinds, rows = ["all", "row,column,box", "peers", "neighbours"], []
+    for side, boards in ((9, 16), (16, 4), (30, 2)):
+        shape = {"dim": 96, "n_heads": 6, "causal": False, "grid": f"{side}x{side}"}
+        configs = [ModelConfig(**shape, attend_to=tuple(kind.split(","))) for kind in kinds]
+        masks = [_Mask(causal=False, board=_board_plan(config, torch.device("cpu"))) for config in configs]
+        inputs = [torch.randn(boards, side**2, 6, 16, requires_grad=True) for _ in "qkv"]
+
+        def milliseconds(mask: _Mask, inputs: list[torch.Tensor] = inputs) -> float:
+            start = time.perf_counter()
+            out = attend(*(x.transpose(1, 2) for x in inputs), 0, mask).transpose(1, 2).contiguous()
+            torch.autograd.grad(out, inputs, out.detach())
+            return 1000 * (time.perf_counter() - start)
+
+        turns = [list(map(milliseconds, masks)) for _ in range(30)]
+        rows.append([shape["grid"], boards, *(f"{min(times):.1f}" for times in zip(*turns, strict=True))])
+    table(["grid", "boards", *(f"{kind}, ms" for kind in kinds)], rows)
+
+
 def main() -> None:
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     os.environ["OMP_NUM_THREADS"] = "1"
-    folder, wanted = Path(sys.argv[1], "sudoku"), sys.argv[2:] or ["generated", "17_clues", "controls"]
+    folder, wanted = Path(sys.argv[1], "sudoku"), sys.argv[2:] or ["generated", "17_clues", "controls", "attention"]
     write_test_sets(folder / "17_clue_val.csv")
     data = f"--data={folder / '17_clue_train.csv'}"
     with ThreadPoolExecutor(JOBS) as pool:
@@ -113,6 +143,8 @@ def main() -> None:
             by_depth(pool, "17_clues", HARD, data)
         if "controls" in wanted:
             controls(pool, data)
+    if "attention" in wanted:
+        attention()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A model of TRM's size (arXiv 2510.04871), for a GPU and Sudoku-Extreme: --data=train.csv --val_data=FILE.
+"""A model of TRM's size (arXiv 2510.04871), for a GPU and Sudoku-Extreme: --data=train.csv.
 
 This config has had only a dry run. Its settings are guesses from config/sudoku_17.py, and are not TRM's recipe.
 """

@@ -174,9 +174,8 @@ def _balance(jobs: list[_Job], ranks: int) -> list[list[_Job]]:
 
 def _pack(jobs: list[_Job], capacity: int) -> list[list[_Job]]:
     """Longest first, each into the first group that has room."""
-    if (
-        lots := math.ceil(len(jobs) / _PACKED_TOGETHER)
-    ) > 1:  # each has a similar mix of lengths, and time stays linear
+    lots = math.ceil(len(jobs) / _PACKED_TOGETHER)
+    if lots > 1:  # each has a similar mix of lengths, and time stays linear
         return [group for lot in range(lots) for group in _pack(jobs[lot::lots], capacity)]
     groups: list[list[_Job]] = []
     room = np.full(len(jobs), capacity)

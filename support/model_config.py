@@ -53,11 +53,7 @@ class ModelConfig:
     backprop_loops = 0
 
     # Trained weights can be run with another value of any option that leaves their shapes alone (docs/your-model.md).
-    adjustable: ClassVar[tuple[str, ...]] = (
-        "seq_len",
-        "dropout",
-        "loop_loss",
-    )  # a config file overrides init_from's value
+    adjustable: ClassVar[tuple[str, ...]] = ("seq_len", "dropout", "loop_loss")  # a config file overrides init_from
     training_keys: ClassVar[tuple[str, ...]] = ("dropout", "loop_loss", *_DEPTH_OPTIONS)  # that matter only in training
     optional_tensors: ClassVar[tuple[str, ...]] = ()  # that may go unused, as "halting." does at act_threshold=0
 

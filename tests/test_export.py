@@ -89,6 +89,7 @@ def test_we_open_an_export_again_without_running_its_code(name, monkeypatch):
 def test_the_exported_code_is_our_own_files(monkeypatch):
     export_tiny("experts", monkeypatch)
     support = ["kernels", "cpu_kernels", "cache", "loop", "tracing", "positions", "model_config", "latent_attention"]
+    support += ["board", "board_attention"]
     ours = {"model.py": "model.py", "ultron.py": "ultron.py"} | {f"{name}.py": f"support/{name}.py" for name in support}
     assert {path.name for path in Path("experts").glob("*.py")} == {*ours, "modeling_looplab.py"}
     for name, source in ours.items():

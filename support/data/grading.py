@@ -57,9 +57,7 @@ class Grader:
     def _accepted_answers(self, question: Question) -> list[str]:
         """The right answers, in the form in which they are compared."""
         where, references = question.row.where, _accepted(question)
-        if (
-            _has_choices(question) and len(references) > 1
-        ):  # these spellings are ours, so the pattern is only for the model's answer
+        if _has_choices(question) and len(references) > 1:  # we spelled these, so the pattern is not for them
             if self._as_numbers:
                 raise UserError(f"{where}: compare=number can't grade a row with choices, whose answer is a letter")
             return list(references)

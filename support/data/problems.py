@@ -134,9 +134,9 @@ class Problems:
 
 def answers_in_place(tokenizer: Tokenizer) -> bool:
     """Whether a model with this tokenizer says its targets under a problem's inputs, and never continues a text."""
-    return isinstance(tokenizer, TaskTokenizer) and (
-        tokenizer.name == _CELLS or not find_task(tokenizer.name).feeds_back
-    )
+    if not isinstance(tokenizer, TaskTokenizer):
+        return False
+    return tokenizer.name == _CELLS or not find_task(tokenizer.name).feeds_back
 
 
 def _has_start_token(config: Any, tokenizer: Tokenizer) -> bool:

@@ -109,9 +109,8 @@ def _answered(s: Any, read: Reader, columns: Columns, tokenizer: Tokenizer, seq_
     """Rendered and labelled as in training."""
     records = list(itertools.islice(read(), s.limit))
     questions = read_questions(records, columns, f"data={s.data}", Chat(tokenizer))[: s.limit] if s.generate else []
-    posed = _pose(
-        [record for record in records if isinstance(record, Row)], columns, graded=True, shows_choices=s.generate
-    )
+    rows = [record for record in records if isinstance(record, Row)]
+    posed = _pose(rows, columns, graded=True, shows_choices=s.generate)
     if count := sum(bool(each.accepted) and not each.has_choices for each in posed):
         note(f"{count:,} rows list their accepted answers; any of them is right, and the loss is that of the first")
     scored: list[Record] = [each.row for each in posed]

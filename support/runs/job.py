@@ -61,9 +61,8 @@ class Job:
         own, base = self.model.config, self.base.config
         has_its_loop = all(getattr(own, key, None) == getattr(base, key, None) for key in _KEYS_OF_THE_LOOP)
         if self.arch != self.base.arch or not has_its_loop:
-            score = partial(
-                score.func, self._base_model(score.keywords["layout"].world), *score.args[1:], **score.keywords
-            )
+            base_model = self._base_model(score.keywords["layout"].world)
+            score = partial(score.func, base_model, *score.args[1:], **score.keywords)
         return score(rows, n_loops=base.n_loops, **options)
 
     def _base_model(self, world: World) -> LanguageModel:

@@ -142,9 +142,8 @@ def _may_be_its_parent(name: str, branch: _State) -> bool:
     if not (recorded := branch["progress"].get("parent")):
         return legacy._is_named_alike(branch["experiment"]["branch_from"], Path(name).expanduser().resolve())
     names_a_step = folder == Path(name).expanduser()  # a run's newest checkpoint may be a later one by now
-    return parent["progress"]["run_id"] == recorded[0] and (
-        parent["progress"]["step"] == recorded[1] or not names_a_step
-    )
+    run_id, step = recorded
+    return parent["progress"]["run_id"] == run_id and (parent["progress"]["step"] == step or not names_a_step)
 
 
 def keeps_shallow_steps(s: Any, parent: dict[str, Any], own: int) -> bool:
