@@ -16,17 +16,11 @@ if __name__ == "__main__":
     import support.starting  # noqa: F401
 
 import contextlib
-import json
-import random
-import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
-
-import numpy as np
-import torch
 
 import configurator
 from model import LanguageModel, require
@@ -35,19 +29,20 @@ from support.batches import Layout, Row, Rows, _Subset, as_row
 from support.data import problems
 from support.data.boards import _CELLS
 from support.data.chat import Chat, Rejected
-from support.data.grading import Grader, _group, compile_pattern
+from support.data.grading import _group, compile_pattern
 from support.data.problems import Problems
-from support.data.questions import Question, _has_choices, encode_prompts
-from support.data.responses import Response, check_out, note_cut_off, write_responses
+from support.data.questions import Question
+from support.data.responses import check_out
 from support.data.tokenizer import Tokenizer
-from support.errors import UserError, explain_out_of_memory, note, optional, run_script, show
+from support.errors import UserError, explain_out_of_memory, note, optional, run_script
 from support.evaluate import depth_by_position, evaluate_depths, trace_statistics
 from support.files import read_json
-from support.generate import Completion, Decoding, _unescaped, complete_all, context_of
+from support.generate import context_of
 from support.hardware import Precision, World
 from support.runs.board_picture import _traced_board
 from support.runs.checks import _check_no_peeking
-from support.runs.held_out import HeldOut, open_held_out
+from support.runs.examiner import _Examiner, _print, _seed
+from support.runs.held_out import open_held_out
 from support.runs.loading import Stored, open_model
 from support.runs.model_keys import for_inference
 from support.runs.run_folder import keep_result
@@ -248,23 +243,6 @@ class _Scorer:
         return low + part * (high - low) + 2 * self.model.head.numel()
 
 
-def _seed(seed: int) -> None:
-    """Before each measurement, so that none depends on those before it."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
-
-
-def _print(s: Settings, row: dict[str, Any]) -> None:
-    show(json.dumps(row) if s.json else " | ".join(f"{_cell(key)} {_cell(value)}" for key, value in row.items()))
-
-
-def _cell(value: Any) -> str:
-    """A user's text is quoted if it could pass for more lines or columns."""
-    text = f"{value:.5g}" if isinstance(value, float) else str(value)
-    return text if text.isprintable() and "|" not in text else repr(text).replace("|", r"\x7c")
-
-
 def _print_table(table: dict[int, list[dict[str, Any]]], depths: Sequence[int]) -> None:
     print("\nexact_match\n" + "     loops:" + "".join(f"{n_loops:>6}" for n_loops in depths) + "\ndifficulty")
     for difficulty, lines in table.items():
@@ -296,59 +274,6 @@ def _trained_range(run: Path, config: Any) -> dict[str, list[int]]:
         least, most = config.min_loops, 2 * config.n_loops
     least = config.min_loops if settings.get("loops_from") else least
     return {"difficulty": [easiest, hardest], "n_loops": [least, most]}
-
-
-class _Examiner:
-    """Generates an answer to each row, and grades it. Bad rows are refused before the model is loaded."""
-
-    def __init__(self, s: Settings, data: HeldOut, tokenizer: Tokenizer) -> None:
-        self.s, self.data, self.chat = s, data, Chat(tokenizer)
-        self.grader = Grader(data.questions, s.extract, s.by, s.compare)
-        self.prompts = encode_prompts(data.questions, self.chat)
-        self.until = _unescaped(s.until)
-        if self.until and s.compare == "text" and (count := sum(self.until in text for text in self.grader.references)):
-            note(f"warning: {count:,} references hold the text of until, so no answer can equal them")
-
-    def run(self, model: LanguageModel, layout: Layout, depths: Sequence[int], at_once: int) -> None:
-        s, tokenizer, rows = self.s, self.chat.tokenizer, self.data.rows
-        _seed(s.seed)
-        forced = evaluate_depths(model, tokenizer, rows, layout, None, depths) if rows else [{}] * len(depths)
-        answers = {}
-        for n_loops, scores in zip(depths, forced, strict=True):
-            _seed(s.seed)
-            with layout.world.autocast():
-                how = Decoding(s.max_new_tokens, n_loops=n_loops, until=[self.until])
-                answers[n_loops] = complete_all(model, tokenizer, self.prompts, how, at_once)
-            on_references = {key: scores[key] for key in ("loss", "accuracy") if scores}
-            self._report(n_loops, answers[n_loops], on_references | {"seq_len": layout.seq_len})
-        if s.out:
-            write_responses(s.out, (line for n_loops in answers for line in self._lines(n_loops, answers[n_loops])))
-
-    def _as_graded(self, answers: list[Completion]) -> list[Completion]:
-        """Some chat templates end the prompt with <think>, so that the answer begins inside the thinking."""
-        opened = (self.chat.tokenizer.decode(prompt[-16:]).rstrip().endswith("<think>") for prompt in self.prompts)
-        return [
-            a._replace(text="<think>" + a.text) if is_open else a for a, is_open in zip(answers, opened, strict=True)
-        ]
-
-    def _report(self, n_loops: int, answers: list[Completion], more: dict[str, float]) -> None:
-        s, grader, answers = self.s, self.grader, self._as_graded(answers)
-        line = {"n_loops": n_loops} | grader.scores(range(len(answers)), answers)
-        line |= {"mean_depth": statistics.fmean(depth for answer in answers for depth in answer.depths)} | more
-        _print(s, line)
-        column = f"by_{s.by}" if s.by in line else str(s.by)
-        for value, rows in grader.groups:
-            _print(s, {"n_loops": n_loops, column: value} | grader.scores(rows, answers))
-        note_cut_off(answers, s.max_new_tokens)
-        for remark in grader._remarks(answers):
-            note(remark)
-
-    def _lines(self, n_loops: int, answers: list[Completion]) -> Iterator[Response]:
-        for i, (question, graded) in enumerate(zip(self.data.questions, self._as_graded(answers), strict=True)):
-            verdict = {"n_loops": n_loops, "reference": question.reference, "correct": self.grader.is_right(i, graded)}
-            if _has_choices(question):
-                verdict["shown_prompt"] = question.prompt.messages[-1]["content"]
-            yield Response(question.row, answers[i].text.strip(), answers[i].cut_off, verdict)
 
 
 def _tasks(s: Settings, stored: Stored, world: World, depths: Sequence[int], max_new_tokens: int | None) -> None:

@@ -8,6 +8,7 @@ from helpers import TRANSFORMER, ULTRON, assert_close, batch_of, gradients, ids,
 from model import Batch
 from support import kernels
 from support.errors import UserError
+from support.parallel import compile_blocks
 from support.runs.flop_check import _counted_flops
 from support.runs.plan import Cost
 
@@ -86,3 +87,18 @@ def test_a_run_logs_the_last_loops_loss_and_learns_otherwise(corpus):
     assert losses(every)[0] == pytest.approx(losses(last)[0]) and losses(every)[-1] != losses(last)[-1]
     with pytest.raises(UserError, match="does not use the shared loop"):
         pretrain(corpus, TRANSFORMER, "--loop_loss=every")
+
+
+@pytest.mark.slow
+def test_it_compiles_on_a_board_with_gradient_checkpointing():
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    model = tiny("truncated", loop_loss="every", causal=False, grid="9x9", attend_to=("row", "box"), coda_layers=0)
+    batch = Batch(ids(3, 81), ids(3, 81, seed=2).flatten(), depths=[3, 2, 3])
+    expected = gradients(model, batch)
+    for block in model.blocks():
+        block.checkpointed = True
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        compile_blocks(model)
+        assert_close(gradients(model, batch), expected, 1e-2)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and not torch._dynamo.utils.counters["graph_break"]

@@ -66,7 +66,7 @@ def test_additions_are_pythons(digits):
         assert targets.replace(" ", "")[::-1] == str(a + b).zfill(digits + 1) and answer_length == 0
 
 
-@pytest.mark.parametrize("name", tasks.TASKS)
+@pytest.mark.parametrize("name", sorted(tasks.TASKS.keys() - {"sudoku"}))  # whose clues are targets too
 @pytest.mark.slow
 def test_no_input_gives_a_target_away(name):
     """No one position of what the model reads tells the last digit, product or hop much better than chance."""
