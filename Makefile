@@ -51,5 +51,5 @@ $(VENV)/.core $(VENV)/.plot $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints
 		extras = sum(groups.values(), []) if '$*' == 'dev' else groups.get('$*', []); \
 		print(*p['dependencies'], *(e for e in extras if 'looplab' not in e), sep='\n')" > $@.txt
 	$(RUN) -m pip install -q --no-compile -c constraints.txt -r $@.txt
-	-$(RUN) -m compileall -qq -j0 -x '/tests?/' $(VENV)  # on all cores; pip would use one
+	$(RUN) -m compileall -qq -j0 -x '/tests?/' $(VENV) || true  # on all cores; pip would use one
 	touch $@

@@ -98,12 +98,12 @@ def _attend_on_board(q: Tensor, k: Tensor, v: Tensor, plan: _BoardPlan) -> Tenso
     return _permuted(out.reshape(-1, D), inverse, order).view(B, T, H, D).transpose(1, 2)
 
 
-def _attend_in_tiles(heads: _Heads, *qkv: Tensor) -> Tensor:
+def _attend_in_tiles(heads: _Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Each of q, k and v is (heads, B, T, D), with its cells tile by tile."""
     _, _, tiles, size, keys = heads.bias.shape
     if tiles == 1:
-        return F.scaled_dot_product_attention(*qkv, heads.bias[:, :, 0].to(qkv[0].dtype))
-    q, k, v = (t.unflatten(2, (tiles, size)) for t in qkv)
+        return F.scaled_dot_product_attention(q, k, v, heads.bias[:, :, 0].to(q.dtype))
+    q, k, v = (t.unflatten(2, (tiles, size)) for t in (q, k, v))
     if heads.has_margin:
         k, v = (torch.cat([t.roll(1, 2), t, t.roll(-1, 2)], dim=3) for t in (k, v))
     scores = torch.add(heads.bias, q @ k.mT, alpha=q.size(-1) ** -0.5)
