@@ -76,6 +76,7 @@ def test_packing_changes_nothing_and_a_looped_model_draws_its_depths():
     assert summary(packed)["test_loss"] == pytest.approx(scores(packed, "--split=test")[0]["loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_both_trainers_see_the_same_rows_and_labels():
     publish("llama")
     tuned = fine_tune("--lora_dropout=0")

@@ -130,6 +130,7 @@ def test_problems_of_unequal_length_never_see_padding():
         assert losses(one, key) == pytest.approx(losses(five, key), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_looking_ahead_is_refused_on_text(corpus, trained_ultron):
     for call in (
         lambda: pretrain(corpus, TRANSFORMER, "--causal=False"),
@@ -153,6 +154,7 @@ def test_looking_ahead_is_refused_on_text(corpus, trained_ultron):
         (["--grid=9x8", "--attend_to=row", "--augment=square"], "is not a square"),
     ],
 )
+@pytest.mark.slow
 def test_bad_options(flags, message):
     with pytest.raises(UserError, match=message):
         pretrain("task:sudoku", BOARD, *flags)
@@ -225,6 +227,7 @@ def test_held_out_boards_are_never_trained_on():
     assert "also in the val split: 15 boards" in data.report
 
 
+@pytest.mark.slow
 def test_nor_are_their_copies_under_sudokus_symmetries():
     """Seeds that draw one of the generated puzzles give it under different symmetries."""
     puzzles = {seed: Random(seed).randrange(256) for seed in range(900)}

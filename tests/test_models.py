@@ -270,6 +270,7 @@ def test_checkpointed_equals_eager(name):
 
 
 @every_model
+@pytest.mark.slow
 def test_packed_examples_equal_separate_ones(name):
     model, examples = tiny(name), [ids(1, n, seed=n) for n in (6, 13, 2)]
     batches = [batch_of(example) for example in examples]
@@ -310,6 +311,7 @@ def test_depths_and_routing_neither_recompile_nor_break_a_graph(in_bfloat16):
 
 
 @pytest.mark.parametrize("name", ["transformer", "ultron", "truncated", "halting", "experts"])
+@pytest.mark.slow
 def test_flops_agree_with_torchs_counter(name, monkeypatch):
     monkeypatch.setattr(kernels, "_SLICED_MM", kernels._sliced_mm)  # the counter does not look into an operator
     monkeypatch.setattr(kernels, "_SLICED_OUTER", kernels._sliced_outer)

@@ -148,6 +148,7 @@ def test_a_failed_run_is_marked_and_the_others_go_on(corpus, in_process):
         ("--test_data=missing.txt", "no file or folder missing.txt"),
     ],
 )
+@pytest.mark.slow
 def test_all_settings_are_checked_before_the_first_run(corpus, arms, flag, message):
     with pytest.raises(UserError, match=message):
         sweep.main([*SHARED, f"--data={corpus}", *GRID, "--out_dir=s", *flag.split()])

@@ -232,6 +232,7 @@ def test_a_tally_leaves_out_padding(name, keys):
         assert_close(value, alone[0][key] + alone[1][key])
 
 
+@pytest.mark.slow
 def test_generate_says_what_sample_py_says(trained, capsys):
     model, tokenizer = looplab.load(trained, n_loops=5)
     sample.main([f"--model={trained}", "--prompt=the", "--max_new_tokens=20", "--temperature=0", "--n_loops=5"])
