@@ -353,7 +353,11 @@ class LanguageModel(_Traceable):
 
     def shardable(self) -> list[Block]:
         """The blocks that every rank runs equally often, so that FSDP may gather them one at a time."""
-        return self.blocks() if self.config.depth_sampling == "fixed" else []
+        return self.blocks() if self.config._has_one_depth() else []
+
+    def _looped_parts(self) -> list[nn.Module]:
+        """The modules that one loop runs. If a model names them, a whole loop can be compiled as one call."""
+        return []
 
     def compilable(self) -> list[nn.Module]:
         return [*self.blocks(), self.softmax]

@@ -115,12 +115,9 @@ class Repeated(Transformer):
         return prelude + depth * core + (_losses_per_target(self.config, depth) if backward else 1) * coda
 
     def shardable(self) -> list[Block]:
-        if self.config.depth_sampling == "fixed":
-            return self.blocks()
-        # The ranks run the core unequally often, and so the coda too if it follows every loop
+        # If depths differ, the ranks run the core unequally often, and so the coda too if it follows every loop
         prelude, _, coda = self._prelude_core_coda()
-        once = [*prelude, *(coda if self.config.loop_loss == "last" else [])]
-        return [block for block in self.blocks() if block in once]
+        return super().shardable() or [*prelude, *(coda if self.config.loop_loss == "last" else [])]
 
 
 # ---------------------------------------------------------------------------------------------------------------------

@@ -108,6 +108,7 @@ def main(argv: list[str]) -> None:
     model_keys = arguments.without(configurator.keys(Settings)).values(type(config))
     draws_depths = "depth_sampling" in model_keys
     check_depth_keys(s, arguments, config, draws_depths)
+    arguments.refuse_inert({} if draws_depths else {"depth_per": "LoRA at a fixed depth; give depth_sampling"})
     _check_loop_loss(arguments, arch, config)
     model = skeleton(arch, config, base.seed)
     if s.use_4bit and getattr(config, "n_experts", 0) > 0:

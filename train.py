@@ -25,7 +25,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import configurator
-from support import archs, parallel
+from support import archs, parallel, whole_loop
 from support.batches import Layout, hash_ints
 from support.data.dataset import Dataset, open_data
 from support.data.preparation import CorpusSettings
@@ -145,7 +145,7 @@ def make_job(arguments: configurator.Arguments, with_weights: bool = True) -> tu
     model = build_model(arch, config, base, s.seed, with_weights and not s.dry_run)
 
     job = Job(arch, model, data.tokenizer, data.train, data.val, data.fingerprint, model_options, base)
-    job.packing, job.report = data.packing, data.report
+    job.packing, job.report, job._flags = data.packing, data.report, set(filter(arguments.is_flag, model_options))
     if data.test:
         job.finish = lambda _, score: score_test_split(score, data.test)
     return s, job, data, world
@@ -175,10 +175,14 @@ def set_up(run: Run, steps: Steps) -> tuple[nn.Module, Optimizer]:
     for block in model.blocks():
         block.checkpointed = run.fit.gradient_checkpointing
 
-    # Compile each block once, however often the loop runs it
+    # Compile each block once, however often the loop runs it. If all sequences have one depth, the batch never shrinks
+    # and a whole loop can be one call, except under FSDP, which gathers the weights between the blocks.
     if use_compile:
+        has_one_depth = model.config._has_one_depth()
         for part in model.compilable():
-            part.forward = parallel._with_dynamic_batch(torch.compile(part.forward))
+            part.forward = parallel._for_training(torch.compile(part.forward), dynamic_batch=not has_one_depth)
+        if has_one_depth and not use_fsdp and whole_loop._is_worth_compiling(model):
+            whole_loop._use_for_training(model, torch.compile(whole_loop._one_loop))
 
     # Every rank has built the same weights from the seed, so DDP need not broadcast them
     module: nn.Module = model

@@ -7,7 +7,7 @@
     h_t = z_t + Up(s_t * Down(z_t / rms(z_t)))            per-loop LoRA: Up and Down are shared, and s_t is the loop's
     logits = Head(RMSNorm(Coda(y)))                       y = h_L, or with halting a weighted sum of the h_t
 
-- In training, every sequence draws its own L. The `for` over t is LanguageModel's, in model.py.
+- In training L is drawn, for each sequence or for each update (depth_per). The `for` over t is in model.py.
 - Halting (Graves 2016) lets each token stop by itself, unless act_threshold=0. Later loops see a stopped token's last
   keys and values, so decoding can skip those loops and still equal the full pass. Training skips no loop.
 - The core's MLPs can be mixtures of experts, balanced by a selection bias (DeepSeek-V3).
@@ -20,13 +20,14 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import MLP, Attention, Block, Hidden, LanguageModel, Positions, RMSNorm, linear, run_blocks, token_flops
 from support.cache import KV, KVCache, LayerCache, slot
 from support.cpu_kernels import halt_lone_token, is_lone_token
-from support.kernels import attend, autocast_for, routed_swiglu, upcast
+from support.kernels import attend, autocast_for, product, routed_swiglu, upcast
 from support.latent_attention import _LatentHeads
 from support.loop import Loop, Recurrence, _losses_per_target, _Stages, _trained_loops
 from support.model_config import DepthSampling, ModelConfig, derived, require
@@ -128,7 +129,7 @@ class Ultron(LanguageModel):
 
         # loop.t counts from 0. For each sequence, loop.done is the loops run so far, and loop.last marks its last.
         def run_core(state: _State, loop: Loop) -> _State:
-            if self._all_have_stopped(state):
+            if self._can_skip(state, cache, loop.t):
                 return self._skip(state, cache, loop.t)
             core_input = torch.addcmul(state.u, A, state.h)  # A * h + u: the input enters again on every loop
             z, kvs, tally = self._core_blocks(core_input, state, pos, cache, loop.t)
@@ -136,7 +137,7 @@ class Ultron(LanguageModel):
             return state._replace(h=h, kvs=kvs if self.halting else (), tally=tally)
 
         def halt(state: _State, loop: Loop) -> _State:
-            if not self.halting or self._all_have_stopped(state):
+            if not self.halting or self._can_skip(state, cache, loop.t):
                 return state
             # A stopped token's h runs on, but nothing reads it: its weight is 0, and its keys and values are kept.
             ponder, running = self.halting(state.h, state.ponder, state.running, loop.last)
@@ -166,7 +167,7 @@ class Ultron(LanguageModel):
         """Core(h), each block's keys and values, and the experts' counts with this loop's tokens added."""
         kvs, choices = [], []
         # No token has stopped before the first loop. Nor has one that is decoded alone, or the loop would be skipped.
-        some_may_have_stopped = bool(state.kvs) and not is_lone_token(self, state.running)
+        some_may_have_stopped = bool(state.kvs) and not (cache and is_lone_token(self, state.running))
         for i, block in enumerate(self.core):
             previous = _PreviousLoop(state.running, state.kvs[i]) if some_may_have_stopped else None
             h, kv, experts = block(h, pos, slot(cache, block, t), previous)
@@ -179,9 +180,12 @@ class Ultron(LanguageModel):
             tally = tally.scatter_add(2, chosen.flatten(2), counts.flatten(2))
         return h, tuple(kvs), tally
 
-    def _all_have_stopped(self, state: _State) -> bool:
-        """Never asked in training, because the answer has to wait for the GPU."""
-        return self.halting is not None and not self.training and not state.running.any()
+    def _can_skip(self, state: _State, cache: KVCache | None, t: int) -> bool:
+        """Whether every token has stopped. The answer has to wait for the GPU, so we ask only where it is often yes."""
+        if self.training or not self.halting:
+            return False
+        is_extra_loop = t >= self.config.n_loops and not dist.is_initialized()  # under FSDP, no rank may skip alone
+        return (cache is not None or is_extra_loop) and not state.running.any()
 
     def _skip(self, state: _State, cache: KVCache | None, t: int) -> _State:
         """Skip loop t. Later tokens may get that far, so its cache gets the stopped tokens' last keys and values."""
@@ -204,14 +208,17 @@ class Ultron(LanguageModel):
     def flops(self, context: int, depth: int, backward: bool) -> float:
         once = token_flops(nn.ModuleList([self.prelude, self.injection]), context, backward)
         coda = (_losses_per_target(self.config, depth) if backward else 1) * token_flops(self.coda, context, backward)
-        loop = nn.ModuleList([self.core, self.loop_lora or nn.Identity()])
+        loop = nn.ModuleList(self._looped_parts())
         trained = _trained_loops(self.config, depth)
         untrained = (depth - trained) * token_flops(loop, context, False)
         return once + trained * token_flops(loop, context, backward) + untrained + coda
 
     def shardable(self) -> list[Block]:
-        # The ranks run the core unequally often, and so the coda too if it follows every loop
-        return [*self.prelude, *(self.coda if self.config.loop_loss == "last" else [])]
+        # If depths differ, the ranks run the core unequally often, and so the coda too if it follows every loop
+        return super().shardable() or [*self.prelude, *(self.coda if self.config.loop_loss == "last" else [])]
+
+    def _looped_parts(self) -> list[nn.Module]:
+        return [*self.core, self.loop_lora or nn.Identity()]
 
     def compilable(self) -> list[nn.Module]:
         return super().compilable() + [part for part in (self.loop_lora, self.halting) if part]
@@ -359,7 +366,7 @@ class Experts(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         tokens = x.flatten(0, 1)  # (B * T, C)
         with torch.autocast(x.device.type, enabled=False):  # in 16 bits, different scores would tie
-            chosen, weights = self.route(F.linear(upcast(tokens), upcast(self.router)))
+            chosen, weights = self.route(product(upcast(tokens), upcast(self.router)))
         outs = routed_swiglu(tokens, chosen, self.gate_weight, self.up_weight, self.down_weight)  # (B * T, k, C)
         out = (outs * weights[..., None]).sum(1).view_as(x)
         if self.shared_experts is not None:

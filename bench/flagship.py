@@ -1,6 +1,6 @@
-"""What can be measured of a GPU run without a GPU: the host's fraction of a step, and the dry run's estimate of memory.
+"""What can be measured of a GPU run without a GPU: the host's time, the kernels launched, and the memory estimate.
 
-    python bench/flagship.py [host] [memory] [--release=CHECKOUT]
+    python bench/flagship.py [host] [kernels] [memory] [--release=CHECKOUT]
 
 At 32 channels and 8 positions, a rank's 8 sequences of config/ultron_moe.py are next to no arithmetic. What a step then
 takes is what the host spends on launching it. Run it on a quiet machine.
@@ -9,16 +9,15 @@ takes is what the host spends on launching it. Run it on a quiet machine.
 import argparse
 import itertools
 import json
-import runpy
 import statistics
 import tempfile
 from pathlib import Path
 
 from common import ROOT, measured, run, table, worker
 
-SHAPE = {"dim": 32, "n_heads": 4, "n_kv_heads": 2, "expert_dim": 16, "n_experts": 8, "seq_len": 8}
+SHAPE = ["--dim=32", "--n_heads=4", "--n_kv_heads=2", "--expert_dim=16", "--seq_len=8"]
 TEXT = ["--data=stdlib", "--tokenizer=bytes", "--max_tokens=300000", "--val_fraction=0.005", "--device=cpu"]
-WARM, TIMED = 20, 40  # steps
+WARM, TIMED = 20, 50  # steps
 MEMORY = {  # each config is shrunk to what a CPU can run
     "transformer": ["--n_layers=6", "--seq_len=512", "--batch_size=6"],
     "ultron_small": ["--dim=384", "--n_heads=6", "--n_kv_heads=2", "--seq_len=256", "--batch_size=8"],
@@ -35,16 +34,25 @@ def metrics(checkout: Path, *flags: str) -> list[dict[str, float]]:
 
 
 def host(checkouts: dict[str, Path]) -> None:
-    flags = [f"--{key}={value}" for key, value in SHAPE.items()]
-    flags += ["--batch_size=8", "--compile=True", "--dtype=float32", f"--max_steps={WARM + TIMED}"]
+    flags = [*SHAPE, "--batch_size=8", "--compile=True", "--dtype=float32", f"--max_steps={WARM + TIMED}"]
     rows = []
     for name, checkout in checkouts.items():
-        ends = [line["train_seconds"] for line in metrics(checkout, "config/ultron_moe.py", *flags)]
+        lines = metrics(checkout, "config/ultron_moe.py", *flags)
+        ends = [line["train_seconds"] for line in lines]
         step = statistics.median(end - start for start, end in itertools.pairwise(ends[WARM - 1 :]))
-        recomputes = runpy.run_path(str(checkout / "config/ultron_moe.py"))["gradient_checkpointing"] is True
-        counts = [worker("dispatched", json.dumps(SHAPE), on, checkout)["operations"] for on in (recomputes, False)]
-        rows.append([name, f"{1000 * step:.0f}", *(f"{count:,}" for count in counts)])
-    table(["", "ms a step", "operations in bfloat16", "without recomputation"], rows)
+        rows.append([name, f"{1000 * step:.0f}", f"{ends[WARM - 1] - WARM * step:.0f}"])
+    table(["", "ms a step", "seconds of compiling"], rows)
+
+
+def kernels(checkouts: dict[str, Path]) -> None:
+    flags = [*SHAPE, *TEXT, "--micro_batch=8", "--compile=True", "--dtype=bfloat16", f"--max_steps={WARM + TIMED}"]
+    rows = []
+    for name, checkout in checkouts.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            folders = [f"--out_dir={scratch}/run", f"--data_dir={scratch}"]
+            mean = worker("launches", checkout, WARM, checkout / "config/ultron_moe.py", *flags, *folders)
+        rows.append([name, f"{mean['kernels']:,.0f}", f"{mean['fused']:,.0f}", f"{mean['loops']:.1f}"])
+    table(["the slowest of 8 ranks", "kernels in an update", "of which fused", "loops"], rows)
 
 
 def memory() -> None:
@@ -60,11 +68,13 @@ def memory() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("lines", nargs="*", default=["host", "memory"])
+    parser.add_argument("lines", nargs="*", default=["host", "kernels", "memory"])
     parser.add_argument("--release", default="")
     options = parser.parse_args()
-    if "host" in options.lines:
-        host({"looplab": ROOT} | ({"the release": Path(options.release).resolve()} if options.release else {}))
+    checkouts = {"looplab": ROOT} | ({"the release": Path(options.release).resolve()} if options.release else {})
+    for line in (host, kernels):
+        if line.__name__ in options.lines:
+            line(checkouts)
     if "memory" in options.lines:
         memory()
 

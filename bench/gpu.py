@@ -1,21 +1,25 @@
 """The full-size pretraining configs on one GPU, on random tokens: tokens/s, MFU and memory. Downloads nothing.
 
-python bench/gpu.py [config names...] [--key=value for train.py...]
+    python bench/gpu.py [config names...] [--key=value for train.py...]
+
+A config that you name is timed with 8 sequences an update, and with 64.
 """
 
 import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import train
+import torch
+from common import table, train
 
 from support.data.tokenizer import char_tokenizer
 from support.runs.run_folder import read_metrics
 
 VOCAB = 50_257  # GPT-2's size
+RUNS = [("ultron_moe", 8), ("ultron_moe", 64), ("transformer", 64)]  # one of the flagship's 8 ranks has 8 sequences
+WARM, TIMED = 10, 40  # steps
 
 
 def random_shards(folder: Path) -> None:
@@ -27,22 +31,36 @@ def random_shards(folder: Path) -> None:
     (folder / "meta.json").write_text(json.dumps({"format": 1, "dtype": "uint16", "shards": listed}))
 
 
+def measure(config: str, batch_size: int, data: Path, flags: list[str]) -> list[object]:
+    """The steps after the warm-up, taken together, since their depths differ."""
+    run = data.with_name(f"{config}_{batch_size}")
+    settings = ["--tokenizer=none", "--device=cuda", "--compile=True", f"--batch_size={batch_size}"]
+    settings += [f"--max_steps={WARM + TIMED}", f"--log_interval={WARM}"]
+    train(run, f"config/{config}.py", f"--data={data}", *settings, *flags)
+    _, warm, *_, last = (line for line in read_metrics(run) if "loss" in line)  # the first line is step 1's
+    tokens, flops, seconds = (last[key] - warm[key] for key in ("tokens", "flops", "train_seconds"))
+    mfu = f"{flops / seconds * last['mfu'] / last['flops_per_second']:.1%}" if "mfu" in last else "unknown peak"
+    compiling = warm["train_seconds"] - warm["flops"] * seconds / flops
+    return [
+        f"`{config}`",
+        batch_size,
+        f"{tokens / seconds:,.0f}",
+        mfu,
+        f"{last['peak_memory_gb']:.1f}",
+        f"{compiling:.0f}",
+    ]
+
+
 def main() -> None:
     flags = [word for word in sys.argv[1:] if word.startswith("--")]
-    names = [word for word in sys.argv[1:] if word not in flags] or ["transformer", "ultron_small", "ultron_moe"]
+    names = [word for word in sys.argv[1:] if word not in flags]
+    runs = [(name, size) for name in names for size in (8, 64)] or RUNS
     with tempfile.TemporaryDirectory() as scratch:
         random_shards(data := Path(scratch) / "data")
-        for name in names:
-            run = Path(scratch) / name
-            settings = ["--tokenizer=none", "--device=cuda", "--compile=True", "--max_steps=20", "--log_interval=4"]
-            train(run, f"config/{name}.py", f"--data={data}", *settings, *flags)
-            rows = [row for row in read_metrics(run) if "loss" in row]
-            rate, mfu = (
-                statistics.median(row.get(key, 0) for row in rows[-3:]) for key in ("tokens_per_second", "mfu")
-            )
-            warm_up = rows[-1]["train_seconds"] - rows[-1]["tokens"] / rate
-            print(f"{name}: {rate:,.0f} tokens/s, MFU {mfu:.1%}, {rows[-1]['peak_memory_gb']:.1f} GB,", end=" ")
-            print(f"{warm_up:.0f} s of compiling and warming up", flush=True)
+        rows = [measure(config, batch_size, data, flags) for config, batch_size in runs]
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    print(f"{device}, torch {torch.__version__}; steps {WARM + 1} to {WARM + TIMED}", *flags, end="\n\n")
+    table(["config", "sequences an update", "tokens/s", "MFU", "peak GB", "compiling, s"], rows)
 
 
 if __name__ == "__main__":

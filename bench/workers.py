@@ -1,14 +1,18 @@
 """The measurements that speed.py and flagship.py run in processes of their own: each prints a JSON line last."""
 
+import collections
+import contextlib
+import importlib
 import json
+import os
 import pickle
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 PROMPT, NEW_TOKENS = "The history of looped language models begins with", 96
 BATCH_TOKENS = 64  # new ones for each prompt of a batch
@@ -124,27 +128,56 @@ def looped_decoding(act_threshold: str, checkout: str, seed: str) -> dict[str, f
     return min(tries, key=lambda figures: figures["seconds"])
 
 
-def dispatched(shape: str, recompute: str, checkout: str) -> dict[str, float]:
-    """The operations of an uncompiled forward and backward pass in bfloat16, on sequences of fixed depths."""
+def launches(checkout: str, warm: str, *flags: str) -> dict[str, float]:
+    """The kernels in a compiled update of the first of 8 ranks, which gets the deepest sequence. The rest are faked."""
     sys.path.insert(0, checkout)
-    from model import Batch
-    from ultron import Ultron, UltronConfig
+    os.environ |= {"RANK": "0", "WORLD_SIZE": "8"}
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+    from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    class Count(TorchDispatchMode):
-        operations = 0
+    import train
+    from support.hardware import World
 
-        def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
-            self.operations += 1
-            return operation(*args, **kwargs or {})
+    importlib.import_module("torch._inductor.config").cpp.enable_kernel_profile = True
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    World.connected = lambda _: contextlib.nullcontext()
+    update, counts, loops = train.update, [], []
 
-    model, tokens = Ultron(UltronConfig(**json.loads(shape))), torch.randint(256, (8, 8))
-    for block in model.blocks():
-        block.checkpointed = recompute == "True"
-    with Count() as count:
-        with torch.autocast("cpu", torch.bfloat16):
-            out = model(Batch(tokens, tokens.flatten(), depths=[15, 11, 9, 8, 7, 7, 6, 4]))
-        out["objective"].backward()
-    return {"operations": count.operations}
+    def counted(run, steps, layout, module, optimizer):
+        if run.progress.step == 0:
+            module.register_comm_hook(None, noop_hook)
+        if run.progress.step < int(warm):
+            return update(run, steps, layout, module, optimizer)
+        loops.append(max(steps.rows(run.progress.step)[1]))
+        with torch.autograd.profiler.profile() as profile:
+            metrics = update(run, steps, layout, module, optimizer)
+        counts.append(collections.Counter(_kernels(profile.kineto_results.experimental_event_tree())))
+        return metrics
+
+    train.update = counted
+    train.main(list(flags))
+    total = sum(counts, collections.Counter())
+    fused = sum(n for name, n in total.items() if "cpp_fused" in name)
+    print({name: n / len(counts) for name, n in total.most_common() if "cpp_fused" not in name})
+    return {"kernels": total.total() / len(counts), "fused": fused / len(counts), "loops": sum(loops) / len(loops)}
+
+
+def _kernels(events) -> Iterator[str]:
+    """The compiler's fused kernels, and the outermost ATen calls that do more than allocate or make a view."""
+    for event in events:
+        if "cpp_fused" in event.name or (event.name.startswith("aten::") and _computes(event)):
+            yield event.name
+        else:
+            yield from _kernels(event.children)
+
+
+def _computes(event) -> bool:
+    name = event.name.removeprefix("aten::")
+    if name.startswith(("empty", "new_empty", "resize", "_unsafe_view", "result_type", "detach")):
+        return False
+    operator = getattr(torch.ops.aten, name)
+    may_be_a_view = any(getattr(operator, overload).is_view for overload in operator.overloads())
+    return not may_be_a_view or any(map(_computes, event.children))  # `to` and `reshape` copy only sometimes
 
 
 def _unequal_prompts(text: str) -> list[str]:

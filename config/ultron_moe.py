@@ -19,6 +19,7 @@ recurrent_layers = 4
 coda_layers = 2
 n_loops = 8
 depth_sampling = "poisson"
+depth_per = "update"  # so that the shapes never change, and no rank waits for a deeper one
 lora_rank = 8
 act_threshold = 0.99
 seq_len = 1024

@@ -105,7 +105,8 @@ def _compile_blocks(model: Any) -> None:
     import torch
 
     for part in model.compilable():
-        part.forward = importlib.import_module("support.parallel")._with_dynamic_batch(torch.compile(part.forward))
+        compiled = torch.compile(part.forward)
+        part.forward = importlib.import_module("support.parallel")._for_training(compiled, dynamic_batch=True)
 
 
 def _replicate(model: Any, world: Any, sharded: bool) -> Any:

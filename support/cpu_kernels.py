@@ -101,7 +101,7 @@ class _RMSNormOnCPU(torch.autograd.Function):
 
 
 def is_lone_token(model: nn.Module, running: Tensor) -> bool:
-    """Whether one token is being decoded. It is then still running, or the loop would have been skipped."""
+    """Whether one token is being decoded. Once it has stopped, a pass with a cache skips its other loops."""
     return not model.training and running.numel() == 1 and torch.is_inference_mode_enabled()
 
 
@@ -110,6 +110,8 @@ def halt_lone_token(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """ultron.py's _Halting on Python floats, since torch takes far longer to launch an operation than to do it."""
     weighted_h, remainder, loops, running, last = state
+    if not running.item():
+        return weighted_h, remainder, loops, running
     vector, left = h.view(-1), remainder.item()
     rms = math.sqrt(vector.dot(vector).item() / vector.numel() + eps)
     p = (1 + math.tanh((vector.dot(w.to(vector.dtype)).item() / rms + b.item()) / 2)) / 2  # the sigmoid

@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from model import Batch, LanguageModel
 from support.batches import Layout, Rows
 from support.hardware import World
+from support.kernels import upcast
 
 if TYPE_CHECKING:
     from support.data.tokenizer import Tokenizer
@@ -52,15 +54,21 @@ def evaluate_depths(
 ) -> list[dict[str, float]]:
     """The same at each depth. A model on the shared loop takes one pass for all of them."""
     n_bytes = torch.from_numpy(tokenizer.n_bytes).to(layout.world.device)
-    totals = torch.zeros(len(depths), len(_Totals._fields), dtype=torch.float64)
+    by_batch = []  # (depths, counts) each, left on the device until the end so that nothing waits for it
     with _evaluating(model, layout.world):
         for batch in _batches(model, rows, layout, max_tokens, max(depths)):
-            problems = 0 if batch.answers is None else batch.answers.max()
-            sizes = [len(batch.targets), n_bytes[batch.targets].sum(), problems]
-            for total, out in zip(totals, model.sums_by_depth(batch, depths), strict=True):
-                counts: list[Any] = [out["loss"], out["correct"], out["depth"], out.get("wrong_answers", 0), *sizes]
-                total += torch.tensor([float(count) for count in counts], dtype=torch.float64)
+            by_batch.append(torch.stack([_counts(out, batch, n_bytes) for out in model.sums_by_depth(batch, depths)]))
+    totals = torch.stack(by_batch).cpu().double().sum(0)
     return [_Totals(*total).scores() for total in layout.world.sum({"all": totals})["all"].tolist()]
+
+
+def _counts(out: dict[str, Any], batch: Batch, n_bytes: Tensor) -> Tensor:
+    """One batch's part of the `_Totals`."""
+    problems = 0 if batch.answers is None else batch.answers.max()
+    counts = [out["loss"], out["correct"], out["depth"], out.get("wrong_answers", 0)]
+    counts += [len(batch.targets), n_bytes[batch.targets].sum(), problems]
+    zero = upcast(out["loss"].new_zeros(()))
+    return torch.stack([zero + count for count in counts])
 
 
 class _Totals(NamedTuple):

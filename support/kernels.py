@@ -65,6 +65,23 @@ def _plain_gradients(formula: Callable[..., Tensor], inputs: list[Tensor], upstr
 # Linear layers
 
 
+class _Prepared:
+    """Inside the one call of support/whole_loop.py: the weights that were cast and joined before the first loop."""
+
+    weights: dict[tuple[int, ...], Tensor] | None = None
+
+    @staticmethod
+    def key(group: Sequence[Tensor]) -> tuple[int, ...]:
+        return tuple(id(weight) for weight in group)
+
+
+def _joined(*group: Tensor) -> Tensor:
+    """These weights, one below the other."""
+    if torch.compiler.is_compiling() and _Prepared.weights and _Prepared.key(group) in _Prepared.weights:
+        return _Prepared.weights[_Prepared.key(group)]
+    return group[0] if len(group) == 1 else torch.cat(group, dim=-2)
+
+
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return product(x, self.weight, self.bias)
@@ -72,7 +89,9 @@ class Linear(nn.Linear):
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias"""
-    matmul = _faster_matmul(x, weight) if x.is_cpu and not torch.compiler.is_compiling() else None
+    if torch.compiler.is_compiling():
+        return F.linear(x, _joined(weight), bias)
+    matmul = _faster_matmul(x, weight) if x.is_cpu else None
     if matmul is None or _matmul_dtype(x) != torch.float32 or _under_torch_func():
         return F.linear(x, weight, bias)
     return matmul(x, weight) if bias is None else matmul(x, weight) + bias
@@ -83,7 +102,7 @@ def apply_each(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
     if not (torch.compiler.is_compiling() and all(map(_is_fusable, layers))):
         return [layer(x) for layer in layers]
     weights: list[Any] = [layer.weight for layer in layers]
-    parts = F.linear(x, torch.cat(weights)).split([len(weight) for weight in weights], dim=-1)
+    parts = F.linear(x, _joined(*weights)).split([len(weight) for weight in weights], dim=-1)
     return [part.contiguous() for part in parts]  # a view that left the block would make the next loop compile anew
 
 
@@ -100,7 +119,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """weight * x / sqrt(mean(x²) + eps), computed in float32 or wider."""
     wide = upcast(x)
     if not x.is_cpu or torch.compiler.is_compiling() or _under_torch_func():
-        return F.rms_norm(wide, weight.shape, upcast(weight), eps).to(x.dtype)
+        return F.rms_norm(wide, weight.shape, upcast(_joined(weight)), eps).to(x.dtype)
     return _rms_norm_on_cpu(x, wide, weight, eps)
 
 
@@ -287,17 +306,32 @@ def routed_swiglu(x: Tensor, chosen: Tensor, gate: Tensor, up: Tensor, down: Ten
     """out[n, j] = down[e] (silu(gate[e] x[n]) * up[e] x[n]) with e = chosen[n, j]. From (N, C) to (N, k, C)."""
     k, ids, dtype = chosen.size(1), chosen.flatten(), _matmul_dtype(x)
     order = ids.argsort(stable=True)
-    counts = ids.new_zeros(len(gate)).scatter_add_(0, ids, torch.ones_like(ids))  # bincount waits for a GPU
-    rows = x.to(dtype).index_select(0, order // k)  # (N * k, C), sorted by expert
-    aligned = all(n % 8 == 0 for n in up.shape[1:])  # grouped_mm needs bfloat16 and 16-byte strides
-    by_expert = _matmul_by_expert(counts, dtype == torch.bfloat16 and aligned and _has_grouped_mm(x.device))
-    if torch.compiler.is_compiling() and gate.requires_grad:  # as in apply_each
-        gated, raised = by_expert(rows, torch.cat([gate, up], dim=1).to(dtype).mT).chunk(2, dim=-1)
-    else:
-        gated, raised = by_expert(rows, gate.to(dtype).mT), by_expert(rows, up.to(dtype).mT)
-    rows = by_expert(F.silu(gated) * raised, down.to(dtype).mT)
     unsort = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    aligned = all(n % 8 == 0 for n in up.shape[1:])  # grouped_mm needs bfloat16 and 16-byte strides
+    by_expert = _matmul_by_expert(ids, len(gate), dtype == torch.bfloat16 and aligned and _has_grouped_mm(x.device))
+    if torch.compiler.is_compiling() and gate.requires_grad:  # fewer matmuls, and copies that fuse with the rest
+        rows = _Permuted.apply(x.to(dtype).repeat_interleave(k, dim=0), order, unsort)
+        gated, raised = by_expert(rows, _joined(gate, up).to(dtype).mT).chunk(2, dim=-1)
+        rows = by_expert(F.silu(gated) * raised, _joined(down).to(dtype).mT)
+        return _Permuted.apply(rows, unsort, order).unflatten(0, (-1, k))
+    rows = x.to(dtype).index_select(0, order // k)  # (N * k, C), sorted by expert
+    gated, raised = by_expert(rows, gate.to(dtype).mT), by_expert(rows, up.to(dtype).mT)
+    rows = by_expert(F.silu(gated) * raised, down.to(dtype).mT)
     return rows.index_select(0, unsort).unflatten(0, (-1, k))
+
+
+class _Permuted(torch.autograd.Function):
+    """rows[order]. The gradient is gathered by the inverse order, where autograd's would be zeroed and added to."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return rows[order]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (inverse,) = ctx.saved_tensors
+        return grad[inverse], None, None
 
 
 @torch.compiler.assume_constant_result
@@ -306,14 +340,31 @@ def _has_grouped_mm(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10))
 
 
-def _matmul_by_expert(counts: Tensor, grouped: bool) -> Callable[[Tensor, Tensor], Tensor]:
-    """A function of rows (N, I) and matrices (E, I, O), which multiplies the next counts[e] rows by matrices[e]."""
+def _matmul_by_expert(ids: Tensor, n_experts: int, grouped: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function of rows (N, I) and matrices (E, I, O), which multiplies row n by matrices[sorted(ids)[n]]."""
+    experts = torch.arange(n_experts, device=ids.device)[:, None]
+    counts = (ids == experts).sum(1)  # bincount would wait for a GPU
     if _under_torch_func():
         return partial(_plain_sliced_mm, counts=counts)
     if grouped:
-        return partial(F.grouped_mm, offs=counts.cumsum(0, dtype=torch.int32))
+        ends = (ids <= experts).sum(1, dtype=torch.int32)
+        return lambda rows, matrices: F.grouped_mm(rows, _ZeroGradientIfIdle.apply(matrices, counts), offs=ends)
     counts = counts.cpu()  # the one wait for the device in a block; the backward pass has none
     return lambda rows, matrices: _SlicedMatmul.apply(rows, matrices, counts)
+
+
+class _ZeroGradientIfIdle(torch.autograd.Function):
+    """The identity. On sm100, grouped_mm leaves garbage in the gradient of an expert that got no rows."""
+
+    @staticmethod
+    def forward(ctx: Any, matrices: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(counts)
+        return matrices.view_as(matrices)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (counts,) = ctx.saved_tensors
+        return torch.where(counts[:, None, None] > 0, grad, 0), None
 
 
 def _plain_sliced_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
@@ -367,7 +418,9 @@ class _SlicedMatmul(torch.autograd.Function):
 
 
 def to_device(numbers: Sequence[Any], device: torch.device) -> Tensor:
-    """torch.tensor(numbers, device=device), without waiting for a GPU."""
+    """torch.tensor(numbers, device=device), without waiting for a GPU. Equal integers need no copy at all."""
+    if len(numbers) and all(isinstance(n, int) and n == numbers[0] for n in numbers):
+        return torch.full((len(numbers),), numbers[0], device=device)
     return torch.tensor(numbers).to(device, non_blocking=device.type == "cuda")
 
 

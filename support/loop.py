@@ -77,11 +77,11 @@ class _ShrinkingBatch:
 
     def _between(self, start: list[int], stop: list[int]) -> Iterator[Loop]:
         """The loops that take sequence i from `start[i]` to `stop[i]`."""
-        first, depth = to_device([start, self._depths], self._device)  # (B,) each
-        for t in range(stop[0] - start[0]):
+        depth = to_device(self._depths, self._device)  # (B,)
+        done = to_device(start, self._device) + torch.arange(stop[0] - start[0], device=self._device)[:, None]  # (L, B)
+        for t, tensors in enumerate(zip(done, done + 1 == depth, depth.expand_as(done), strict=True)):
             n = sum(a + t < b for a, b in zip(start, stop, strict=True))
-            done = first[:n] + t
-            yield Loop(start[0] + t, done, last=done + 1 == depth[:n], depth=depth[:n])
+            yield Loop(start[0] + t, *(tensors if n == len(start) else [each[:n] for each in tensors]))
 
     def without_finished(self, state: State, loop: Loop) -> State:
         return self._resized(state, len(loop.done))

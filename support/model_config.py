@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 from support.board import Relation, _related, _shape
 
 DepthSampling = Literal["poisson", "geometric", "fixed", "difficulty"]
-_DEPTH_OPTIONS = ("depth_sampling", "depth_slack", "min_loops", "backprop_loops")
+_DEPTH_OPTIONS = ("depth_sampling", "depth_per", "depth_slack", "min_loops", "backprop_loops")
 
 
 def derived(default: Any) -> Any:
@@ -45,6 +45,7 @@ class ModelConfig:
     grid: str = ""  # such as 9x9: the positions are a board's cells, and RoPE turns by row and by column
     attend_to: tuple[Relation, ...] = ()  # the heads see, in turn: row, column, box, peers, neighbours or all
     loop_loss: Literal["last", "every"] = "last"  # every: the objective is the mean loss over the loops with gradient
+    depth_per: Literal["sequence", "update"] = "sequence"  # update: all sequences of an update share one drawn depth
 
     # The loop reads these. A looped model turns them into options by declaring them as fields, as UltronConfig does.
     depth_sampling = "fixed"
@@ -96,7 +97,13 @@ class ModelConfig:
 
     def inert(self) -> dict[str, str]:
         """The options that have no effect here, each with the setting that switches it off."""
-        return {} if self.depth_sampling == "difficulty" else {"depth_slack": f"depth_sampling={self.depth_sampling}"}
+        unused = ["depth_slack"] if self.depth_sampling != "difficulty" else []
+        unused += ["depth_per"] if self.depth_sampling in ("difficulty", "fixed") else []
+        return dict.fromkeys(unused, f"depth_sampling={self.depth_sampling}")
+
+    def _has_one_depth(self) -> bool:
+        """Whether all sequences of an update, on all ranks, run equally many loops."""
+        return self.depth_sampling == "fixed" or (self.depth_per == "update" and self.depth_sampling != "difficulty")
 
     def with_keys(self, **keys: Any) -> Self:
         """The config for running already trained weights with some options changed."""

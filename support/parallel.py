@@ -68,8 +68,8 @@ def place(model: LanguageModel, weights: Weights, world: World, shard: bool = Fa
         keep_freed_memory()  # only now, so that what loading needed has gone back
 
 
-def _with_dynamic_batch(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Marks the batch size as varying from the first call on, or that call's size would get graphs of its own."""
+def _for_training(compiled: Callable[..., Any], dynamic_batch: bool) -> Callable[..., Any]:
+    """A batch size that will vary is marked so from the first call on, or that call's would get graphs of its own."""
     settings: Any = torch._dynamo.config
     settings.recompile_limit = 64  # counted over all kinds of block, since they share one function
     settings.optimize_ddp = False  # the graphs are small already, so the all-reduce overlaps as it is
@@ -80,7 +80,7 @@ def _with_dynamic_batch(compiled: Callable[..., Any]) -> Callable[..., Any]:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return compiled(*args)
 
-    return call
+    return call if dynamic_batch else compiled
 
 
 def local(tensor: Any) -> Tensor:

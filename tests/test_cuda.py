@@ -24,12 +24,14 @@ import sample
 import sft_lora
 import train
 from model import Batch, KVCache
+from support import whole_loop
 from support.hardware import World
 from support.parallel import compile_blocks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 CUDA = ["--device=cuda", "--dtype=auto"]
+ONE_DEPTH = [*ULTRON_MOE, "--depth_per=update"]
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +101,17 @@ def test_compiled_and_checkpointed_equals_eager(packed):
         assert mismatch(gradients(model, batch), gradients(eager, batch)) < 0.1
 
 
-@pytest.mark.parametrize("settings", [TRANSFORMER, [*TRANSFORMER, "--dtype=float16"], ULTRON_MOE])
+def test_a_whole_loop_in_one_call_equals_eager():
+    model = smooth("experts").cuda()
+    eager, batch = copy.deepcopy(model), to_cuda(batch_of(ids(4, 25), [3] * 4))
+    whole_loop._use_for_training(model, torch.compile(whole_loop._one_loop))
+    with torch.autocast("cuda", torch.bfloat16):
+        actual = gradients(model, batch)
+        assert mismatch(actual, gradients(eager, batch)) < 0.1
+    assert actual[1]["core.0.mlp.down_weight"][[1, 3]].eq(0).all()  # `smooth` leaves these experts idle
+
+
+@pytest.mark.parametrize("settings", [TRANSFORMER, [*TRANSFORMER, "--dtype=float16"], ULTRON_MOE, ONE_DEPTH])
 def test_an_update_never_waits_for_the_gpu(settings, corpus, monkeypatch):
     def strict(run, *rest, update=train.update):
         torch.cuda.set_sync_debug_mode("error" if run.progress.step else "default")

@@ -43,6 +43,7 @@ class Job:
     lora_draws_depths: bool = False  # else an adapter is trained at the one depth that it will be used at
     report: str = ""  # on the reading of the data
     params: dict[str, int] = field(init=False)
+    _flags: set[str] = field(init=False, default_factory=set)  # the model's options that the command line itself set
 
     def __post_init__(self) -> None:
         modules = dict(self.model.named_modules())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from support import archs
 
 READING = 2  # the version of the readers of users' data. Release 0.1 was version 1, and did not record it
 _FILES_OF_0_2 = ("model.py", "ultron.py", "repeated.py", "looped_qwen.py", "kernels.py", "deepseek.py", "gpt2.py")
+_NEW_IN_OUR_CONFIGS = ("depth_per",)  # options that config/ sets, and that release 0.2 did not have
 _CORRECTED = (
     "If your files are the same, they are now read differently. Release 0.1, which began this run, misread marks "
     "such as train: false, history in a prompt, chosen answers, thinking, tools, the splits of folders and datasets, "
@@ -29,7 +31,13 @@ def _with_defaults(state: dict[str, Any], settings: Any, arch: str) -> dict[str,
     defaults = {field.name: field.default for field in dataclasses.fields(settings)}
     if state["arch"] == arch:  # built, since a default may stand for a value that other options decide
         defaults |= dataclasses.asdict(archs.stored_config(arch, state["model"]))
-    return _upgraded(state | {"experiment": defaults | state["experiment"]})
+    progress = {"predates": [key for key in _NEW_IN_OUR_CONFIGS if key not in state["experiment"]]} | state["progress"]
+    return _upgraded(state | {"experiment": defaults | state["experiment"], "progress": progress})
+
+
+def _kept_defaults(state: dict[str, Any], flags: Collection[str]) -> dict[str, Any]:
+    """A run that began before its config file set an option goes on as it was. A flag that says otherwise is refused."""
+    return {key: state["experiment"].get(key) for key in state["progress"]["predates"] if key not in flags}
 
 
 def same_content(recorded: str | None, now: str | None) -> bool:

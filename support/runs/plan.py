@@ -147,6 +147,8 @@ class Steps:
         if step < self.budget.shallow_steps:
             return indices, [self.model.config.min_loops] * s.batch_size
         drawn = self._draw(s.batch_size, hash_ints(s.seed, step))
+        if self.model.config.depth_per == "update" and not self._by_difficulty:
+            drawn = drawn[:1] * s.batch_size
         return indices, [self._depth(self._difficulty(i), loops) for i, loops in zip(indices, drawn, strict=True)]
 
     def _depth(self, difficulty: int, drawn: int) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from support.errors import UserError
+from support.errors import UserError, note
 from support.files import digest
 from support.runs import checkpoint, legacy
 from support.runs.checks import BUDGETS
@@ -56,9 +56,20 @@ class _Experiment:
         state = legacy._with_defaults(state, self.settings, self.job.arch)
         return differences(state, self._identity_for(state), self.steps_after(state))
 
+    def _identity_after(self, state: _State) -> dict[str, Any]:
+        return self.identity() | legacy._kept_defaults(state, self.job._flags)
+
+    def keep_defaults(self, state: _State) -> None:
+        config = self.job.model.config
+        for key, value in legacy._kept_defaults(state, self.job._flags).items():
+            if getattr(config, key) != value:
+                note(f"this run began before the option {key} existed, so it keeps {key}={value}")
+                setattr(config, key, value)
+                self.job.model_keys[key] = value
+
     def _identity_for(self, own: _State) -> dict[str, Any]:
         """To compare with its own checkpoint. A branch or its parent may have been moved since."""
-        identity, was = self.identity(), own["experiment"]["branch_from"]
+        identity, was = self._identity_after(own), own["experiment"]["branch_from"]
         is_elsewhere = was and identity["branch_from"] not in (None, was)
         if is_elsewhere and _may_be_its_parent(self.settings.branch_from, own):
             identity["branch_from"] = was
@@ -74,7 +85,7 @@ class _Experiment:
             return None
         folder, state = own or open_parent(name)
         state = legacy._with_defaults(state, self.settings, self.job.arch)
-        identity = self._identity_for(state) if own else self.identity()
+        identity = self._identity_for(state) if own else self._identity_after(state)
         if not checks_data:  # a dry run has not fetched it
             del identity["data"], identity["tokenizer"]
         if own:

@@ -59,6 +59,7 @@ class Progress:
     kept_steps: list[int] = field(default_factory=list)  # all that keep_steps has ever named
     departure: str = ""  # of a branch: why it is not the run that its settings would give from the start
     parent: list[Any] | None = None  # of a branch: its parent's run_id, and the step at which it left it
+    predates: list[str] = field(default_factory=list)  # options that its config file did not have when it began
 
     def note_loss(self, val_loss: float) -> bool:
         """Whether this step is the best so far, as which it is then remembered."""
@@ -177,6 +178,7 @@ class Run:
 
     def _go_on_from(self, folder: Path, state: dict[str, Any]) -> None:
         self.resumed = folder
+        self._experiment.keep_defaults(state)
         self.progress = Progress(**state["progress"] | {"steps": self._experiment.steps_after(state)})
         self._logged = dataclasses.replace(self.progress)
         if self._budget:
