@@ -40,8 +40,8 @@ from support.files import read_json
 from support.generate import context_of
 from support.hardware import Precision, World
 from support.runs.board_picture import _traced_board
-from support.runs.checks import _check_no_peeking
-from support.runs.examiner import _Examiner, _print, _seed
+from support.runs.checks import _check_drafting, _check_no_peeking
+from support.runs.examiner import _cache_size, _Examiner, _print, _seed
 from support.runs.held_out import open_held_out
 from support.runs.loading import Stored, open_model
 from support.runs.model_keys import for_inference
@@ -50,10 +50,10 @@ from support.runs.run_folder import keep_result
 _PROBLEMS = 256  # at each difficulty
 _ANSWERED_AT_ONCE = 32
 _WITHOUT_EFFECT = {  # with each of these options, the listed ones have no effect
-    "tasks": ("data", "eval_tokens", "trace", "difficulty", "generate", "split", "by"),
+    "tasks": ("data", "eval_tokens", "trace", "difficulty", "generate", "split", "by", "cached"),
     "generate": ("eval_tokens", "trace", "difficulty", "text_column"),
     "difficulty": ("split", "prompt_column", "by"),
-    "trace": ("by",),
+    "trace": ("by", "cached"),
     "prompt_column": ("text_column",),
 }
 
@@ -71,7 +71,7 @@ class Settings:
     tasks: tuple[str, ...] = ()  # lm-eval's tasks, by name or as the paths of their YAML files
     limit: int | None = None  # rows, boards, examples of each lm-eval task, or problems per difficulty (none: 256)
     json: bool = False  # print one JSON object per line
-    micro_batch: int = 4  # windows or rows at a time; 32 answers or boards, unless it is given
+    micro_batch: int = 4  # windows or rows at a time; 32 answers, boards or cached windows, unless it is given
     device: str = "auto"  # cuda, mps or cpu
     dtype: Precision = "auto"  # float32, bfloat16 or float16
     trace: bool = False  # a line for each loop: the loss, the change of the state, and the fraction of tokens stopped
@@ -90,6 +90,9 @@ class Settings:
     compare: Literal["text", "number"] = "text"  # number: the last number of each side, by value, so 1,200 = $1200.00
     until: str = ""  # an answer ends before this text; \n is a newline
     seed: int = 42  # of anything random in the model, such as its first state
+    draft_loops: int = 0  # draft tokens at this depth, and check them at n_loops, which gives the same text sooner
+    draft_tokens: int = 4  # drafted for each check
+    cached: bool = False  # score token by token through the cache, as decoding would; kv_slots implies it
 
     def __post_init__(self) -> None:
         require(bool(self.model), "model is not set: give --model=RUN")
@@ -98,7 +101,7 @@ class Settings:
         for mode, keys in _WITHOUT_EFFECT.items():
             for key in keys if getattr(self, mode) else ():
                 require(not getattr(self, key), f"{key} has no effect with {mode}")
-        for key in ("extract", "out", "until"):
+        for key in ("extract", "out", "until", "draft_loops"):
             require(self.generate or not getattr(self, key), f"{key} has no effect without generate=True")
         require(self.generate or self.compare == "text", "compare has no effect without generate=True")
         require(self.seed >= 0, f"seed={self.seed} must not be negative")
@@ -132,6 +135,8 @@ def main(argv: list[str]) -> None:
     stored = for_inference(trained, arguments, vars(s).keys() - ({"seq_len"} if longer else set()))
     stored.check_depths(s.n_loops)
     depths = s.n_loops or (stored.config.n_loops,)
+    _check_drafting(s, arguments, stored, depths)
+    _check_cached(s, arguments, stored.config)
     if s.tasks or s.generate:
         _check_no_peeking(stored.config, None)
     if s.tasks:
@@ -146,7 +151,7 @@ def main(argv: list[str]) -> None:
             examiner.run(stored.load(world), Layout(world, s.micro_batch, seq_len), depths, at_once)
         return
     splits, groups = _rows_to_score(s, trained, stored.config, tokenizer, seq_len)
-    layout = Layout(world, at_once if stored.config.grid else s.micro_batch, seq_len)
+    layout = Layout(world, at_once if stored.config.grid or s.cached else s.micro_batch, seq_len)
     scorer = _Scorer(s, stored.load(world), tokenizer, layout)
     with explain_out_of_memory("lower micro_batch"):
         if s.trace:
@@ -164,6 +169,17 @@ def main(argv: list[str]) -> None:
     if stored.run and is_the_run and as_trained and own_data and worth_drawing:
         result |= {"trained": _trained_range(stored.run, stored.config)} if name == "grid.json" else {}
         keep_result(stored.run, name, result)
+
+
+def _check_cached(s: Settings, arguments: configurator.Arguments, config: Any) -> None:
+    """Any figure that bypassed the cache would be the same under all values of kv_slots."""
+    if config.kv_slots and (s.tasks or s.trace or (arguments.is_flag("cached") and not s.cached)):
+        raise UserError(
+            "kv_slots has no effect with tasks, trace or cached=False, which do not score through the cache"
+        )
+    if s.cached and (config.grid or not config.causal):
+        raise UserError("cached=True can't be used with causal=False or a grid: such a model has no cache")
+    s.cached = s.cached or config.kv_slots > 0
 
 
 def _rows_to_score(
@@ -196,6 +212,7 @@ class _Scorer:
         for n_loops, scores in zip(depths, self._scores(rows, depths), strict=True):
             flops = self._flops(context, scores["mean_depth"])
             lines.append(labels | {"n_loops": n_loops} | scores | {"flops_per_token": flops, "seq_len": context})
+            lines[-1] |= _cache_size(self.s, self.model, n_loops)
             _print(self.s, lines[-1])
         return lines
 
@@ -234,7 +251,7 @@ class _Scorer:
 
     def _scores(self, rows: Rows, depths: Sequence[int]) -> list[dict[str, float]]:
         _seed(self.s.seed)
-        return evaluate_depths(self.model, self.tokenizer, rows, self.layout, self.s.eval_tokens, depths)
+        return evaluate_depths(self.model, self.tokenizer, rows, self.layout, self.s.eval_tokens, depths, self.s.cached)
 
     def _flops(self, context: int, mean_depth: float) -> float:
         """Of a token's forward pass, at the depth that was really used."""

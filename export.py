@@ -94,7 +94,7 @@ def main(argv: list[str]) -> None:
 
 def _choose_form(stored: Stored) -> tuple[Stored, dict[str, Any]]:
     """The model as it is written, and its config.json: the first form that computes just what it does."""
-    for candidate in filter(None, [stored, _unrolled(stored)]):
+    for candidate in [] if stored.config.kv_slots else filter(None, [stored, _unrolled(stored)]):
         with suppress(UserError):
             return candidate, to_hf(candidate.arch, candidate.config)
     return stored, wrapped.to_config(stored.arch, stored.config, stored.seed)

@@ -47,6 +47,7 @@ class LoopedQwenConfig(TransformerConfig):
         self.trainable = tuple(sorted(set(self.trainable)))
         require(bool(self.trainable), "trainable is empty: name gates, norms or both")
         require(self.n_loops > 1 or self.trainable != ("gates",), "trainable=gates trains nothing with n_loops=1")
+        require(not self.kv_slots, "kv_slots would overwrite pass 1's keys and values, which every later pass reads")
         self.check_passes(self.n_loops)
 
     def check_passes(self, n_loops: int) -> None:
@@ -60,6 +61,8 @@ class LoopedQwenConfig(TransformerConfig):
 
     def with_keys(self, **keys: Any) -> Self:
         require(keys.get("gate_bias", self.gate_bias) == self.gate_bias, "gate_bias has no effect on trained gates")
+        if keys.get("n_loops") == 1 and self.trainable == ("gates",):  # one pass has no gates
+            keys.setdefault("trainable", ("norms",))
         return super().with_keys(**keys)
 
 

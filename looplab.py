@@ -73,8 +73,13 @@ def generate(
     top_k: int = 0,
     top_p: float = 1.0,
     n_loops: int | None = None,
+    draft_loops: int = 0,
+    draft_tokens: int = 4,
 ) -> str:
-    """The text that follows the prompt, up to end-of-text; or for a task's problem, the line of its answers."""
+    """The text that follows the prompt, up to end-of-text; or for a task's problem, the line of its answers.
+
+    With `draft_loops`, `draft_tokens` at a time are drafted at that depth, and checked in one pass at `n_loops`.
+    """
     import torch
 
     from support import generate as decoding
@@ -85,13 +90,16 @@ def generate(
     if n_loops is not None:
         model.check_depth(n_loops)
     if problems.answers_in_place(tokenizer):
+        if draft_loops:
+            raise ValueError("draft_loops has no effect with a task whose answers come from one pass")
         draw = partial(decoding.choose, temperature=temperature, top_k=top_k, top_p=top_p)
         return "".join(char for char, _ in problems.answer(model, tokenizer, prompt, n_loops, draw))
     ids = tokenizer.prompt(prompt)
     tokens = torch.tensor([ids], device=model.head.device)
     context = decoding.context_for(model, tokenizer, len(ids) + max_new_tokens)
-    drawing = temperature, top_k, top_p
-    steps = decoding.generate(model, tokens, max_new_tokens, *drawing, n_loops, tokenizer.vocab_size, context)
+    settings = max_new_tokens, temperature, top_k, top_p, n_loops, tokenizer.vocab_size, context
+    drafting = decoding.Drafting(draft_loops, draft_tokens) if draft_loops else None
+    steps = decoding.generate(model, tokens, *settings, drafting=drafting)
     return "".join(text for _, text, _ in decoding.as_text(steps, tokenizer, ids, rows=1))
 
 

@@ -204,6 +204,7 @@ class LanguageModel(_Traceable):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
+        require(not (config.kv_slots and self._overrides("hidden")), "kv_slots needs a model that runs the shared loop")
         self.config = config
         self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
         self.norm: nn.Module = RMSNorm(config.dim, config.norm_eps)
@@ -252,7 +253,8 @@ class LanguageModel(_Traceable):
         """Sums over the targets, not means: the caller divides once, by the targets of all micro-batches and ranks."""
         x = self.norm(batch.at_targets(out.states))  # (N, C)
         if not torch.is_grad_enabled():  # evaluation: the plain cross-entropy, whatever the objective below is
-            return _evaluation_sums(x, self.head, batch) | {"depth": _summed_depth(out, batch)}
+            loss, is_right = kernels.cross_entropy_and_hits(x, self.head, batch.targets)
+            return _scored_sums(loss, is_right, batch) | {"depth": _summed_depth(out, batch)}
 
         # F.cross_entropy(x @ head.T, targets, reduction="sum"), without ever holding all the logits
         loss = kernels.cross_entropy(x, self.head, batch.targets, self.softmax)
@@ -297,6 +299,8 @@ class LanguageModel(_Traceable):
         self, tokens: Tensor, cache: KVCache | None = None, bounds: Tensor | None = None, padding: Tensor | None = None
     ) -> tuple[Tensor, Positions]:
         index = _position_ids(tokens, cache, bounds)  # they follow the cache's, and restart in each packed example
+        if cache is not None:
+            cache._advance(tokens.size(1), self.config.kv_slots)
         x, pos = self.embed(tokens, index, bounds)
         pos.mask = _mask_for(self.config, tokens, cache, pos.mask, padding)
         if padding is not None:
@@ -374,8 +378,8 @@ def _summed_depth(out: Hidden, batch: Batch) -> Tensor:
     return (torch.ones_like(batch.targets) if out.depth is None else batch.at_targets(out.depth)).sum()
 
 
-def _evaluation_sums(x: Tensor, head: Tensor, batch: Batch) -> dict[str, Tensor]:
-    loss, is_right = kernels.cross_entropy_and_hits(x, head, batch.targets)  # (N,) whether the argmax is the target
+def _scored_sums(loss: Tensor, is_right: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """`is_right` (N,) says whether each target has the largest logit."""
     sums = {"loss": loss, "correct": is_right.sum(dtype=torch.float32)}
     if batch.answers is not None:
         sums["wrong_answers"] = batch.answers[~is_right].unique().count_nonzero()

@@ -14,7 +14,7 @@ At n_loops=1, identity and damped are that transformer exactly.
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from model import Block, BlockOutput, Hidden, RMSNorm, Transformer, TransformerConfig, run_blocks, token_flops
 from support.cache import KVCache, LayerCache
-from support.loop import Loop, Recurrence, _losses_per_target
+from support.loop import Loop, Recurrence, _losses_per_target, _trained_loops
 from support.model_config import DepthSampling, derived, require
 from support.positions import Positions
 
@@ -38,12 +38,14 @@ class RepeatedConfig(TransformerConfig):
     depth_slack: int = 2  # with depth_sampling=difficulty, a problem gets its difficulty plus 0 to n loops
     min_loops: int = 1  # the smallest depth that is drawn; also the depth of the steps before loops_from
     is_ouro: bool = derived(False)
+    _: KW_ONLY
+    backprop_loops: int = 0  # only a sequence's last n passes get gradient; 0: all
 
     adjustable = ("seq_len", *TransformerConfig.training_keys)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(0, "inject_alpha", "depth_slack")
+        self.at_least(0, "inject_alpha", "depth_slack", "backprop_loops")
         self.looped()  # to refuse a bad range now
 
     def looped(self) -> range:
@@ -112,7 +114,9 @@ class Repeated(Transformer):
 
     def flops(self, context: int, depth: int, backward: bool) -> float:
         prelude, core, coda = (token_flops(layers, context, backward) for layers in self._prelude_core_coda())
-        return prelude + depth * core + (_losses_per_target(self.config, depth) if backward else 1) * coda
+        trained = _trained_loops(self.config, depth)
+        untrained = (depth - trained) * token_flops(self._prelude_core_coda()[1], context, False)
+        return prelude + trained * core + untrained + (_losses_per_target(self.config, depth) if backward else 1) * coda
 
     def shardable(self) -> list[Block]:
         # If depths differ, the ranks run the core unequally often, and so the coda too if it follows every loop

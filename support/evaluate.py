@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from model import Batch, LanguageModel
+from model import Batch, KVCache, LanguageModel, _scored_sums
 from support.batches import Layout, Rows
 from support.hardware import World
 from support.kernels import upcast
@@ -51,15 +52,29 @@ def evaluate_depths(
     layout: Layout,
     max_tokens: int | None,
     depths: Sequence[int],
+    cached: bool = False,
 ) -> list[dict[str, float]]:
-    """The same at each depth. A model on the shared loop takes one pass for all of them."""
+    """The same at each depth. A model on the shared loop takes one pass for all of them, unless `cached`."""
     n_bytes = torch.from_numpy(tokenizer.n_bytes).to(layout.world.device)
     by_batch = []  # (depths, counts) each, left on the device until the end so that nothing waits for it
     with _evaluating(model, layout.world):
         for batch in _batches(model, rows, layout, max_tokens, max(depths)):
-            by_batch.append(torch.stack([_counts(out, batch, n_bytes) for out in model.sums_by_depth(batch, depths)]))
+            sums = [_decoded_sums(model, batch, n) for n in depths] if cached else model.sums_by_depth(batch, depths)
+            by_batch.append(torch.stack([_counts(out, batch, n_bytes) for out in sums]))
     totals = torch.stack(by_batch).cpu().double().sum(0)
     return [_Totals(*total).scores() for total in layout.world.sum({"all": totals})["all"].tolist()]
+
+
+def _decoded_sums(model: LanguageModel, batch: Batch, n_loops: int) -> dict[str, Tensor]:
+    """As from `forward`, but with the sequences read side by side, a token at a time, through the cache."""
+    targets = torch.zeros_like(batch.tokens)  # (B, T) of which only the scored positions are read below
+    targets.view(-1)[slice(None) if batch.scored is None else batch.scored] = batch.targets
+    cache, columns = KVCache(), []
+    for token, target in zip(batch.tokens.T, targets.T, strict=True):
+        logits, depth = (each[:, 0] for each in model.logits(token[:, None], n_loops, cache))  # (B, V) and (B,)
+        columns.append((F.cross_entropy(logits, target, reduction="none"), logits.max(-1).indices == target, depth))
+    loss, is_right, depth = (batch.at_targets(torch.stack(values, dim=1)) for values in zip(*columns, strict=True))
+    return _scored_sums(loss.sum(), is_right, batch) | {"depth": depth.sum()}
 
 
 def _counts(out: dict[str, Any], batch: Batch, n_bytes: Tensor) -> Tensor:

@@ -1,46 +1,102 @@
-"""Generation for every model, with a KV cache."""
+"""Generation for every model, with a KV cache: a token at a time, or several that the model has drafted itself."""
+
+from __future__ import annotations
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
 from model import LanguageModel, require
-from support.cache import KVCache, _join, _select
+from support.cache import KVCache, _ignores_padding, _join, _select
 from support.errors import note
 
 if TYPE_CHECKING:
     from support.data.tokenizer import Tokenizer
 
 _TINY = 1e-30  # a smaller positive number may be 0 in float32
+_Token = tuple[int, int, int]  # the sequence, the id, and the loops that it took
 
 
 def context_of(model: LanguageModel) -> int:
     return max(model.config.seq_len, model.config.max_positions)
 
 
-def context_for(model: LanguageModel, tokenizer: "Tokenizer", length: int) -> int:
+def context_for(model: LanguageModel, tokenizer: Tokenizer, length: int) -> int:
     """A task's problem is never cut, however much longer it is than those of training."""
     return max(context_of(model), length) if tokenizer.name.startswith("task:") else context_of(model)
 
 
 def choose(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
     """One id for each row of logits (B, V). A temperature of 0 is greedy."""
+    probabilities, ids = _candidates(logits, temperature, top_k, top_p)
+    return ids[:, 0] if temperature == 0 else ids.gather(1, torch.multinomial(probabilities, 1))[:, 0]
+
+
+def _candidates(logits: Tensor, temperature: float, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:
+    """The probabilities of the ids that may be chosen, and those ids."""
     require(0 <= temperature < math.inf, f"temperature={temperature} must be 0 or a positive number")
     if temperature == 0:
-        return logits.max(-1).indices
-    best, ids = logits.topk(min(top_k or logits.size(1), logits.size(1)))
-    scaled = (best - best[:, :1]) / max(temperature, _TINY)
+        best, ids = logits.max(-1, keepdim=True)
+        return torch.ones_like(best), ids
+    best, ids = logits.topk(min(top_k or logits.size(-1), logits.size(-1)))
+    scaled = (best - best[..., :1]) / max(temperature, _TINY)
     before = scaled.softmax(-1).cumsum(-1) - scaled.softmax(-1)  # the mass of the likelier ids
     outside = (before >= max(top_p, _TINY)) & (top_p < 1)
-    picked = torch.multinomial(scaled.masked_fill(outside, -math.inf).softmax(-1), 1)
-    return ids.gather(1, picked)[:, 0]
+    return scaled.masked_fill(outside, -math.inf).softmax(-1), ids
+
+
+class _Sampler(NamedTuple):
+    temperature: float
+    top_k: int
+    top_p: float
+    vocab_size: int | None
+
+    def choose(self, logits: Tensor) -> Tensor:
+        return choose(logits[:, : self.vocab_size], self.temperature, self.top_k, self.top_p)
+
+    def distribution(self, logits: Tensor) -> Tensor:
+        """(..., V) what `choose` draws from."""
+        logits = logits[..., : self.vocab_size]
+        probabilities, ids = _candidates(logits, self.temperature, self.top_k, self.top_p)
+        return torch.zeros_like(logits).scatter_(-1, ids, probabilities)
+
+
+@dataclass
+class Drafting:
+    """Speculative decoding, in which the draft model is the model itself at fewer loops. It counts as it goes."""
+
+    loops: int
+    tokens: int = 4  # drafted for each pass at the full depth
+    drafted: int = 0
+    accepted: int = 0
+
+    def check(self, model: LanguageModel, n_loops: int | None) -> None:
+        depth = n_loops or model.config.n_loops
+        require(not model._overrides("hidden"), "draft_loops needs a model that runs the shared loop")
+        require(0 < self.loops < depth, f"draft_loops={self.loops} must be at least 1, and below n_loops={depth}")
+        require(self.tokens > 0, f"draft_tokens={self.tokens} must be at least 1")
+        cause = "tokens that are checked together would not see each other's overwritten keys, so the text would change"
+        require(not 0 < model.config.kv_slots < depth, f"draft_loops can't be used with kv_slots: {cause}")
+        model.check_depth(self.loops)
+
+    def describe(self) -> str:
+        return (
+            f"{self.accepted / self.drafted:.0%} of {self.drafted:,} drafts accepted" if self.drafted else "no drafts"
+        )
+
+
+def _drafting(s: Any) -> Drafting | None:
+    """From a script's settings."""
+    return Drafting(s.draft_loops, s.draft_tokens) if s.draft_loops else None
 
 
 @torch.inference_mode()
@@ -55,6 +111,7 @@ def generate(
     vocab_size: int | None = None,
     context: int | None = None,
     is_finished: Callable[[list[int]], bool] | None = None,
+    drafting: Drafting | None = None,
 ) -> Iterator[tuple[list[int], list[int]]]:
     """Continue the prompts in `tokens`, which may differ in length. Yields each step's ids, and the loops they took.
 
@@ -62,36 +119,81 @@ def generate(
     A prompt longer than the context loses its beginning. When a context is full, its older half is dropped and
     the rest is read again. Ids from `vocab_size` on, which a model may have and its tokenizer lack, are never chosen.
     """
-    context, device = context or context_of(model), model.head.device
     prompts = tokens.tolist() if isinstance(tokens, Tensor) else tokens
-    running = {row: list(prompt[-context:]) for row, prompt in enumerate(prompts)}  # each sequence's context
+    contexts = _Contexts(prompts, context or context_of(model))
+    sampler = _Sampler(temperature, top_k, top_p, vocab_size)
     written: list[list[int]] = [[] for _ in prompts]
-    cache, cached = KVCache(), list[int]()  # and the sequences that it holds, in its order
+    depths: list[list[int]] = [[] for _ in prompts]
+    if drafting:
+        drafting.check(model, n_loops)
+        contexts.may_differ = len(prompts) == 1 or _ignores_padding(model, n_loops)
 
-    for _ in range(max_new_tokens):
-        full = {row for row, ids in running.items() if len(ids) > context}
-        running |= {row: running[row][-math.ceil(context / 2) :] for row in full}
-        staying = [i for i, row in enumerate(cached) if row in running and row not in full]
-        if len(staying) < len(cached):
-            cache, cached = _select(cache, staying), [cached[i] for i in staying]
-
-        # Cached sequences read their latest token. The others are prefilled in groups of one length, with no padding
-        passes = [_Pass(cached, [running[row][-1:] for row in cached], cache)] if cached else []
-        passes += _prefills({row: running[row] for row in sorted(running.keys() - set(cached))})
-        outputs = [model.logits(torch.tensor(new, device=device), n_loops, past, last=1) for _, new, past in passes]
-        cache, cached = _joined(passes, device), [row for each in passes for row in each.rows]
-        logits, depth = (torch.cat(parts)[:, 0] for parts in zip(*outputs, strict=True))  # (B, V) and (B,)
-
-        chosen = choose(logits[:, :vocab_size], temperature, top_k, top_p).tolist()
-        loops = dict(zip(cached, depth.long().tolist(), strict=True))
-        for row, token in zip(cached, chosen, strict=True):
-            written[row].append(token)
-            running[row].append(token)
-            if is_finished and is_finished(written[row]):
-                del running[row]
-        yield [ids[-1] for ids in written], [loops.get(row, 0) for row in range(len(written))]
-        if not running:
+    for step in range(max_new_tokens):
+        if any(len(written[row]) == step for row in contexts.running):  # drafts may have taken them all further
+            contexts.drop_overflow()
+            n_drafts = min(drafting.tokens, contexts.room(), max_new_tokens - step - 1) if drafting else 0
+            if drafting and n_drafts > 0:
+                new = _drafted_tokens(model, contexts, sampler, n_loops, drafting, n_drafts)
+            else:
+                new = _next_tokens(model, contexts, sampler, n_loops)
+            for row, token, loops in new:
+                if row in contexts.running:
+                    written[row].append(token)
+                    depths[row].append(loops)
+                    contexts.running[row].append(token)
+                    if (is_finished and is_finished(written[row])) or len(written[row]) == max_new_tokens:
+                        del contexts.running[row]
+        if all(len(ids) <= step for ids in written):
             return
+        yield [ids[min(step, len(ids) - 1)] for ids in written], [sum(loops[step : step + 1]) for loops in depths]
+
+
+def _next_tokens(model: LanguageModel, contexts: _Contexts, sampler: _Sampler, n_loops: int | None) -> list[_Token]:
+    """Plain decoding: one token for each sequence."""
+    passes, device = contexts.passes(), model.head.device
+    outputs = [model.logits(torch.tensor(new, device=device), n_loops, cache, last=1) for _, new, cache in passes]
+    contexts.join(passes, device)
+    logits, depth = (torch.cat(parts)[:, 0] for parts in zip(*outputs, strict=True))  # (B, V) and (B,)
+    return list(zip(contexts.cached, sampler.choose(logits).tolist(), depth.long().tolist(), strict=True))
+
+
+def _drafted_tokens(
+    model: LanguageModel, contexts: _Contexts, sampler: _Sampler, n_loops: int | None, drafting: Drafting, n: int
+) -> list[_Token]:
+    """Draft n tokens with few loops, and check them in one pass with all. Each sequence gains 1 to n + 1 tokens."""
+    [(rows, latest, cache)] = contexts.passes()
+    tokens = torch.tensor(latest, device=model.head.device)  # (B, 1), and then the drafts
+
+    # The draft has no cache of its own to fill: it reads the keys and values that the full model left in its loops
+    scratch, q = cache._scratch(), []
+    for _ in range(n):
+        logits, _ = model.logits(tokens[:, -1:], drafting.loops, scratch)
+        q.append(sampler.distribution(logits[:, 0]))
+        tokens = torch.cat([tokens, torch.multinomial(q[-1], 1)], dim=1)
+
+    logits, depth = model.logits(tokens, n_loops, cache)  # (B, n + 1, V) and (B, n + 1)
+    kept, following = _accept(tokens[:, 1:], torch.stack(q, dim=1), sampler.distribution(logits))
+    ids = tokens.roll(-1, dims=1).scatter(1, kept, following)  # (B, n + 1) of which the first kept + 1 count
+    counts = (kept if contexts.may_differ else kept.min().expand_as(kept))[:, 0].tolist()
+    cache.rewind([n - count for count in counts])
+    drafting.drafted += n * len(rows)
+    drafting.accepted += sum(counts)
+    by_row = zip(rows, ids.tolist(), depth.long().tolist(), counts, strict=True)
+    return [(row, new[i], loops[i]) for row, new, loops, count in by_row for i in range(count + 1)]
+
+
+def _accept(drafts: Tensor, q: Tensor, p: Tensor) -> tuple[Tensor, Tensor]:
+    """The rule of Leviathan et al. (arXiv 2211.17192), under which every token comes out distributed as p.
+
+    The drafts (B, n) were drawn from q (B, n, V). Each is kept with probability min(1, p / q), until one is rejected.
+    That one is replaced by a draw from max(p - q, 0); if none is, the last of p (B, n + 1, V) gives one more token.
+    Returns the number of drafts that are kept and the token that follows them, both (B, 1).
+    """
+    p_of_draft, q_of_draft = (each.gather(2, drafts[..., None])[..., 0] for each in (p, q))  # (B, n)
+    is_accepted = torch.rand_like(q_of_draft) * q_of_draft < p_of_draft
+    kept = is_accepted.cumprod(1).sum(1, keepdim=True)
+    leftover = (p - F.pad(q, (0, 0, 0, 1))).clamp(min=0) + _TINY * p  # the last term is for p = q up to rounding
+    return kept, torch.multinomial(leftover.take_along_dim(kept[..., None], dim=1)[:, 0], 1)
 
 
 class _Pass(NamedTuple):
@@ -100,29 +202,43 @@ class _Pass(NamedTuple):
     cache: KVCache
 
 
-def _prefills(contexts: dict[int, list[int]]) -> list[_Pass]:
-    by_length = defaultdict(list)
-    for row, ids in contexts.items():
-        by_length[len(ids)].append(row)
-    return [_Pass(rows, [contexts[row] for row in rows], KVCache()) for rows in by_length.values()]
+class _Contexts:
+    """The contexts of the sequences that are still running, and the cache that has read them."""
+
+    def __init__(self, prompts: Sequence[Sequence[int]], limit: int) -> None:
+        self.running = {row: list(prompt[-limit:]) for row, prompt in enumerate(prompts)}
+        self.cached: list[int] = []  # the sequences that the cache holds, in its order
+        self.may_differ = True  # in the drafts that they keep; not if the model would attend to the padding this leaves
+        self._cache, self._limit = KVCache(), limit
+
+    def drop_overflow(self) -> None:
+        """Those that are too long lose their older half. They leave the cache, as do those that have finished."""
+        full = {row for row, ids in self.running.items() if len(ids) > self._limit}
+        self.running |= {row: self.running[row][-math.ceil(self._limit / 2) :] for row in full}
+        staying = [i for i, row in enumerate(self.cached) if row in self.running and row not in full]
+        if len(staying) < len(self.cached):
+            self._cache, self.cached = _select(self._cache, staying), [self.cached[i] for i in staying]
+
+    def room(self) -> int:
+        """For drafts, without any context overflowing. There is none until all have been read."""
+        return self._limit - max(map(len, self.running.values())) if len(self.cached) == len(self.running) else 0
+
+    def passes(self) -> list[_Pass]:
+        """Cached sequences read their latest token. The others are prefilled in groups of one length, unpadded."""
+        by_length = defaultdict(list)
+        for row in sorted(self.running.keys() - set(self.cached)):
+            by_length[len(self.running[row])].append(row)
+        prefills = [_Pass(rows, [self.running[row] for row in rows], KVCache()) for rows in by_length.values()]
+        latest = [self.running[row][-1:] for row in self.cached]
+        return [_Pass(self.cached, latest, self._cache), *prefills] if self.cached else prefills
+
+    def join(self, passes: list[_Pass], device: torch.device) -> None:
+        self._cache = _join([each.cache for each in passes], [len(each.rows) for each in passes], device)
+        self.cached = [row for each in passes for row in each.rows]
 
 
-def _joined(passes: list[_Pass], device: torch.device, fill: float = 0.0) -> KVCache:
-    return _join([each.cache for each in passes], [len(each.rows) for each in passes], device, fill)
-
-
-@torch.inference_mode()
-def _ignores_padding(model: LanguageModel, n_loops: int | None) -> bool:
-    """False for a model whose own attention does not pass `pos.mask` to `attend`."""
-    device, logits = model.head.device, []
-    for fill in (0.0, 1.0):
-        passes = _prefills({0: [0], 1: [0, 0]})
-        with torch.random.fork_rng([device] * (device.type == "cuda")):  # a model may draw its first state
-            for _, tokens, cache in passes:
-                model.logits(torch.tensor(tokens, device=device), n_loops, cache)
-            joined = _joined(passes, device, fill)
-            logits.append(model.logits(torch.tensor([[0], [0]], device=device), n_loops, joined)[0])
-    return torch.equal(*logits)
+# ---------------------------------------------------------------------------------------------------------------------
+# From ids to text
 
 
 @dataclass
@@ -135,6 +251,7 @@ class Decoding:
     until: Sequence[str] = ()  # texts that end a completion as a stop token does, and are no part of it
     spells_special: bool = True  # whether other special tokens appear in the text
     continues_prompt: bool = True  # false: decode the new ids alone, as lm-eval does, which may drop a first space
+    drafting: Drafting | None = None
 
 
 class Completion(NamedTuple):
@@ -144,7 +261,7 @@ class Completion(NamedTuple):
 
 
 def complete_all(
-    model: LanguageModel, tokenizer: "Tokenizer", prompts: Sequence[list[int]], how: Decoding, micro_batch: int
+    model: LanguageModel, tokenizer: Tokenizer, prompts: Sequence[list[int]], how: Decoding, micro_batch: int
 ) -> list[Completion]:
     """What follows each prompt, in the prompts' order. Those of similar length are decoded together."""
     stop_ids, until = tokenizer.stop_ids, [text for text in how.until if text]
@@ -168,12 +285,13 @@ def complete_all(
         note("decoding one prompt at a time, since this model's attention does not pass pos.mask on")
         micro_batch = 1
     settings = how.max_new_tokens, how.temperature, how.top_k, how.top_p, how.n_loops, tokenizer.vocab_size, context
+    decode = partial(generate, drafting=how.drafting) if how.drafting else generate
     order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))  # if memory runs out, it does so at once
     done: dict[int, Completion] = {}
     with tqdm(desc="generating", total=len(prompts), unit="row") as bar:
         for start in range(0, len(order), micro_batch):
             batch, steps = order[start : start + micro_batch], []
-            for ids, loops in generate(model, [prompts[i] for i in batch], *settings, is_finished):
+            for ids, loops in decode(model, [prompts[i] for i in batch], *settings, is_finished):
                 steps.append(zip(ids, loops, strict=True))
                 bar.update(start + loops.count(0) - bar.n)
             done |= zip(batch, map(completion, batch, zip(*steps, strict=True)), strict=True)
@@ -181,7 +299,7 @@ def complete_all(
     return [done[i] for i in range(len(prompts))]
 
 
-def _text_after(tokenizer: "Tokenizer", before: list[int], ids: list[int]) -> str:
+def _text_after(tokenizer: Tokenizer, before: list[int], ids: list[int]) -> str:
     """Some tokenizers spell a token by what precedes it: SentencePiece drops the space at the start of a text."""
     return tokenizer.decode(before + ids)[len(tokenizer.decode(before)) :]
 
@@ -198,7 +316,7 @@ def _unescaped(text: str) -> str:
 class Stream:
     """Text from ids as they come. What a later id could still change, such as half a character, is held back."""
 
-    def __init__(self, tokenizer: "Tokenizer", prompt: list[int], until: str = "") -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], until: str = "") -> None:
         self._tokenizer, self._until = tokenizer, until
         self._before, self._held = list(prompt), list[int]()
         self._unsaid = ""  # may turn out to be the start of `until`
@@ -227,7 +345,7 @@ class Stream:
 
 
 def as_text(
-    steps: Iterable[tuple[list[int], list[int]]], tokenizer: "Tokenizer", prompt: list[int], rows: int, until: str = ""
+    steps: Iterable[tuple[list[int], list[int]]], tokenizer: Tokenizer, prompt: list[int], rows: int, until: str = ""
 ) -> Iterator[tuple[int, str, int | None]]:
     """From `generate`'s steps to (sequence, text, loops) for each token, up to a stop token or the text `until`.
 

@@ -18,7 +18,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from support.board_attention import _attend_on_board
+from support.board_attention import _attend_on_board, _Permutation
 from support.cpu_kernels import _faster_matmul, _rms_norm_on_cpu
 from support.positions import _Mask
 
@@ -310,28 +310,14 @@ def routed_swiglu(x: Tensor, chosen: Tensor, gate: Tensor, up: Tensor, down: Ten
     aligned = all(n % 8 == 0 for n in up.shape[1:])  # grouped_mm needs bfloat16 and 16-byte strides
     by_expert = _matmul_by_expert(ids, len(gate), dtype == torch.bfloat16 and aligned and _has_grouped_mm(x.device))
     if torch.compiler.is_compiling() and gate.requires_grad:  # fewer matmuls, and copies that fuse with the rest
-        rows = _Permuted.apply(x.to(dtype).repeat_interleave(k, dim=0), order, unsort)
+        rows = _Permutation.apply(x.to(dtype).repeat_interleave(k, dim=0), order, unsort)
         gated, raised = by_expert(rows, _joined(gate, up).to(dtype).mT).chunk(2, dim=-1)
         rows = by_expert(F.silu(gated) * raised, _joined(down).to(dtype).mT)
-        return _Permuted.apply(rows, unsort, order).unflatten(0, (-1, k))
+        return _Permutation.apply(rows, unsort, order).unflatten(0, (-1, k))
     rows = x.to(dtype).index_select(0, order // k)  # (N * k, C), sorted by expert
     gated, raised = by_expert(rows, gate.to(dtype).mT), by_expert(rows, up.to(dtype).mT)
     rows = by_expert(F.silu(gated) * raised, down.to(dtype).mT)
     return rows.index_select(0, unsort).unflatten(0, (-1, k))
-
-
-class _Permuted(torch.autograd.Function):
-    """rows[order]. The gradient is gathered by the inverse order, where autograd's would be zeroed and added to."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        return rows[order]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (inverse,) = ctx.saved_tensors
-        return grad[inverse], None, None
 
 
 @torch.compiler.assume_constant_result

@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 
 from support.kernels import reorder_rows, to_device
 from support.model_config import require
@@ -64,6 +64,8 @@ class _ShrinkingBatch:
         self._depths = [depths[i] for i in self._order]
         self._size: int | None = None  # sequences in the current loop; None before the first
         self._waiting: list[Any] = []  # the states that were sliced off
+        self._first_h = _h(state)
+        self._is_cut_off = False  # from the first state's gradient, by loops that had none
 
     def loops(self) -> Iterator[Loop]:
         done = [0] * len(self._depths)
@@ -72,7 +74,7 @@ class _ShrinkingBatch:
             self.has_gradient = False
             yield from self._between(done, untrained)
             torch.clear_autocast_cache()  # the weights that were cast above have no gradient, and must not be reused
-            self.has_gradient, done = True, untrained
+            self.has_gradient, self._is_cut_off, done = True, self._first_h.requires_grad, untrained
         yield from self._between(done, self._depths)
 
     def _between(self, start: list[int], stop: list[int]) -> Iterator[Loop]:
@@ -84,7 +86,13 @@ class _ShrinkingBatch:
             yield Loop(start[0] + t, *(tensors if n == len(start) else [each[:n] for each in tensors]))
 
     def without_finished(self, state: State, loop: Loop) -> State:
-        return self._resized(state, len(loop.done))
+        state = self._resized(state, len(loop.done))
+        if not self._is_cut_off:
+            return state
+        # Whatever made the first state gets a gradient of zero and not None, which DDP and FSDP would wait for
+        self._is_cut_off = False
+        (h, *others), structure = tree_flatten(state)
+        return tree_unflatten([h + 0 * self._first_h.flatten()[0], *others], structure)
 
     def all_sequences(self, state: State) -> State:
         """With those that left early, and in the batch's own order."""

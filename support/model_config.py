@@ -46,6 +46,7 @@ class ModelConfig:
     attend_to: tuple[Relation, ...] = ()  # the heads see, in turn: row, column, box, peers, neighbours or all
     loop_loss: Literal["last", "every"] = "last"  # every: the objective is the mean loss over the loops with gradient
     depth_per: Literal["sequence", "update"] = "sequence"  # update: all sequences of an update share one drawn depth
+    kv_slots: int = 0  # in decoding, loop t writes its keys and values over those of loop t - n; 0: all are kept
 
     # The loop reads these. A looped model turns them into options by declaring them as fields, as UltronConfig does.
     depth_sampling = "fixed"
@@ -60,7 +61,7 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         self.at_least(1, "dim", "n_heads", "seq_len", "n_loops", "min_loops")
-        self.at_least(0, "n_kv_heads", "head_dim", "intermediate_dim", "sliding_window")
+        self.at_least(0, "n_kv_heads", "head_dim", "intermediate_dim", "sliding_window", "kv_slots")
         if self.rope_theta or self.rope_scaling:
             self.at_least(1, "rope_theta")
         require(0 <= self.dropout < 1, f"dropout={self.dropout} must be at least 0 and below 1")
@@ -73,6 +74,8 @@ class ModelConfig:
         require(self.head_dim % 2 == 0, f"head_dim (dim / n_heads) is {self.head_dim}, but rotation needs it even")
         fits = self.seq_len <= (self.max_positions or self.seq_len)
         require(fits, f"seq_len={self.seq_len} is more than the model's {self.max_positions} positions")
+        has_a_cache = self.causal and not self.grid
+        require(has_a_cache or not self.kv_slots, "kv_slots is for decoding, which causal=False and grid rule out")
         self._check_board()
 
     def _check_board(self) -> None:

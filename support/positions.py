@@ -84,14 +84,11 @@ class Positions:
 
 
 def _position_ids(tokens: Tensor, cache: KVCache | None, cu_seqlens: Tensor | None) -> Tensor:
-    """(T,), or (B, T) if the cache's sequences differ in length. The cache's length moves on past the tokens."""
+    """(T,), or (B, T) if the cache's sequences differ in length."""
     index = torch.arange(tokens.size(1), device=tokens.device)
     if cu_seqlens is not None:
         index = index - cu_seqlens[torch.searchsorted(cu_seqlens, index, right=True) - 1]
-    if cache is not None:
-        index = index + cache.length
-        cache.length = cache.length + tokens.size(1)
-    return index
+    return index if cache is None else index + cache.length
 
 
 def _mask_for(config: Any, tokens: Tensor, cache: KVCache | None, mask: _Mask, padding: Tensor | None) -> _Mask:

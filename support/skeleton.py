@@ -1,6 +1,6 @@
 """A model whose weights are still to be loaded: built without memory for them, but with all else that it computes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -40,6 +40,12 @@ def skeleton(arch: str, config: Any, seed: int = 0) -> LanguageModel:
     model, _ = _in_full(arch, config, seed)
     _empty(model, but=real)
     return model
+
+
+def _initial_values(arch: str, config: Any, seed: int, names: Collection[str]) -> dict[str, Tensor]:
+    """These tensors as a new model has them. The whole of it is built, since they may be computed from any part."""
+    tensors = _in_full(arch, config, seed)[0].state_dict()
+    return {name: tensors[name] for name in names}
 
 
 def draws_alike(arch: str, config: Any, other: Any) -> bool:

@@ -73,6 +73,13 @@ class _EarlyExits:
         return self._as_last() if self._as_last else state
 
 
+def _kept_once_stopped(states: list[Tensor], depth: Tensor) -> list[Tensor]:
+    kept = states[:1]
+    for t, state in enumerate(states[1:], start=1):
+        kept.append(torch.where(depth[..., None] > t, state, kept[-1]))
+    return kept
+
+
 class _Traceable(nn.Module):
     """The part of LanguageModel that serves Python users and eval.py."""
 
@@ -94,9 +101,17 @@ class _Traceable(nn.Module):
             else:
                 before_head, head = [self.norm(out.states) for out in outputs], self._apply_head
         depth = _with_depths(outputs[-1], [n_loops] * B).depth
-        for t in range(1, n_loops):
-            states[t] = torch.where(depth[..., None] > t, states[t], states[t - 1])
+        states = _kept_once_stopped(states, depth)
         return Trace(torch.stack(states), depth.long(), lambda: torch.stack([head(x) for x in before_head]))
+
+    def _hidden_and_states(self: Any, x: Tensor, pos: Any, n_loops: int, cache: Any) -> tuple[Any, list[Tensor]]:
+        """What `hidden` returns, and the state after each loop."""
+        require(
+            not self._overrides("hidden"), "this model has no states to show, since it does not run the shared loop"
+        )
+        exits = _EarlyExits((), keep_states=True)
+        [out] = self._shared_loop(self.recurrence(x, pos, cache), [n_loops] * len(x), self.config.backprop_loops, exits)
+        return out, _kept_once_stopped(exits.states, out.depth)
 
     def sums_by_depth(self: Any, batch: Any, depths: Sequence[int]) -> list[dict[str, Tensor]]:
         """What `forward` returns for a Batch with all its sequences at each of these depths."""

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import MODELS, ROOT, ULTRON_MOE, assert_close, ids, logits_of, pretrain, tiny
+from helpers import MODELS, ROOT, ULTRON_MOE, assert_close, ids, logits_of, losses, pretrain, tiny, write_jsonl
 
 import export
 import looplab
+import sft_lora
 from support import archs
 from support.data.tokenizer import load_tokenizer
 from support.generate import generate
@@ -19,6 +21,7 @@ from support.runs.loading import Stored, lazy
 
 TOKENS = ids(2, 9)
 WRAPPED = [name for name in MODELS if name not in ("transformer", "windowed", "repeated")]
+ROWS = [{"prompt": "the loop " * (n % 3) + str(n), "completion": " halts" * (n % 2 + 1)} for n in range(8)]
 OWN_MODEL = """
 import math, repeated
 import support.kernels as K
@@ -32,6 +35,16 @@ class Mine(repeated.Repeated):
 
     def _between_loops(self, h, g, e, loop):
         return K.upcast(g) * self.table
+
+class Odd(repeated.Repeated):
+    def __init__(self, config: repeated.RepeatedConfig):
+        super().__init__(config)
+        attention = self.layers[0].self_attn
+        attention.mix = lambda q, kv, pos, cache, _: (K.attend(q, *(cache.extend(kv) if cache else kv)), kv)
+
+    def logits(self, *args, **kwargs):
+        logits, depth = super().logits(*args, **kwargs)
+        return -logits, depth
 """
 
 
@@ -49,31 +62,56 @@ def greedy(model, rows, n_loops):
     return [list(row) for row in zip(*(chosen for chosen, _ in steps), strict=True)]
 
 
+def as_we_run_it(model, n_loops):
+    logits = model(TOKENS, n_loops=n_loops)
+    return {
+        "n_loops": n_loops,
+        "loss": F.cross_entropy(logits[:, :-1].flatten(0, 1), TOKENS[:, 1:].flatten()).item(),
+        "greedy": greedy(model, TOKENS, n_loops),
+        "padded": greedy(model, [TOKENS[0].tolist(), TOKENS[1, 3:].tolist()], n_loops),
+    }
+
+
+def first_loss_of_our_fine_tuning(folder):
+    """On eight rows, which TRL reads as one batch."""
+    data = [
+        f"--data={write_jsonl('rows.jsonl', ROWS)}",
+        f"--val_data={write_jsonl('val.jsonl', [{'prompt': 'a', 'completion': 'b'}])}",
+    ]
+    flags = ["--chat_template=raw", "--test_fraction=0", "--batch_size=8", "--max_steps=1", "--lora_dropout=0"]
+    sft_lora.main(
+        [f"--init_from={folder}", *data, *flags, "--dtype=float32", "--device=cpu", f"--out_dir=tuned_{folder}"]
+    )
+    return losses(f"tuned_{folder}")[0]
+
+
 @pytest.mark.slow
-def test_every_looped_model_runs_in_transformers_at_two_depths(monkeypatch):
-    """LOOPLAB_OTHER_PYTHON names the interpreter of another environment."""
+def test_exports_behave_in_transformers_and_trl_without_looplab(monkeypatch):
+    """The checks are in without_looplab.py. LOOPLAB_OTHER_PYTHON names the interpreter of another environment."""
     Path("mine.py").write_text(OWN_MODEL)
     monkeypatch.syspath_prepend(".")
-    monkeypatch.setitem(archs.ARCHS, "mine", archs._from_file("mine", "Mine"))
-    monkeypatch.setitem(MODELS, "mine", ("mine", {"n_layers": 1}))
-    models = {name: export_tiny(name, monkeypatch) for name in [*WRAPPED, "mine"]}
-    depths = {name: (2, 1) if MODELS[name][0] == "looped_qwen" else (3, 6) for name in models}
+    for name, cls in (("mine", "Mine"), ("odd", "Odd")):
+        monkeypatch.setitem(archs.ARCHS, name, archs._from_file("mine", cls))
+        monkeypatch.setitem(MODELS, name, (name, {"n_layers": 1}))
+    monkeypatch.setitem(MODELS, "injected", ("repeated", MODELS["injected"][1] | {"tie_embeddings": False}))
+    expected = {"tokens": TOKENS.tolist(), "rows": ROWS, "models": {}}
+    for name in [*WRAPPED, "mine"]:
+        model, depths = export_tiny(name, monkeypatch), (2, 1) if MODELS[name][0] == "looped_qwen" else (3, 6)
+        expected["models"][name] = [as_we_run_it(model, n_loops) for n_loops in depths]
+    export_tiny("odd", monkeypatch)
+    expected["first_loss"] = {name: first_loss_of_our_fine_tuning(name) for name in ("experts", "damped", "looped")}
+    Path("expected.json").write_text(json.dumps(expected))
+
     python = os.environ.get("LOOPLAB_OTHER_PYTHON", sys.executable)
-    wanted = [f"{name}:{a},{b}" for name, (a, b) in depths.items()]
-    command = [python, "-I", ROOT / "tests/without_looplab.py", json.dumps(TOKENS.tolist()), *wanted]
+    command = [python, "-I", "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "--disable-warnings"]
+    command += [shutil.copy(ROOT / "tests/without_looplab.py", ".")]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_MODULES_CACHE": "modules"})
-    assert done.returncode == 0, done.stderr
-    assert "MISSING" not in done.stderr and "UNEXPECTED" not in done.stderr
-    found = json.loads(done.stdout.splitlines()[-1])
-    for name, model in models.items():
-        for n_loops in depths[name]:
-            theirs, logits = found[f"{name}:{n_loops}"], model(TOKENS, n_loops=n_loops)
-            loss = F.cross_entropy(logits[:, :-1].flatten(0, 1), TOKENS[:, 1:].flatten())
-            assert theirs["loss"] == pytest.approx(loss.item(), abs=1e-5), name
-            assert theirs["greedy"] == greedy(model, TOKENS, n_loops), name
-            assert theirs["padded"] == greedy(model, [TOKENS[0].tolist(), TOKENS[1, 3:].tolist()], n_loops), name
-    cached, uncached, padded_cached, padded_uncached = next(iter(found.values()))["beams"]
-    assert cached == uncached and padded_cached == padded_uncached
+    assert done.returncode == 0, done.stdout + done.stderr
+    for name in ("experts", "halting", "looped", "injected"):
+        assert_close(logits_of(f"saved_{name}", TOKENS), torch.load(f"saved_{name}.pt"))
+    assert_close(
+        logits_of("saved_experts", TOKENS)[..., :256], looplab.load("experts", act_threshold=0.5)[0](TOKENS)[..., :256]
+    )
 
 
 @pytest.mark.parametrize("name", WRAPPED)
@@ -90,7 +128,8 @@ def test_the_exported_code_is_our_own_files(monkeypatch):
     export_tiny("experts", monkeypatch)
     support = ["kernels", "cpu_kernels", "cache", "loop", "tracing", "positions", "model_config", "latent_attention"]
     support += ["board", "board_attention"]
-    ours = {"model.py": "model.py", "ultron.py": "ultron.py"} | {f"{name}.py": f"support/{name}.py" for name in support}
+    ours = {"model.py": "model.py", "ultron.py": "ultron.py", "unpadding.py": "support/published/unpadding.py"}
+    ours |= {f"{name}.py": f"support/{name}.py" for name in support}
     assert {path.name for path in Path("experts").glob("*.py")} == {*ours, "modeling_looplab.py"}
     for name, source in ours.items():
         copied, own = (

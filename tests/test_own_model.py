@@ -49,7 +49,7 @@ CONTINUE = ["--init_from=base", *(flag for flag in TINY if not flag.startswith((
 @pytest.fixture
 def shared_block(monkeypatch):
     """The model of docs/your-model.md, added as that page says."""
-    source, line, _ = IN_THE_DOCS
+    source, line, *_ = IN_THE_DOCS
     Path("shared_block.py").write_text(source)
     monkeypatch.syspath_prepend(".")
     monkeypatch.delitem(sys.modules, "shared_block", raising=False)

@@ -1,33 +1,280 @@
-"""Scores and continues exports as someone would who has transformers and no looplab. Prints one JSON object.
+"""Exports as someone has them who has transformers and no looplab. test_export.py runs this file in a process of its own.
 
-python without_looplab.py TOKENS FOLDER:DEPTH,DEPTH...
+The working folder has the exports, and expected.json with what looplab computed for them.
 """
 
+import copy
+import functools
+import itertools
 import json
 import sys
+from pathlib import Path
 
+import datasets
+import peft
+import pytest
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
+import trl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, DynamicCache, GenerationConfig
 
-tokens, found = torch.tensor(json.loads(sys.argv[1])), {}
-greedy = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-for folder, depths in (word.split(":") for word in sys.argv[2:]):
-    first, *others = map(int, depths.split(","))
-    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, n_loops=first)
-    for choice in [{}, *({"n_loops": depth} for depth in others)]:
-        mask = torch.ones_like(tokens)
-        padded = torch.cat([mask[:1], mask[1:].index_fill(1, torch.arange(3), 0)])  # its second row starts 3 later
-        beams = [
-            model.generate(tokens, attention_mask=each, num_beams=2, use_cache=cached, **greedy, **choice).tolist()
-            for each in (mask, padded)
-            for cached in (True, False)
-            if not found
-        ]
-        found[f"{folder}:{choice.get('n_loops', first)}"] = {
-            "loss": model(tokens, labels=tokens, **choice).loss.item(),
-            "greedy": model.generate(tokens, attention_mask=mask, **greedy, **choice)[:, -6:].tolist(),
-            "padded": model.generate(tokens, attention_mask=padded, **greedy, **choice)[:, -6:].tolist(),
-            "beams": beams,
-        }
-assert not {"looplab", "model", "support"} & set(sys.modules)
-print(json.dumps(found))
+EXPECTED = json.loads(Path("expected.json").read_text())
+TOKENS = torch.tensor(EXPECTED["tokens"])
+GREEDY = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+CACHE = "past_key_values" if transformers.__version__.startswith("4.") else "cache"
+each_kind = pytest.mark.parametrize("name", ["experts", "damped", "looped"])
+
+
+def load(folder, auto=AutoModelForCausalLM, **options):
+    model, report = auto.from_pretrained(folder, trust_remote_code=True, output_loading_info=True, **options)
+    assert not any(report.values()), report
+    return model
+
+
+@functools.cache
+def frozen(name):
+    return load(name).requires_grad_(False)
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, torch.as_tensor(expected), atol=2e-4, rtol=1e-4)
+
+
+def left_padded(rows):
+    width = max(map(len, rows))
+    ids = torch.tensor([[0] * (width - len(row)) + row for row in rows])
+    return {
+        "input_ids": ids,
+        "attention_mask": (torch.arange(width) >= torch.tensor([[width - len(row)] for row in rows])).long(),
+    }
+
+
+def continued(model, rows, n=6, **options):
+    return model.generate(**left_padded(rows), max_new_tokens=n, **GREEDY | options)[:, -n:].tolist()
+
+
+def reading(model):
+    """The shape of every batch of tokens that the model reads from now on."""
+    shapes = []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, out: shapes.append(tuple(inputs[0].shape)))
+    return shapes
+
+
+@pytest.mark.parametrize("name", EXPECTED["models"])
+def test_losses_and_greedy_text_are_looplabs_at_two_depths(name):
+    first, second = EXPECTED["models"][name]
+    model, rows = load(name, n_loops=first["n_loops"]), TOKENS.tolist()
+    for expected, depth in ((first, {}), (second, {"n_loops": second["n_loops"]})):
+        assert model(TOKENS, labels=TOKENS, **depth).loss.item() == pytest.approx(expected["loss"], abs=1e-5)
+        assert continued(model, rows, **depth) == expected["greedy"]
+        assert continued(model, [rows[0], rows[1][3:]], **depth) == expected["padded"]
+    assert not {"looplab", "model", "support"} & set(sys.modules)
+
+
+@each_kind
+def test_generate_reads_each_token_once_and_a_padded_batch_in_one_pass(name):
+    model = load(name)
+    rows = [torch.randint(256, (n % 13 + 1,), generator=torch.Generator().manual_seed(n)).tolist() for n in range(32)]
+    assert continued(model, rows, 3) == [continued(model, [row], 3)[0] for row in rows]
+    shapes = reading(model)
+    continued(model, rows, 3)
+    continued(model, [[5] * 20], 256)
+    assert shapes == [(32, 13), (32, 1), (32, 1), (1, 20), *[(1, 1)] * 255]
+
+
+@each_kind
+def test_other_ways_to_generate_give_what_they_do_without_a_cache(name):
+    model, rows = frozen(name), [TOKENS[0].tolist(), TOKENS[1, 3:].tolist()]
+    assert continued(model, rows, num_beams=3) == continued(model, rows, num_beams=3, use_cache=False)
+    repetitive, plain = [[7, 8, 9] * 3], continued(model, [[7, 8, 9] * 3], use_cache=False)
+    assert continued(model, repetitive, prompt_lookup_num_tokens=3) == plain
+    embeddings = model.get_input_embeddings()(torch.tensor(repetitive))
+    assert model.generate(inputs_embeds=embeddings, max_new_tokens=6, **GREEDY).tolist() == plain
+    prefix = getattr(model(torch.tensor(repetitive)[:, :4]), CACHE)
+    assert [continued(model, repetitive, **{CACHE: copy.deepcopy(prefix)}) for _ in range(2)] == [plain, plain]
+
+
+def test_the_depth_comes_from_the_argument_or_else_from_a_generation_config():
+    model, rows = load("damped"), TOKENS.tolist()
+    at = {n_loops: continued(model, rows, n_loops=n_loops) for n_loops in (1, 2, 5)}
+    assert at[1] != at[2] != at[5] != at[1] and continued(model, rows) == at[2]
+    assert continued(model, rows, generation_config=GenerationConfig(n_loops=5)) == at[5]
+    model.generation_config.n_loops = 1
+    assert continued(model, rows) == at[1] and continued(model, rows, n_loops=5) == at[5]
+
+
+@st.composite
+def calls(draw):
+    """Sequences under any mask, of which some may be packed, and read in chunks of any length."""
+    B, T = draw(st.integers(1, 3)), draw(st.integers(1, 10))
+    flags = st.lists(st.lists(st.booleans(), min_size=T, max_size=T), min_size=B, max_size=B).map(torch.tensor)
+    real = draw(st.one_of(st.just(torch.ones(B, T, dtype=torch.bool)), flags))
+    positions = draw(st.sampled_from([None, "counted", "columns", "packed", "shuffled"]))
+    restarts = draw(flags) & real if positions == "packed" else torch.zeros_like(real)
+    cache = draw(st.sampled_from(["off", "by default", "asked for", "empty"]))
+    cuts = [] if cache == "off" else sorted(draw(st.sets(st.integers(1, T), max_size=3)) - {T})
+    return real, restarts, positions, cache, [0, *cuts, T], draw(st.booleans())
+
+
+def position_ids(kind, real, restarts):
+    counted = (real.cumsum(1) - 1).clamp(min=0)
+    if kind == "packed":
+        return counted - (counted * restarts).cummax(1).values
+    columns = torch.arange(real.size(1))[None]
+    return {None: None, "counted": counted, "columns": columns, "shuffled": columns.flip(1) * 2}[kind]
+
+
+@pytest.mark.parametrize("name", ["experts", "damped", "looped", "local"])
+@settings(max_examples=60, deadline=None, database=None, derandomize=True)
+@given(call=calls())
+def test_any_way_of_calling_gives_the_logits_of_the_plain_call_or_raises(name, call):
+    (real, restarts, kind, cache, cuts, as_embeddings), model = call, frozen(name)
+    tokens = torch.randint(256, real.shape, generator=torch.Generator().manual_seed(0))
+    positions, parts = position_ids(kind, real, restarts), []
+    options = {"off": {"use_cache": False}, "asked for": {"use_cache": True}, "empty": {CACHE: DynamicCache()}}.get(
+        cache, {}
+    )
+    try:
+        for start, stop in itertools.pairwise(cuts):
+            ids = tokens[:, start:stop]
+            inputs = {"inputs_embeds": model.get_input_embeddings()(ids)} if as_embeddings else {"input_ids": ids}
+            inputs["position_ids"] = None if positions is None else positions[:, start:stop]
+            out = model(**inputs, attention_mask=real[:, :stop].long(), **options)
+            options = options if cache in ("off", "empty") else {CACHE: getattr(out, CACHE)}  # an empty one is filled
+            parts.append(out.logits)
+    except ValueError:
+        assert kind == "shuffled" or (kind == "packed" and (cache in ("asked for", "empty") or len(cuts) > 2))
+        return
+    logits = torch.cat(parts, dim=1)
+    for row, examples in enumerate(restarts.cumsum(1)):
+        for example in examples[real[row]].unique():
+            where = real[row] & (examples == example)
+            close(logits[row, where], model(tokens[row, where][None], use_cache=False).logits[0])
+
+
+def test_what_cannot_be_honoured_raises():
+    model, cache = load("experts"), DynamicCache()
+    model(TOKENS, **{CACHE: cache})
+    foreign = DynamicCache()
+    foreign.update(torch.zeros(2, 2, 3, 8), torch.zeros(2, 2, 3, 8), 0)
+    refused = {
+        "output_attentions is not": {"output_attentions": True},
+        "n_loop is not": {"n_loop": 3},
+        "attention_mask must be a tensor of the shape": {"attention_mask": torch.ones(2, 1, 9, 9)},
+        "only 0 and 1": {"attention_mask": torch.full((2, 9), 2)},
+        "token_type_ids other than 0": {"token_type_ids": torch.ones_like(TOKENS)},
+        "cache_position must go on": {"cache_position": torch.arange(9) + 1},
+        "at another n_loops": {CACHE: cache, "n_loops": 2},
+        "can't change for the positions": {CACHE: cache, "attention_mask": (torch.arange(18) > 0).expand(2, -1)},
+        "filled by another model": {CACHE: foreign},
+    }
+    for message, arguments in refused.items():
+        with pytest.raises(ValueError, match=message):
+            model(TOKENS, **arguments)
+    with pytest.raises(ValueError, match="must be a DynamicCache"):
+        model(TOKENS, **{CACHE: transformers.StaticCache(config=model.config, max_cache_len=20)})
+    for message, options in {
+        "no option act_treshold": {"act_treshold": 0},
+        "would change the tensor": {"n_experts": 5},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            load("experts", **options)
+    model.config.act_threshold = 0.5
+    with pytest.raises(ValueError, match="act_threshold can't be changed once the model is built"):
+        model(TOKENS)
+
+
+@each_kind
+def test_the_base_model_gives_what_the_head_reads_and_a_state_for_each_loop(name):
+    model, base = frozen(name), load(name, AutoModel, attn_implementation="sdpa")
+    out, plain = base(TOKENS, output_hidden_states=True), model(TOKENS).logits
+    close(model.get_output_embeddings()(out.last_hidden_state), plain)
+    close(model.base_model(TOKENS).last_hidden_state, out.last_hidden_state)
+    embeddings, *loops, last = out.hidden_states
+    close(embeddings, model.get_input_embeddings()(TOKENS))
+    close(torch.stack(loops), model.model.trace(TOKENS).states)
+    close(last, out.last_hidden_state)
+    close(model(TOKENS, logits_to_keep=torch.tensor([4, 1])).logits, plain[:, [4, 1]])
+    close(model(TOKENS, logits_to_keep=2).logits, plain[:, -2:])
+
+
+@each_kind
+def test_gradient_checkpointing_recomputes_the_blocks_and_changes_no_gradient(name):
+    model, results = load(name).train().requires_grad_(), []
+    calls = []
+    model.model.blocks()[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+    for _ in range(2):
+        model.zero_grad()
+        model(TOKENS, labels=TOKENS).loss.backward()
+        results.append((len(calls), torch.cat([p.grad.flatten() for p in model.parameters()])))
+        model.gradient_checkpointing_enable()
+    assert results[1][0] == 3 * results[0][0]
+    close(results[1][1], results[0][1])
+
+
+def test_a_model_with_its_own_logits_and_attention_still_generates_in_batches():
+    model, rows = load("odd"), [TOKENS[0].tolist(), TOKENS[1, 3:].tolist()]
+    assert continued(model, rows) == [continued(model, [row])[0] for row in rows]
+    with pytest.raises(ValueError, match="computes its own logits"):
+        model.base_model(TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("experts", {"act_threshold": 0.5}),
+        ("halting", {"act_threshold": 0}),
+        ("looped", {"n_loops": 1}),
+        ("injected", {}),
+    ],
+)
+def test_it_is_saved_with_its_options_and_with_more_tokens(name, options):
+    """test_export.py then opens the saved folders in looplab."""
+    model = load(name, **options)
+    assert torch.equal(model(TOKENS).logits, load(name)(TOKENS).logits) == (not options)
+    model.resize_token_embeddings(260, mean_resizing=False)
+    model.save_pretrained(f"saved_{name}")
+    AutoTokenizer.from_pretrained(name, trust_remote_code=True).save_pretrained(f"saved_{name}")
+    logits = load(f"saved_{name}")(TOKENS).logits
+    assert logits.size(-1) == 260 and torch.equal(logits, model(TOKENS).logits)
+    torch.save(logits.detach(), f"saved_{name}.pt")
+
+
+def trained(trainer, name, rows, options=None, **more):
+    """The logs of two steps, in which the weights must have moved."""
+    config = getattr(trl, f"{trainer}Config")(
+        "out", max_steps=2, logging_steps=1, use_cpu=True, report_to=[], **options or {}
+    )
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=True)
+    config.model_init_kwargs = {"trust_remote_code": True}
+    job = getattr(trl, f"{trainer}Trainer")(
+        name, args=config, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer, **more
+    )
+    before = torch.cat([p.detach().flatten() for p in job.model.parameters()])
+    job.train()
+    after = torch.cat([p.detach().flatten() for p in job.model.parameters()])
+    assert after.isfinite().all() and not torch.equal(after, before)
+    return job.state.log_history
+
+
+@each_kind
+def test_trls_trainers_take_steps_with_their_defaults(name):
+    rows, loss = EXPECTED["rows"], EXPECTED["first_loss"][name]
+    assert trained("SFT", name, rows)[0]["loss"] == pytest.approx(loss, abs=0.05)  # it defaults to bfloat16
+    assert trained("SFT", name, rows, {"bf16": False})[0]["loss"] == pytest.approx(loss, abs=1e-4)
+    pairs = [{"prompt": "it " * n, "chosen": "halts", "rejected": "runs again"} for n in range(1, 9)]
+    assert trained("DPO", name, pairs)[0]["loss"] == pytest.approx(0.693, abs=0.01)  # ln 2
+
+    def variety(completions, **_):
+        return [float(len(set(text))) for text in completions]
+
+    prompts = [{"prompt": "it " * n} for n in (1, 2)]
+    assert trained("GRPO", name, prompts, {"max_completion_length": 8}, reward_funcs=variety)[0]["reward_std"] > 0
+
+
+def test_trl_trains_a_lora_adapter():
+    lora = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
+    logs = trained("SFT", "experts", EXPECTED["rows"], {"bf16": False}, peft_config=lora)
+    assert logs[0]["loss"] == pytest.approx(EXPECTED["first_loss"]["experts"], abs=1e-4)

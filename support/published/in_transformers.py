@@ -3,138 +3,309 @@
 export.py copies this file as modeling_looplab.py, and makes its imports relative. looplab itself never imports it.
 """
 
-import copy
 import dataclasses
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import cached_property
 from typing import Any, get_type_hints
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from torch import Tensor, nn
+from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
+from transformers.cache_utils import DynamicLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
-from model import KVCache
 from model import Transformer as Model  # export.py names the model's own class here
+from support.cache import KVCache, _ignores_padding, _select
+from support.kernels import autocast_for, upcast
+from support.model_config import require
+from support.published.unpadding import _Unpadded
 
-_NO_BEARING = ("return_dict", "position_ids", "cache_position", "token_type_ids", "num_items_in_batch")
+_SCHEMA = get_type_hints(Model.__init__)["config"]
+_OPTIONS = {field.name for field in dataclasses.fields(_SCHEMA) if field.metadata.get("key", True)} - {"n_loops"}
+_CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"  # as of version 4
 
 
 class LooplabConfig(PretrainedConfig):
     model_type = "looplab"
+    keys_to_ignore_at_inference = (_CACHE,)
+    num_hidden_layers = 1  # of transformers' cache, whose one layer holds the whole of ours
+    use_cache = True
 
     def __init__(self, model_keys: dict[str, Any] | None = None, n_loops: int = 1, seed: int = 0, **more: Any) -> None:
         self.model_keys = model_keys  # looplab's config
         self.n_loops = n_loops  # the depth of a call that names none
         self.seed = seed  # of any random tensors that are built again, and not stored
         super().__init__(**more)
+        self.tie_word_embeddings = False  # a tied model has just one matrix, so there is nothing left to tie
 
 
-class _Past:
-    """A cache for all the sequences; or one for each, if some are padded, so that the model never meets padding."""
+class _Past(DynamicLayer):
+    """Our cache as a layer of transformers' own, through which beam search and assisted decoding reach it."""
 
-    is_compileable = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.reset()
 
-    def __init__(self, caches: int) -> None:
-        self.caches = [KVCache() for _ in range(caches)]
-        self.length = 0  # with the padding
+    def reset(self) -> None:
+        self.ours = KVCache()
+        self.real = torch.zeros(0, 0, dtype=torch.bool)  # (B, S) the attention mask so far; ours has only these tokens
+        self.writer: tuple[int, int] | None = None  # the model's id, and its depth
 
     def get_seq_length(self, *_: Any) -> int:
-        return self.length
+        return self.real.size(1)
 
-    def reorder_cache(self, rows: Tensor) -> None:
-        """For beam search."""
-        if len(self.caches) > 1:
-            self.caches = [_copy(self.caches[row]) for row in rows.tolist()]
-            return
-        for layer in self.caches[0].layers.values():
-            layer.buffers = tuple(buffer[rows] for buffer in layer.buffers)
+    def update(self, *_: Any, **__: Any) -> Any:
+        raise ValueError("this cache was filled by another kind of model")
+
+    def crop(self, length: int) -> None:
+        """A negative length counts from the end."""
+        if length and self.writer:
+            self.ours.rewind(self.real[:, length:].sum(1).tolist())
+            self.real = self.real[:, :length]
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.writer:
+            rows = torch.arange(len(self.real), device=self.real.device)[indices]
+            self.ours, self.real = _select(self.ours, rows.tolist()), self.real[rows]
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self.real)).repeat_interleave(repeats))
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
 
 
-def _copy(cache: KVCache) -> KVCache:
-    new = KVCache()
-    new.length = cache.length
-    new.layers.update({key: copy.deepcopy(layer) for key, layer in cache.layers.items()})
-    return new
+def _past_in(cache: Any, writer: tuple[int, int]) -> _Past:
+    is_plain = type(cache) is DynamicCache and not cache.offloading
+    require(is_plain, f"the cache must be a DynamicCache that is not offloaded, but is a {type(cache).__name__}")
+    if cache.get_seq_length() == 0:
+        cache.layers = [_Past()]
+        cache.layers[0].writer = writer
+    past = cache.layers[0]
+    require(getattr(past, "writer", None) == writer, "the cache was filled by another model, or at another n_loops")
+    return past
 
 
-class LooplabForCausalLM(PreTrainedModel, GenerationMixin):
+def _built(config: Any, seed: int) -> Any:
+    """transformers builds on the meta device, and loads what is stored. Tensors that are not must be computed."""
+    on_meta = torch.get_default_device().type == "meta"
+    with torch.random.fork_rng(devices=[]), torch.device("cpu") if on_meta else nullcontext():
+        torch.default_generator.manual_seed(seed)
+        return Model(config)
+
+
+def _model_of(config: LooplabConfig, options: dict[str, Any]) -> Any:
+    """With `options`, such as act_threshold, which `config` then keeps."""
+    keys = (config.model_keys or {}) | {
+        "vocab_size": config.vocab_size
+    }  # resize_token_embeddings changes only that one
+    fields = [field.name for field in dataclasses.fields(_SCHEMA) if field.init]
+    trained = _SCHEMA(**{name: keys[name] for name in fields if name in keys})
+    options = {name: vars(config).pop(name) for name in _OPTIONS & vars(config).keys()} | options
+    if not options:
+        return _built(trained, config.seed)
+    require(options.keys() <= _OPTIONS, f"this model has no option {', '.join(sorted(options.keys() - _OPTIONS))}")
+    stored = {name: tensor.shape for name, tensor in _built(trained, config.seed).state_dict().items()}
+    model = _built(trained.with_keys(**options), config.seed)
+    needed = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    for name, _ in sorted(stored.items() ^ needed.items()):
+        may_go_unused = name not in needed and any(part in name for part in trained.optional_tensors)
+        require(may_go_unused, f"{options} would change the tensor {name}")
+    config.model_keys = dataclasses.asdict(model.config)
+    return model
+
+
+class _Looplab(PreTrainedModel):
+    """Both classes hold the whole of our model as `model`, so their tensors have the same names."""
+
     config_class = LooplabConfig
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
 
-    def __init__(self, config: LooplabConfig) -> None:
+    def __init__(self, config: LooplabConfig, _shared: nn.Module | None = None, **options: Any) -> None:
         super().__init__(config)
-        schema, keys = get_type_hints(Model.__init__)["config"], config.model_keys or {}
-        ours = schema(**{field.name: keys[field.name] for field in dataclasses.fields(schema) if field.init})
-        # transformers builds on the meta device, and loads what is stored. Tensors that are not must be computed.
-        on_meta = torch.get_default_device().type == "meta"
-        with torch.random.fork_rng(devices=[]), torch.device("cpu") if on_meta else nullcontext():
-            torch.default_generator.manual_seed(config.seed)
-            self.model = Model(ours)
+        self.model: Any = _shared or _model_of(config, options)
+        vars(self.model).setdefault("gradient_checkpointing", False)  # transformers sets it wherever it finds it
         stored = self.model.state_dict()
         self._computed = {name: buffer for name, buffer in self.model.named_buffers() if name not in stored}
-        self.post_init()
+        self._keys_to_ignore_on_load_unexpected = list(self.model.config.optional_tensors)
+        if not _shared:
+            self.post_init()
         self._keep_in_fp32_modules_strict = {"selection_bias"}  # not sooner: transformers 4 wants such a module
 
-    def forward(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None = None,
-        past_key_values: _Past | None = None,
-        labels: Tensor | None = None,
-        use_cache: bool | None = None,
-        n_loops: int | None = None,
-        logits_to_keep: int = 0,
-        **others: Any,
-    ) -> Any:
-        _refuse_unused(others, is_masked=attention_mask is not None)
-        n_loops = self.config.n_loops if n_loops is None else n_loops
-        self.model.check_depth(n_loops)
-        B, T = input_ids.shape
-        real = torch.ones_like(input_ids).bool() if attention_mask is None else attention_mask[:, -T:].bool()
-        past = past_key_values or (_Past(1 if real.all() else B) if use_cache else None)
-        caches: list[Any] = past.caches if past else [None] * (1 if real.all() else B)
-
-        if len(caches) == 1 and real.all():
-            logits = self.model.logits(input_ids, n_loops, caches[0], last=logits_to_keep)[0]
-        else:
-            logits = torch.zeros(B, T, len(self.model.head), device=input_ids.device)
-            for row, ids, is_real, cache in zip(range(B), input_ids, real, caches, strict=True):
-                if is_real.any():
-                    logits[row, is_real] = self.model.logits(ids[is_real][None], n_loops, cache)[0][0]
-            logits = logits[:, -logits_to_keep:]
-        if past:
-            past.length += T
-        loss = None
-        if labels is not None:
-            total = F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum")
-            loss = total / (others.get("num_items_in_batch") or (labels[:, 1:] >= 0).sum())
-        out = CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=past)
-        return out.to_tuple() if others.get("return_dict") is False else out
-
-    def prepare_inputs_for_generation(
-        self, input_ids: Tensor, past_key_values: _Past | None = None, **kwargs: Any
-    ) -> dict[str, Any]:
-        kept = {key: kwargs.get(key) for key in ("attention_mask", "use_cache", "n_loops")}
-        new_ids = input_ids[:, past_key_values.length if past_key_values else 0 :]
-        return kept | {"input_ids": new_ids, "past_key_values": past_key_values, "logits_to_keep": 1}
-
-    def get_input_embeddings(self) -> torch.nn.Module:
-        return self.model.embed_tokens
-
-    @classmethod
-    def _supports_default_dynamic_cache(cls) -> bool:
-        return False
-
-    def _init_weights(self, module: torch.nn.Module) -> None:
+    def _init_weights(self, module: nn.Module) -> None:
         """The model has done that itself, but transformers replaces the buffers that are not stored with empty ones."""
         for name, value in self._computed.items() if module is self.model else ():
             self.model.get_buffer(name).copy_(value)
 
+    def get_input_embeddings(self) -> nn.Module:
+        return self.model.embed_tokens
 
-def _refuse_unused(arguments: dict[str, Any], is_masked: bool) -> None:
-    positions = arguments.get("position_ids")
-    if positions is not None and not is_masked and (positions.diff() != 1).any():
-        raise ValueError("position_ids that restart are not implemented; pad the sequences, and give an attention_mask")
+    def set_input_embeddings(self, embeddings: nn.Embedding) -> None:
+        self.model.embed_tokens, self.model.config.vocab_size = embeddings, len(embeddings.weight)
+
+    def get_output_embeddings(self) -> nn.Module:
+        if self.model.lm_head is not None:
+            return self.model.lm_head
+        tied = nn.Linear(*self.model.head.shape[::-1], bias=False, device="meta")
+        tied.weight = self.model.head
+        return tied
+
+    def set_output_embeddings(self, head: nn.Linear) -> None:
+        if self.model.lm_head is not None:
+            self.model.lm_head = head
+        else:
+            is_tied = head.bias is None and torch.equal(head.weight, self.model.head)
+            require(is_tied, "this model's head is its embedding matrix: use set_input_embeddings")
+
+    @cached_property
+    def _obeys_masks(self) -> bool:
+        return _ignores_padding(self.model, self.config.n_loops)
+
+    def _read(
+        self,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        past_key_values: Any = None,
+        cache: Any = None,
+        use_cache: bool | None = None,
+        n_loops: int | None = None,
+        output_hidden_states: bool | None = None,
+        **others: Any,
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """The final states (B, T, C), which are 0 at padding; and for the output, the cache and the loops' states."""
+        model, n_loops = self.model, self.config.n_loops if n_loops is None else n_loops
+        model.check_depth(n_loops)
+        require((input_ids is None) != (inputs_embeds is None), "give either input_ids or inputs_embeds")
+        require(cache is None or past_key_values is None, "give either cache or past_key_values")
+        inputs: Any = inputs_embeds if input_ids is None else input_ids
+        cache = past_key_values if cache is None else cache
+        past = None if cache is None else _past_in(cache, (id(model), n_loops))
+        _refuse_unused(self.config, others, past.get_seq_length() if past else 0)
+
+        # The model never meets padding before a real token, nor a position other than the count of those before it
+        is_relative = not model._overrides("embed")
+        layout = _Unpadded(inputs, attention_mask, position_ids, past.real if past else None, is_relative)
+        require(layout.is_whole or model.config.causal, "with causal=False, the sequences must be equally long")
+        recomputes = model.gradient_checkpointing and model.training and torch.is_grad_enabled()
+        can_cache = model.config.causal and not (model.config.grid or layout.is_packed)
+        require(can_cache or not (past or use_cache), "packed examples and boards can't be cached: set use_cache=False")
+        require(not (past and recomputes), "a cache can't be used with gradient checkpointing")
+        use_cache = self.config.use_cache and not model.training if use_cache is None else use_cache
+        if use_cache and can_cache and not (past or recomputes):
+            past = _past_in(cache := DynamicCache(), (id(model), n_loops))
+        if layout.is_packed or (past and isinstance(past.ours.length, Tensor)):
+            require(self._obeys_masks, "this model's attention does not pass pos.mask on: pad, and set use_cache=False")
+        for block in model.blocks():
+            block.checkpointed = recomputes
+
+        with_loops = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        states = self._states(
+            layout.to_model(inputs), layout.cu_seqlens, past.ours if past else None, n_loops, with_loops
+        )
+        states = [layout.from_model(state) for state in states]
+        if past:
+            past.ours.rewind(layout.padding)
+            past.real = layout.real_so_far
+        return states[-1], {_CACHE: cache, "hidden_states": tuple(states) if with_loops else None}
+
+    def _states(
+        self, inputs: Tensor, cu_seqlens: Tensor | None, cache: KVCache | None, n_loops: int, with_loops: bool
+    ) -> list[Tensor]:
+        """If asked for, the embeddings and the state after each loop; and then what the head reads."""
+        model = self.model
+        if model._overrides("logits"):
+            is_plain = inputs.ndim == 2 and cu_seqlens is None and not with_loops and isinstance(self, GenerationMixin)
+            require(is_plain, "this model computes its own logits, so it can only go from input_ids to those")
+            return [model.logits(inputs, n_loops, cache)[0]]
+        with autocast_for(model.head), ExitStack() as hooks:
+            tokens = inputs
+            if inputs.ndim == 3:  # they take the place of the table's output, to which GPT-2 then adds its positions
+                hooks.enter_context(model.embed_tokens.register_forward_hook(lambda *_: inputs))
+                tokens = inputs.new_zeros(inputs.shape[:2], dtype=torch.long)
+            x, pos = model._embed_batch(tokens, cache, cu_seqlens)
+            if with_loops:
+                out, loops = model._hidden_and_states(x, pos, n_loops, cache)
+                return [x, *loops, model.norm(out.states).to(model.head.dtype)]
+            return [model.norm(model.hidden(x, pos, [n_loops] * len(x), cache).states).to(model.head.dtype)]
+
+
+class LooplabModel(_Looplab):
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_dict: bool | None = None,
+        **others: Any,
+    ) -> Any:
+        states, more = self._read(input_ids, attention_mask, **others)
+        out = BaseModelOutputWithPast(last_hidden_state=states, **more)
+        return out.to_tuple() if return_dict is False else out
+
+
+class LooplabForCausalLM(_Looplab, GenerationMixin):
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        past_key_values: Any = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        n_loops: int | None = None,
+        logits_to_keep: int | Tensor = 0,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        cache: Any = None,
+        return_dict: bool | None = None,
+        **others: Any,
+    ) -> Any:
+        for_loss = {name: others.pop(name, None) for name in ("num_items_in_batch", "shift_labels")}
+        inputs = input_ids, attention_mask, position_ids, inputs_embeds
+        states, more = self._read(*inputs, past_key_values, cache, use_cache, n_loops, **others)
+        logits = self._logits(
+            states[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
+        )
+        has_labels = labels is not None or for_loss["shift_labels"] is not None
+        loss = self.loss_function(logits, labels, logits.size(-1), **for_loss) if has_labels else None
+        out = CausalLMOutputWithPast(loss=loss, logits=logits, **more)
+        return out.to_tuple() if return_dict is False else out
+
+    def _logits(self, states: Tensor) -> Tensor:
+        if self.model._overrides("logits"):
+            return states
+        if self.model.lm_head is None:
+            return self.model._apply_head(states)
+        return upcast(self.model.lm_head(states))  # called, since PEFT may have given it an adapter
+
+    @cached_property
+    def base_model(self) -> LooplabModel:
+        """The same model without its head. It is no submodule, or every tensor would have two names."""
+        return LooplabModel(self.config, self.model)
+
+    def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
+        """If a generation config has n_loops, transformers puts the argument there, where the model can't see it."""
+        settings, for_model = super()._prepare_generation_config(*args, **kwargs)
+        given = (
+            for_model.get("n_loops"),
+            *(getattr(each, "n_loops", None) for each in (settings, self.generation_config)),
+        )
+        for_model["n_loops"] = next((n_loops for n_loops in given if n_loops is not None), None)
+        mask = for_model.get("attention_mask")
+        if mask is not None and not mask.all() and not self._obeys_masks:
+            settings.use_cache = False
+        return settings, for_model
+
+
+def _refuse_unused(config: LooplabConfig, arguments: dict[str, Any], n_cached: int) -> None:
+    late = ", ".join(sorted(_OPTIONS & vars(config).keys()))
+    require(not late, f"{late} can't be changed once the model is built; give it to from_pretrained")
+    if (columns := arguments.pop("cache_position", None)) is not None:
+        follows = columns.tolist() == list(range(n_cached, n_cached + len(columns)))
+        require(follows, f"cache_position must go on from the {n_cached} positions that the cache holds")
+    if (types := arguments.pop("token_type_ids", None)) is not None:
+        require(not types.any(), "token_type_ids other than 0 are not implemented")
+    arguments.pop("num_items_in_batch", None)
     for name, value in arguments.items():
-        if name not in _NO_BEARING and value is not None and value is not False:
-            raise ValueError(f"{name} is not implemented; model.model.trace(input_ids) gives the states of each loop")
+        require(value is None or value is False, f"{name} is not implemented")

@@ -13,6 +13,7 @@ from configurator import keys
 from support import archs, compat
 from support.archs import WRAPPED
 from support.errors import UserError
+from support.published import unpadding  # noqa: F401 (only the wrapper uses it, and an export copies loaded modules)
 
 _ROOT = Path(__file__).parents[2]
 _WRAPPER = "modeling_looplab"
@@ -50,7 +51,8 @@ prompt = tokenizer({prompt!r}, return_tensors="pt")
 print(tokenizer.decode({call}[0]))
 ```
 
-`generate` and the model itself also take `n_loops`. `looplab.load(folder)` runs none of the code here.
+`generate` and the model itself also take `n_loops`, and `from_pretrained` takes those of the options below that leave
+the tensors' shapes alone. `looplab.load(folder)` runs none of the code here.
 
 | option | value |
 |---|---|
@@ -63,7 +65,7 @@ def is_wrapped(raw: dict[str, Any]) -> bool:
 
 
 def to_config(arch: str, config: Any, seed: int) -> dict[str, Any]:
-    classes = {"AutoConfig": "LooplabConfig", "AutoModelForCausalLM": "LooplabForCausalLM"}
+    classes = {"AutoConfig": "LooplabConfig", "AutoModel": "LooplabModel", "AutoModelForCausalLM": "LooplabForCausalLM"}
     return {
         "model_type": WRAPPED,
         "architectures": [classes["AutoModelForCausalLM"]],
@@ -80,10 +82,16 @@ def to_config(arch: str, config: Any, seed: int) -> dict[str, Any]:
 
 def from_config(raw: dict[str, Any], name: str) -> tuple[str, Any]:
     try:
-        config = archs.checked_config(raw["arch"], raw["model_keys"], name)
+        config = _as_saved(raw, name)
         return raw["arch"], config if raw["n_loops"] == config.n_loops else config.with_keys(n_loops=raw["n_loops"])
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{name}, config.json is damaged: {error!r}") from None
+
+
+def _as_saved(raw: dict[str, Any], name: str) -> Any:
+    """The config whose tensors the folder has. transformers may have resized them, or set another n_loops."""
+    resized = {"vocab_size": raw["vocab_size"]} if "vocab_size" in raw else {}
+    return archs.checked_config(raw["arch"], raw["model_keys"] | resized, name)
 
 
 def write_code(folder: Path, arch: str) -> None:

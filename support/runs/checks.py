@@ -2,6 +2,7 @@
 
 import operator
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from configurator import Arguments
@@ -14,6 +15,7 @@ from support.data.examples import check_row_keys
 from support.data.preparation import CorpusSettings
 from support.data.problems import PREFIX, Problems
 from support.errors import UserError, _as_user_error, note
+from support.generate import _drafting
 from support.model_config import require
 from support.runs.loading import Stored
 from support.runs.runlog import check_trackers
@@ -105,6 +107,16 @@ def _check_no_peeking(config: Any, rows: Any) -> None:
         raise UserError(f"grid={config.grid} is for boards, as of train_on=cells or task:sudoku, and not for text")
 
 
+def _check_drafting(s: Any, arguments: Arguments, stored: Stored, depths: Sequence[int | None]) -> None:
+    if not (drafting := _drafting(s)):
+        arguments.refuse_inert({"draft_tokens": "draft_loops=0"})
+        return
+    model = stored.skeleton()
+    with _as_user_error(ValueError):
+        for n_loops in depths:
+            drafting.check(model, n_loops)
+
+
 def check_trainable(arch: str, config: Any, base: Stored | None) -> None:
     if not base and not all(p.requires_grad for p in skeleton(arch, config).parameters()):
         raise UserError(f"arch={arch} leaves most weights frozen, so it needs init_from")
@@ -118,6 +130,8 @@ def inert_depth_keys(config: Any) -> dict[str, str]:
 def check_depth_keys(s: Any, arguments: Arguments, config: Any, draws_depths: bool) -> None:
     if config.min_loops > config.n_loops:
         raise UserError(f"min_loops={config.min_loops} is more than n_loops={config.n_loops}")
+    if config.kv_slots and "kv_slots" in arguments.given:
+        raise UserError("kv_slots has no effect on training, which has no cache; give it to eval.py or sample.py")
     arguments.refuse_inert(inert_depth_keys(config))
     arguments.refuse_inert({} if draws_depths or s.loops_from else {"min_loops": "a fixed depth and no loops_from"})
 

@@ -11,6 +11,7 @@ import torch
 
 from model import LanguageModel
 from support.batches import Layout
+from support.cache import _bytes_a_token
 from support.data.chat import Chat
 from support.data.grading import Grader
 from support.data.questions import _has_choices, encode_prompts
@@ -18,7 +19,7 @@ from support.data.responses import Response, note_cut_off, write_responses
 from support.data.tokenizer import Tokenizer
 from support.errors import note, show
 from support.evaluate import evaluate_depths
-from support.generate import Completion, Decoding, _unescaped, complete_all
+from support.generate import Completion, Decoding, _drafting, _unescaped, complete_all
 from support.runs.held_out import HeldOut
 
 
@@ -36,15 +37,18 @@ class _Examiner:
     def run(self, model: LanguageModel, layout: Layout, depths: Sequence[int], at_once: int) -> None:
         s, tokenizer, rows = self.s, self.chat.tokenizer, self.data.rows
         _seed(s.seed)
-        forced = evaluate_depths(model, tokenizer, rows, layout, None, depths) if rows else [{}] * len(depths)
+        forced = evaluate_depths(model, tokenizer, rows, layout, None, depths, s.cached) if rows else [{}] * len(depths)
         answers = {}
         for n_loops, scores in zip(depths, forced, strict=True):
             _seed(s.seed)
             with layout.world.autocast():
-                how = Decoding(s.max_new_tokens, n_loops=n_loops, until=[self.until])
+                how = Decoding(s.max_new_tokens, n_loops=n_loops, until=[self.until], drafting=_drafting(s))
                 answers[n_loops] = complete_all(model, tokenizer, self.prompts, how, at_once)
             on_references = {key: scores[key] for key in ("loss", "accuracy") if scores}
-            self._report(n_loops, answers[n_loops], on_references | {"seq_len": layout.seq_len})
+            more = on_references | {"seq_len": layout.seq_len} | _cache_size(s, model, n_loops)
+            self._report(n_loops, answers[n_loops], more)
+            if how.drafting:
+                note(how.drafting.describe())
         if s.out:
             write_responses(s.out, (line for n_loops in answers for line in self._lines(n_loops, answers[n_loops])))
 
@@ -72,6 +76,10 @@ class _Examiner:
             if _has_choices(question):
                 verdict["shown_prompt"] = question.prompt.messages[-1]["content"]
             yield Response(question.row, answers[i].text.strip(), answers[i].cut_off, verdict)
+
+
+def _cache_size(s: Any, model: LanguageModel, n_loops: int) -> dict[str, int]:
+    return {"cache_bytes": _bytes_a_token(model, n_loops)} if s.cached else {}
 
 
 def _seed(seed: int) -> None:

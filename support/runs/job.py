@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,10 @@ from support.files import read_json
 from support.hardware import World, check_host_memory
 from support.lora import LoRA
 from support.nf4 import NF4Linear
-from support.parallel import local, place
+from support.parallel import Weights, local, place
 from support.runs import checkpoint
-from support.runs.loading import Stored, open_model
-from support.skeleton import skeleton
+from support.runs.loading import Stored, lazy, open_model
+from support.skeleton import _initial_values, skeleton
 
 _KEYS_OF_THE_LOOP = ("loop_layers", "between_loops", "inject_alpha")
 
@@ -56,6 +56,20 @@ class Job:
             "params_trainable": sum(p.numel() for p in self.model.parameters() if p.requires_grad),
         }
 
+    @cached_property
+    def _new_tensors(self) -> list[str]:
+        """Those that the base's architecture does not have, such as a retrofit's adapter between its loops."""
+        return _missing_from(self.base, self.model) if self.base and not self.lora else []
+
+    def _starting_weights(self, seed: int) -> Weights:
+        """The base's, and the initial values of the new tensors."""
+        assert self.base
+        tensors = self.model.state_dict()
+        if not (unmade := [name for name in self._new_tensors if tensors[name].is_meta]):
+            return self.base.weights()
+        check_host_memory(sum(tensor.nbytes for tensor in tensors.values()), "the model's weights")
+        return self.base.weights() | lazy(_initial_values(self.arch, self.model.config, seed, unmade))
+
     def score_as_base(self, score: Any, rows: Rows, **options: Any) -> dict[str, float]:
         """The base's scores, with its own class, loop and depth. `score` is a partial of `evaluate` for our model."""
         assert self.base
@@ -83,6 +97,11 @@ class Job:
         model.load_state_dict(frozen, strict=False, assign=True)
         place(model, {name: read for name, read in base.weights().items() if name not in frozen}, world)
         return model
+
+
+def _missing_from(base: Stored, model: LanguageModel) -> list[str]:
+    known = base.skeleton().state_dict()
+    return [name for name in model.state_dict() if name not in known]
 
 
 def open_init_from(name: str, out_dir: str, overwrite: bool) -> Stored:

@@ -36,7 +36,7 @@ def _with_defaults(state: dict[str, Any], settings: Any, arch: str) -> dict[str,
 
 
 def _kept_defaults(state: dict[str, Any], flags: Collection[str]) -> dict[str, Any]:
-    """A run that began before its config file set an option goes on as it was. A flag that says otherwise is refused."""
+    """A run that began before its config file set an option goes on as it was. A flag gets no such leniency."""
     return {key: state["experiment"].get(key) for key in state["progress"]["predates"] if key not in flags}
 
 

@@ -194,7 +194,8 @@ def _open(name: str, revision: str | None, base: str | None) -> Stored:
         arch, config = from_hf(raw | {"tie_word_embeddings": False}, name)
 
     def weights() -> Weights:
-        return hf.read_weights(hf.weight_files(name, revision), WRAPPED if is_ours else arch, stored.skeleton(), name)
+        saved = skeleton(arch, wrapped._as_saved(raw, name), stored.seed) if is_ours else stored.skeleton()
+        return hf.read_weights(hf.weight_files(name, revision), WRAPPED if is_ours else arch, saved, name)
 
     stored = Stored(arch, config, partial(read_tokenizer, folder, name), weights, _origin(folder, name, "*model*"))
     stored.seed = raw.get("seed", 0) if is_ours else 0

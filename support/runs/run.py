@@ -5,6 +5,7 @@ Every rank makes every call, and the first one does the writing.
 
 import dataclasses
 import math
+import re
 import signal
 import sys
 import time
@@ -204,8 +205,11 @@ class Run:
 
     def weights(self) -> Weights:
         """What the model starts from: the base, then whatever this run has trained."""
-        weights = self.job.base.weights() if self.job.base and not (self.resumed and self._whole) else {}
-        return weights | lazy(checkpoint.read_tensors(self.resumed, "model")) if self.resumed else weights
+        job = self.job
+        if not self.resumed:
+            return job._starting_weights(self.settings.seed) if job.base else {}
+        frozen = job.base.weights() if job.base and not self._whole else {}
+        return frozen | lazy(checkpoint.read_tensors(self.resumed, "model"))
 
     def best(self) -> tuple[int, dict[str, Tensor]]:
         """The step of the best checkpoint, and its tensors."""
@@ -279,6 +283,9 @@ class Run:
             f"budget  {steps:,} steps of {tokens:,.0f} tokens: {epochs}{steps * flops:.3g} FLOPs\n"
             f"device  {world.size} x {world.name}, {', '.join(how)}; writing to {self.folder}"
         )
+        if job._new_tensors:
+            names = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in job._new_tensors)
+            self.say(f"new     not in init_from, so they start from their initial values: {', '.join(names)}")
 
     def _write(self, values: dict[str, Any], seconds_left: float | None = None) -> None:
         if self._log:
@@ -336,7 +343,9 @@ class Run:
 
     def save(self, optimizer: Optimizer) -> None:
         job, progress = self.job, self.progress
-        weights = job.model.state_dict() if self._whole else optimizer.params
+        weights = job.model.state_dict()
+        if not self._whole:  # the rest is the base's
+            weights = {name: weights[name] for name in job._new_tensors} | optimizer.params
         tensors: dict[str, dict[str, Any]] = {"model": {}, "optimizer": {}}
         for file, values in (("model", weights), ("optimizer", optimizer.state_dict())):
             for name, value in values.items():
