@@ -1,4 +1,4 @@
-"""Exports as someone has them who has transformers and no looplab. test_export.py runs this file in a process of its own.
+"""Exports as someone has them who has transformers and no looplab. test_export.py runs this in a process of its own.
 
 The working folder has the exports, and expected.json with what looplab computed for them.
 """
@@ -89,7 +89,7 @@ def test_other_ways_to_generate_give_what_they_do_without_a_cache(name):
     model, rows = frozen(name), [TOKENS[0].tolist(), TOKENS[1, 3:].tolist()]
     assert continued(model, rows, num_beams=3) == continued(model, rows, num_beams=3, use_cache=False)
     repetitive, plain = [[7, 8, 9] * 3], continued(model, [[7, 8, 9] * 3], use_cache=False)
-    assert continued(model, repetitive, prompt_lookup_num_tokens=3) == plain
+    assert continued(model, repetitive, prompt_lookup_num_tokens=3, eos_token_id=999) == plain
     embeddings = model.get_input_embeddings()(torch.tensor(repetitive))
     assert model.generate(inputs_embeds=embeddings, max_new_tokens=6, **GREEDY).tolist() == plain
     prefix = getattr(model(torch.tensor(repetitive)[:, :4]), CACHE)
@@ -123,7 +123,7 @@ def position_ids(kind, real, restarts):
     if kind == "packed":
         return counted - (counted * restarts).cummax(1).values
     columns = torch.arange(real.size(1))[None]
-    return {None: None, "counted": counted, "columns": columns, "shuffled": columns.flip(1) * 2}[kind]
+    return {None: None, "counted": counted, "columns": columns, "shuffled": columns.flip(1) + 1}[kind]
 
 
 @pytest.mark.parametrize("name", ["experts", "damped", "looped", "local"])
@@ -197,7 +197,7 @@ def test_the_base_model_gives_what_the_head_reads_and_a_state_for_each_loop(name
     close(torch.stack(loops), model.model.trace(TOKENS).states)
     close(last, out.last_hidden_state)
     close(model(TOKENS, logits_to_keep=torch.tensor([4, 1])).logits, plain[:, [4, 1]])
-    close(model(TOKENS, logits_to_keep=2).logits, plain[:, -2:])
+    close(copy.deepcopy(model)(TOKENS, logits_to_keep=2).logits, plain[:, -2:])
 
 
 @each_kind

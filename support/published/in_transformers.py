@@ -144,20 +144,6 @@ class _Looplab(PreTrainedModel):
     def set_input_embeddings(self, embeddings: nn.Embedding) -> None:
         self.model.embed_tokens, self.model.config.vocab_size = embeddings, len(embeddings.weight)
 
-    def get_output_embeddings(self) -> nn.Module:
-        if self.model.lm_head is not None:
-            return self.model.lm_head
-        tied = nn.Linear(*self.model.head.shape[::-1], bias=False, device="meta")
-        tied.weight = self.model.head
-        return tied
-
-    def set_output_embeddings(self, head: nn.Linear) -> None:
-        if self.model.lm_head is not None:
-            self.model.lm_head = head
-        else:
-            is_tied = head.bias is None and torch.equal(head.weight, self.model.head)
-            require(is_tied, "this model's head is its embedding matrix: use set_input_embeddings")
-
     @cached_property
     def _obeys_masks(self) -> bool:
         return _ignores_padding(self.model, self.config.n_loops)
@@ -245,7 +231,31 @@ class LooplabModel(_Looplab):
         return out.to_tuple() if return_dict is False else out
 
 
+class _TiedHead(nn.Linear):
+    """transformers, TRL and PEFT expect a layer here. It has no tensor of its own, so the files have no second copy."""
+
+    weight: Any = property(lambda self: self._model.head)
+    bias: Any = None
+
+    def __init__(self, model: nn.Module) -> None:
+        nn.Module.__init__(self)
+        vars(self)["_model"] = model
+        self.out_features, self.in_features = self.weight.shape
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self._model._apply_head(states)
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> "_TiedHead":
+        require(id(self._model) in copies, "this model's head is its embedding matrix, and can't be copied apart")
+        return _TiedHead(copies[id(self._model)])
+
+
 class LooplabForCausalLM(_Looplab, GenerationMixin):
+    def __init__(self, config: LooplabConfig, **options: Any) -> None:
+        super().__init__(config, **options)
+        if self.model.lm_head is None:
+            self.lm_head = _TiedHead(self.model)
+
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -264,20 +274,22 @@ class LooplabForCausalLM(_Looplab, GenerationMixin):
         for_loss = {name: others.pop(name, None) for name in ("num_items_in_batch", "shift_labels")}
         inputs = input_ids, attention_mask, position_ids, inputs_embeds
         states, more = self._read(*inputs, past_key_values, cache, use_cache, n_loops, **others)
-        logits = self._logits(
-            states[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
-        )
+        states = states[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
+        logits = states if self.model._overrides("logits") else upcast(self.get_output_embeddings()(states))
         has_labels = labels is not None or for_loss["shift_labels"] is not None
         loss = self.loss_function(logits, labels, logits.size(-1), **for_loss) if has_labels else None
         out = CausalLMOutputWithPast(loss=loss, logits=logits, **more)
         return out.to_tuple() if return_dict is False else out
 
-    def _logits(self, states: Tensor) -> Tensor:
-        if self.model._overrides("logits"):
-            return states
-        if self.model.lm_head is None:
-            return self.model._apply_head(states)
-        return upcast(self.model.lm_head(states))  # called, since PEFT may have given it an adapter
+    def get_output_embeddings(self) -> nn.Module:
+        return self.model.lm_head or self.lm_head
+
+    def set_output_embeddings(self, head: nn.Linear) -> None:
+        if self.model.lm_head:
+            self.model.lm_head = head
+        else:
+            is_tied = head.bias is None and torch.equal(head.weight, self.model.head)
+            require(is_tied, "this model's head is its embedding matrix: use set_input_embeddings")
 
     @cached_property
     def base_model(self) -> LooplabModel:
