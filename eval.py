@@ -90,7 +90,7 @@ class Settings:
     compare: Literal["text", "number"] = "text"  # number: the last number of each side, by value, so 1,200 = $1200.00
     until: str = ""  # an answer ends before this text; \n is a newline
     seed: int = 42  # of anything random in the model, such as its first state
-    draft_loops: int = 0  # draft tokens at this depth, and check them at n_loops, which gives the same text sooner
+    draft_loops: int = 0  # draft at this depth and check at n_loops: the same text, up to rounding, but sooner
     draft_tokens: int = 4  # drafted for each check
     cached: bool = False  # score token by token through the cache, as decoding would; kv_slots implies it
 

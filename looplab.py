@@ -87,6 +87,8 @@ def generate(
 
     if not (0 <= temperature < math.inf and top_k >= 0 and 0 < top_p <= 1):
         raise ValueError("temperature and top_k must not be negative or nan, and top_p must be above 0 and at most 1")
+    if not draft_loops and draft_tokens != 4:
+        raise ValueError("draft_tokens has no effect without draft_loops")
     if n_loops is not None:
         model.check_depth(n_loops)
     if problems.answers_in_place(tokenizer):

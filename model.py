@@ -300,7 +300,7 @@ class LanguageModel(_Traceable):
     ) -> tuple[Tensor, Positions]:
         index = _position_ids(tokens, cache, bounds)  # they follow the cache's, and restart in each packed example
         if cache is not None:
-            cache._advance(tokens.size(1), self.config.kv_slots)
+            cache._advance(tokens, self.config.kv_slots)
         x, pos = self.embed(tokens, index, bounds)
         pos.mask = _mask_for(self.config, tokens, cache, pos.mask, padding)
         if padding is not None:
@@ -357,7 +357,13 @@ class LanguageModel(_Traceable):
 
     def shardable(self) -> list[Block]:
         """The blocks that every rank runs equally often, so that FSDP may gather them one at a time."""
-        return self.blocks() if self.config._has_one_depth() else []
+        return self.blocks() if self._has_one_depth() else []
+
+    def _has_one_depth(self) -> bool:
+        """Whether all sequences of an update, on all ranks, run equally many loops."""
+        if self.config.depth_per == "update":
+            return self.config.depth_sampling != "difficulty"
+        return self.config.depth_sampling == "fixed" and not self._overrides("draw_depths")
 
     def _looped_parts(self) -> list[nn.Module]:
         """The modules that one loop runs. If a model names them, a whole loop can be compiled as one call."""

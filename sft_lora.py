@@ -129,6 +129,7 @@ def main(argv: list[str]) -> None:
     add_lora(model, lora)
     job = Job(arch, model, data.tokenizer, data.train, data.val, data.fingerprint, model_keys, base, lora, data.packing)
     job.lora_draws_depths, job.report = draws_depths, data.report
+    job._flags = set(filter(arguments.is_flag, model_keys))
     job.finish = lambda run, score: finish(run, score, data.test)
     train(s, job, world)
 

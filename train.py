@@ -178,7 +178,7 @@ def set_up(run: Run, steps: Steps) -> tuple[nn.Module, Optimizer]:
     # Compile each block once, however often the loop runs it. If all sequences have one depth, the batch never shrinks
     # and a whole loop can be one call, except under FSDP, which gathers the weights between the blocks.
     if use_compile:
-        has_one_depth = model.config._has_one_depth()
+        has_one_depth = model._has_one_depth()
         for part in model.compilable():
             part.forward = parallel._for_training(torch.compile(part.forward), dynamic_batch=not has_one_depth)
         if has_one_depth and not use_fsdp and whole_loop._is_worth_compiling(model):

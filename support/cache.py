@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 KV = tuple[Tensor, ...]  # what attention keeps of the past: tensors of (B, heads, S, channels)
+_SPARE = 32  # positions, so that the next few tokens need no new buffers
 
 
 class LayerCache:
@@ -41,13 +42,13 @@ class LayerCache:
             raise ValueError(f"the cache can't go back to position {position}: its sliding window has moved on")
         return end
 
-    def _shifted(self, counts: Tensor, longest: int) -> "LayerCache":
-        """Without the last counts[b] positions of sequence b, and still with all sequences ending together."""
+    def _shifted(self, counts: Tensor, most: int, longest: int) -> "LayerCache":
+        """Without the last counts[b] <= most positions of sequence b, and still with all sequences ending together."""
         shifted = copy.copy(self)
-        shifted.end = self.end - int(counts.max()) if self._dropped else longest
+        shifted.end = self.end - most if self._dropped else longest
         shifted._dropped = longest - shifted.end
         shifted._end_for(longest)  # to raise if the window now reaches positions that are gone
-        index = torch.arange(-shifted.end, 0, device=counts.device) + self.end - counts  # (B, S)
+        index = torch.arange(-shifted.end, _SPARE, device=counts.device) + self.end - counts  # (B, S + spare)
         index = (index % self.end)[:, None, :, None]  # what is forgotten wraps around, and becomes padding
         shifted.buffers = tuple(buffer.take_along_dim(index, dim=2) for buffer in self.buffers)
         return shifted
@@ -71,13 +72,14 @@ class KVCache:
     def __init__(self) -> None:
         self.length: Any = 0  # positions so far; (B, 1) if the sequences differ, and shorter ones are left-padded
         self.layers = _Slots()
+        self._device: torch.device | None = None
 
     def rewind(self, n: int | Sequence[int]) -> None:
         """Forget the last n positions of every sequence, or n[b] of sequence b. The next tokens take their place."""
         counts = [n] if isinstance(n, int) else list(n)
         if not any(counts):
             return
-        lengths = torch.as_tensor(self.length)
+        lengths = torch.as_tensor(self.length, device=self._device)
         back = torch.tensor(counts, device=lengths.device)[:, None]  # (B, 1)
         if min(counts) < 0 or (back > lengths).any():
             raise ValueError(f"the cache can't go back by {n} positions: it holds {int(lengths.min())}")
@@ -88,15 +90,14 @@ class KVCache:
                 layer.end = end
             self.length = self.length - counts[0]
             return
-        back = back.to(next(iter(self.layers.values())).buffers[0].device)
-        self.layers.update({key: layer._shifted(back, longest) for key, layer in self.layers.items()})
+        self.layers.update({key: layer._shifted(back, max(counts), longest) for key, layer in self.layers.items()})
         self.length = self.length - back
 
-    def _advance(self, n_tokens: int, kv_slots: int) -> None:
+    def _advance(self, tokens: Tensor, kv_slots: int) -> None:
         """At the start of a pass."""
         if kv_slots:
             self.layers.n, self.layers.position = kv_slots, int(torch.as_tensor(self.length).max())
-        self.length = self.length + n_tokens
+        self.length, self._device = self.length + tokens.size(1), tokens.device
 
     def _scratch(self) -> "KVCache":
         """A cache with the same past, to extend and throw away. It writes only beyond this one's ends."""
@@ -108,7 +109,7 @@ class KVCache:
 
     def _copied(self, copy_layer: Any) -> "KVCache":
         other = KVCache()
-        other.length = self.length
+        other.length, other._device = self.length, self._device
         other.layers.update({key: copy_layer(layer) for key, layer in self.layers.items()})
         return other
 

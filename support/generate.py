@@ -145,7 +145,8 @@ def generate(
                         del contexts.running[row]
         if all(len(ids) <= step for ids in written):
             return
-        yield [ids[min(step, len(ids) - 1)] for ids in written], [sum(loops[step : step + 1]) for loops in depths]
+        ids_now = [ids[step] if step < len(ids) else ids[-1] for ids in written]
+        yield ids_now, [loops[step] if step < len(loops) else 0 for loops in depths]
 
 
 def _next_tokens(model: LanguageModel, contexts: _Contexts, sampler: _Sampler, n_loops: int | None) -> list[_Token]:

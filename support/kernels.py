@@ -76,7 +76,7 @@ class _Prepared:
 
 
 def _joined(*group: Tensor) -> Tensor:
-    """These weights, one below the other."""
+    """These weights, one below the other: as they were prepared for the whole loop, or else as they are."""
     if torch.compiler.is_compiling() and _Prepared.weights and _Prepared.key(group) in _Prepared.weights:
         return _Prepared.weights[_Prepared.key(group)]
     return group[0] if len(group) == 1 else torch.cat(group, dim=-2)

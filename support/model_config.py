@@ -104,10 +104,6 @@ class ModelConfig:
         unused += ["depth_per"] if self.depth_sampling in ("difficulty", "fixed") else []
         return dict.fromkeys(unused, f"depth_sampling={self.depth_sampling}")
 
-    def _has_one_depth(self) -> bool:
-        """Whether all sequences of an update, on all ranks, run equally many loops."""
-        return self.depth_sampling == "fixed" or (self.depth_per == "update" and self.depth_sampling != "difficulty")
-
     def with_keys(self, **keys: Any) -> Self:
         """The config for running already trained weights with some options changed."""
         return replace(self, **keys)

@@ -69,7 +69,7 @@ def place(model: LanguageModel, weights: Weights, world: World, shard: bool = Fa
 
 
 def _for_training(compiled: Callable[..., Any], dynamic_batch: bool) -> Callable[..., Any]:
-    """A batch size that will vary is marked so from the first call on, or that call's would get graphs of its own."""
+    """Sets the compiler up. A batch size that will vary is marked so, or the first would get graphs of its own."""
     settings: Any = torch._dynamo.config
     settings.recompile_limit = 64  # counted over all kinds of block, since they share one function
     settings.optimize_ddp = False  # the graphs are small already, so the all-reduce overlaps as it is

@@ -31,8 +31,8 @@ def _one_loop(step: Callable[..., Any], state: Any, loop: Loop, flats: list[Tens
     for flat, groups in zip(flats, places, strict=True):
         parts = flat.split([sum(weight.numel() for weight in group) for group in groups])
         for group, part in zip(groups, parts, strict=True):
-            *stacked, columns = group[0].shape
-            prepared[kernels._Prepared.key(group)] = part.view(*stacked[:-1], -1, columns) if stacked else part
+            shape = group[0].shape  # matrices are joined along their rows
+            prepared[kernels._Prepared.key(group)] = part.view(*shape[:-2], -1, shape[-1]) if len(shape) > 1 else part
     kernels._Prepared.weights = prepared
     state = step(state, loop)
     kernels._Prepared.weights = None

@@ -91,6 +91,7 @@ def test_ranks_and_sharding_change_nothing(corpus, few_validation_problems):
             "train",
             [*IDLE, f"--data={corpus}", "--depth_per=update", "--act_threshold=0.3", "--max_steps=5"],
         ),
+        "cut_off": ("train", [*continued, "--loop_layers=1:", "--depth_sampling=poisson", "--backprop_loops=1"]),
         "every_loop": ("train", [*IDLE, f"--data={corpus}", "--loop_loss=every", "--max_steps=3"]),
         "every_pass": ("train", [*continued, "--loop_layers=:1", "--depth_sampling=poisson", "--loop_loss=every"]),
         "boards": ("train", [*BOARD, "--difficulty=9", "--micro_batch=2", "--depth_sampling=poisson", "--reveal=0.5"]),

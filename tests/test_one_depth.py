@@ -129,8 +129,13 @@ def test_equal_depths_reorder_nothing_and_copy_no_list(name):
 def test_fsdp_may_shard_the_core():
     for name in ("experts", "damped"):
         model = tiny(name, depth_per="update")
-        assert model.shardable() == model.blocks() != tiny(name).shardable()
-        assert len(tiny(name).shardable()) < len(model.blocks())
+        assert model.shardable() == model.blocks() and len(tiny(name).shardable()) < len(model.blocks())
+
+    class DrawsItsOwn(type(model)):
+        def draw_depths(self, n, generator):
+            return list(range(1, n + 1))
+
+    assert len(DrawsItsOwn(model.config.with_keys(depth_per="sequence", depth_sampling="fixed")).shardable()) == 1
 
 
 def test_evaluation_does_not_wait_for_the_device():

@@ -97,6 +97,16 @@ def test_a_tensor_that_the_base_itself_should_have_is_still_missed(corpus, monke
         pretrain(corpus, RETROFIT)
 
 
+@pytest.mark.slow
+def test_a_dry_run_lists_the_pretrained_tensors_that_a_wrapper_would_lose(corpus, monkeypatch, capsys):
+    publish("llama")
+    add_retrofit(
+        monkeypatch, SOURCE.replace("self.gate =", "self.norm = nn.Sequential(self.norm)\n        self.gate =")
+    )
+    pretrain(corpus, RETROFIT, "--dry_run")
+    assert "not in this model, so they are left out: norm.weight\n" in capsys.readouterr().out
+
+
 def test_repeated_layers_get_gradient_only_in_their_last_passes():
     model, batch = tiny("repeated", backprop_loops=1, tie_embeddings=False), batch_of(ids(2, 9), [3, 3])
     _, found = gradients(model, batch)

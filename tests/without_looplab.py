@@ -168,11 +168,16 @@ def test_what_cannot_be_honoured_raises():
         "cache_position must go on": {"cache_position": torch.arange(9) + 1},
         "at another n_loops": {CACHE: cache, "n_loops": 2},
         "can't change for the positions": {CACHE: cache, "attention_mask": (torch.arange(18) > 0).expand(2, -1)},
+        "cu_seq_lens_q must mark": {"cu_seq_lens_q": torch.tensor([0, 4, 18])},
         "filled by another model": {CACHE: foreign},
     }
     for message, arguments in refused.items():
         with pytest.raises(ValueError, match=message):
             model(TOKENS, **arguments)
+    with pytest.raises(IndexError):
+        model(TOKENS + 256, **{CACHE: cache})
+    with pytest.raises(ValueError, match="or by a call that failed"):
+        model(TOKENS, **{CACHE: cache})
     with pytest.raises(ValueError, match="must be a DynamicCache"):
         model(TOKENS, **{CACHE: transformers.StaticCache(config=model.config, max_cache_len=20)})
     for message, options in {
@@ -234,6 +239,8 @@ def test_it_is_saved_with_its_options_and_with_more_tokens(name, options):
     """test_export.py then opens the saved folders in looplab."""
     model = load(name, **options)
     assert torch.equal(model(TOKENS).logits, load(name)(TOKENS).logits) == (not options)
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=True, **options)
+    assert torch.equal(model(TOKENS).logits, load(name, config=config)(TOKENS).logits)
     model.resize_token_embeddings(260, mean_resizing=False)
     model.save_pretrained(f"saved_{name}")
     AutoTokenizer.from_pretrained(name, trust_remote_code=True).save_pretrained(f"saved_{name}")
@@ -274,7 +281,18 @@ def test_trls_trainers_take_steps_with_their_defaults(name):
     assert trained("GRPO", name, prompts, {"max_completion_length": 8}, reward_funcs=variety)[0]["reward_std"] > 0
 
 
+def test_trl_packs_examples_and_the_trainer_evaluates():
+    logs = trained("SFT", "experts", EXPECTED["rows"], {"bf16": False, "packing": True})
+    assert logs[0]["loss"] == pytest.approx(EXPECTED["first_loss"]["experts"], abs=1e-4)
+    rows = [{"input_ids": row, "labels": row} for row in TOKENS.tolist()]
+    settings = transformers.TrainingArguments("out", use_cpu=True, report_to=[])
+    scores = transformers.Trainer(load("experts"), settings).evaluate(rows)
+    assert scores["eval_loss"] == pytest.approx(frozen("experts")(TOKENS, labels=TOKENS).loss.item(), abs=1e-5)
+
+
 def test_trl_trains_a_lora_adapter():
-    lora = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
+    lora = peft.LoraConfig(
+        target_modules="all-linear", modules_to_save=["embed_tokens", "lm_head"], task_type="CAUSAL_LM"
+    )
     logs = trained("SFT", "experts", EXPECTED["rows"], {"bf16": False}, peft_config=lora)
     assert logs[0]["loss"] == pytest.approx(EXPECTED["first_loss"]["experts"], abs=1e-4)

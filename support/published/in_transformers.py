@@ -4,9 +4,11 @@ export.py copies this file as modeling_looplab.py, and makes its imports relativ
 """
 
 import dataclasses
-from contextlib import ExitStack, nullcontext
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
-from typing import Any, get_type_hints
+from typing import Any, ClassVar, get_type_hints
 
 import torch
 from torch import Tensor, nn
@@ -23,20 +25,29 @@ from support.published.unpadding import _Unpadded
 _SCHEMA = get_type_hints(Model.__init__)["config"]
 _OPTIONS = {field.name for field in dataclasses.fields(_SCHEMA) if field.metadata.get("key", True)} - {"n_loops"}
 _CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"  # as of version 4
+_Writer = tuple[weakref.ref[nn.Module], int]  # of a cache: the model, and its depth
+_PACKED_FOR_FLASH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")  # from TRL's collator
 
 
 class LooplabConfig(PretrainedConfig):
     model_type = "looplab"
-    keys_to_ignore_at_inference = (_CACHE,)
+    keys_to_ignore_at_inference: ClassVar = [_CACHE]
     num_hidden_layers = 1  # of transformers' cache, whose one layer holds the whole of ours
     use_cache = True
+    pad_token_id = None
 
     def __init__(self, model_keys: dict[str, Any] | None = None, n_loops: int = 1, seed: int = 0, **more: Any) -> None:
         self.model_keys = model_keys  # looplab's config
         self.n_loops = n_loops  # the depth of a call that names none
         self.seed = seed  # of any random tensors that are built again, and not stored
         super().__init__(**more)
-        self.tie_word_embeddings = False  # a tied model has just one matrix, so there is nothing left to tie
+        self.tie_word_embeddings = (model_keys or {}).get("tie_embeddings", False)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any], **given: Any) -> Any:
+        """transformers would drop our options. They wait as attributes, until the model is built and takes them off."""
+        options = {name: given.pop(name) for name in _OPTIONS & given.keys()}
+        return super().from_dict(stored | options, **given)
 
 
 class _Past(DynamicLayer):
@@ -49,22 +60,30 @@ class _Past(DynamicLayer):
     def reset(self) -> None:
         self.ours = KVCache()
         self.real = torch.zeros(0, 0, dtype=torch.bool)  # (B, S) the attention mask so far; ours has only these tokens
-        self.writer: tuple[int, int] | None = None  # the model's id, and its depth
+        self.writer: _Writer | None = None
 
     def get_seq_length(self, *_: Any) -> int:
         return self.real.size(1)
 
+    @contextmanager
+    def writing(self, layout: _Unpadded) -> Iterator[KVCache]:
+        """A pass that fails leaves our cache half written. It then has no writer, and is refused."""
+        writer, self.writer = self.writer, None
+        yield self.ours
+        self.ours.rewind(layout.padding)
+        self.real, self.writer = layout.real_so_far, writer
+
     def update(self, *_: Any, **__: Any) -> Any:
-        raise ValueError("this cache was filled by another kind of model")
+        raise ValueError("this cache holds a looplab model's past, so no other model can write to it")
 
     def crop(self, length: int) -> None:
         """A negative length counts from the end."""
-        if length and self.writer:
+        if length and self.real.numel():
             self.ours.rewind(self.real[:, length:].sum(1).tolist())
             self.real = self.real[:, :length]
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self.writer:
+        if self.real.numel():
             rows = torch.arange(len(self.real), device=self.real.device)[indices]
             self.ours, self.real = _select(self.ours, rows.tolist()), self.real[rows]
 
@@ -75,14 +94,15 @@ class _Past(DynamicLayer):
         self.batch_select_indices(beam_idx)
 
 
-def _past_in(cache: Any, writer: tuple[int, int]) -> _Past:
+def _past_in(cache: Any, writer: _Writer) -> _Past:
     is_plain = type(cache) is DynamicCache and not cache.offloading
     require(is_plain, f"the cache must be a DynamicCache that is not offloaded, but is a {type(cache).__name__}")
     if cache.get_seq_length() == 0:
         cache.layers = [_Past()]
         cache.layers[0].writer = writer
     past = cache.layers[0]
-    require(getattr(past, "writer", None) == writer, "the cache was filled by another model, or at another n_loops")
+    is_ours = getattr(past, "writer", None) == writer
+    require(is_ours, "the cache was filled by another model, or at another n_loops, or by a call that failed")
     return past
 
 
@@ -96,12 +116,10 @@ def _built(config: Any, seed: int) -> Any:
 
 def _model_of(config: LooplabConfig, options: dict[str, Any]) -> Any:
     """With `options`, such as act_threshold, which `config` then keeps."""
-    keys = (config.model_keys or {}) | {
-        "vocab_size": config.vocab_size
-    }  # resize_token_embeddings changes only that one
+    keys = (config.model_keys or {}) | {"vocab_size": config.vocab_size}  # which resize_token_embeddings changes
     fields = [field.name for field in dataclasses.fields(_SCHEMA) if field.init]
     trained = _SCHEMA(**{name: keys[name] for name in fields if name in keys})
-    options = {name: vars(config).pop(name) for name in _OPTIONS & vars(config).keys()} | options
+    options = {name: config.__dict__.pop(name) for name in _OPTIONS & vars(config).keys()} | options
     if not options:
         return _built(trained, config.seed)
     require(options.keys() <= _OPTIONS, f"this model has no option {', '.join(sorted(options.keys() - _OPTIONS))}")
@@ -124,19 +142,29 @@ class _Looplab(PreTrainedModel):
 
     def __init__(self, config: LooplabConfig, _shared: nn.Module | None = None, **options: Any) -> None:
         super().__init__(config)
-        self.model: Any = _shared or _model_of(config, options)
+        model: Any = _shared or _model_of(config, options)
+        self.model = model
         vars(self.model).setdefault("gradient_checkpointing", False)  # transformers sets it wherever it finds it
         stored = self.model.state_dict()
         self._computed = {name: buffer for name, buffer in self.model.named_buffers() if name not in stored}
-        self._keys_to_ignore_on_load_unexpected = list(self.model.config.optional_tensors)
+        self._keys_to_ignore_on_load_unexpected = list(model.config.optional_tensors)
         if not _shared:
             self.post_init()
         self._keep_in_fp32_modules_strict = {"selection_bias"}  # not sooner: transformers 4 wants such a module
 
+    @classmethod
+    def _can_set_attn_implementation(cls) -> bool:
+        """vLLM asks this, and would otherwise take its own attention and cache to be in use."""
+        return False
+
     def _init_weights(self, module: nn.Module) -> None:
         """The model has done that itself, but transformers replaces the buffers that are not stored with empty ones."""
-        for name, value in self._computed.items() if module is self.model else ():
-            self.model.get_buffer(name).copy_(value)
+        if module is self.model:
+            for name, value in self._computed.items():
+                self.model.get_buffer(name).copy_(value)
+
+    def tie_weights(self, *_: Any, **__: Any) -> None:
+        """A tied model has just one matrix, so there is nothing left to tie."""
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.embed_tokens
@@ -164,38 +192,42 @@ class _Looplab(PreTrainedModel):
         """The final states (B, T, C), which are 0 at padding; and for the output, the cache and the loops' states."""
         model, n_loops = self.model, self.config.n_loops if n_loops is None else n_loops
         model.check_depth(n_loops)
+        require(model.lm_head or not model.head.is_meta, "a model with a tied head can't be offloaded")
         require((input_ids is None) != (inputs_embeds is None), "give either input_ids or inputs_embeds")
         require(cache is None or past_key_values is None, "give either cache or past_key_values")
         inputs: Any = inputs_embeds if input_ids is None else input_ids
-        cache = past_key_values if cache is None else cache
-        past = None if cache is None else _past_in(cache, (id(model), n_loops))
-        _refuse_unused(self.config, others, past.get_seq_length() if past else 0)
+        cache, writer = past_key_values if cache is None else cache, (weakref.ref(model), n_loops)
+        cached = None if cache is None else _past_in(cache, writer).real
 
         # The model never meets padding before a real token, nor a position other than the count of those before it
-        is_relative = not model._overrides("embed")
-        layout = _Unpadded(inputs, attention_mask, position_ids, past.real if past else None, is_relative)
+        layout = _Unpadded(inputs, attention_mask, position_ids, cached, is_relative=not model._overrides("embed"))
         require(layout.is_whole or model.config.causal, "with causal=False, the sequences must be equally long")
+        _refuse_unused(self.config, others, layout)
         recomputes = model.gradient_checkpointing and model.training and torch.is_grad_enabled()
-        can_cache = model.config.causal and not (model.config.grid or layout.is_packed)
-        require(can_cache or not (past or use_cache), "packed examples and boards can't be cached: set use_cache=False")
-        require(not (past and recomputes), "a cache can't be used with gradient checkpointing")
-        use_cache = self.config.use_cache and not model.training if use_cache is None else use_cache
-        if use_cache and can_cache and not (past or recomputes):
-            past = _past_in(cache := DynamicCache(), (id(model), n_loops))
+        cache = self._cache_to_use(cache, use_cache, layout, recomputes)
+        past = None if cache is None else _past_in(cache, writer)
         if layout.is_packed or (past and isinstance(past.ours.length, Tensor)):
             require(self._obeys_masks, "this model's attention does not pass pos.mask on: pad, and set use_cache=False")
         for block in model.blocks():
             block.checkpointed = recomputes
 
         with_loops = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        states = self._states(
-            layout.to_model(inputs), layout.cu_seqlens, past.ours if past else None, n_loops, with_loops
-        )
+        with past.writing(layout) if past else nullcontext() as ours:
+            states = self._states(layout.to_model(inputs), layout.cu_seqlens, ours, n_loops, with_loops)
         states = [layout.from_model(state) for state in states]
-        if past:
-            past.ours.rewind(layout.padding)
-            past.real = layout.real_so_far
         return states[-1], {_CACHE: cache, "hidden_states": tuple(states) if with_loops else None}
+
+    def _cache_to_use(self, given: Any, use_cache: bool | None, layout: _Unpadded, recomputes: bool) -> Any:
+        can_cache = self.model.config.causal and not (self.model.config.grid or layout.is_packed)
+        is_asked_for = given is not None or use_cache
+        require(can_cache or not is_asked_for, "packed examples and boards can't be cached: set use_cache=False")
+        require(given is None or not recomputes, "a cache can't be used with gradient checkpointing")
+        if use_cache is None:
+            use_cache = self.config.use_cache and not (self.model.training or torch.jit.is_tracing())
+        return DynamicCache() if given is None and use_cache and can_cache and not recomputes else given
+
+    def _returned(self, out: Any, return_dict: bool | None) -> Any:
+        return out if (self.config.return_dict if return_dict is None else return_dict) else out.to_tuple()
 
     def _states(
         self, inputs: Tensor, cu_seqlens: Tensor | None, cache: KVCache | None, n_loops: int, with_loops: bool
@@ -223,12 +255,13 @@ class LooplabModel(_Looplab):
         self,
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        *,
         return_dict: bool | None = None,
         **others: Any,
     ) -> Any:
-        states, more = self._read(input_ids, attention_mask, **others)
-        out = BaseModelOutputWithPast(last_hidden_state=states, **more)
-        return out.to_tuple() if return_dict is False else out
+        states, more = self._read(input_ids, attention_mask, position_ids, **others)
+        return self._returned(BaseModelOutputWithPast(last_hidden_state=states, **more), return_dict)
 
 
 class _TiedHead(nn.Linear):
@@ -236,6 +269,7 @@ class _TiedHead(nn.Linear):
 
     weight: Any = property(lambda self: self._model.head)
     bias: Any = None
+    _model: Any
 
     def __init__(self, model: nn.Module) -> None:
         nn.Module.__init__(self)
@@ -246,8 +280,8 @@ class _TiedHead(nn.Linear):
         return self._model._apply_head(states)
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "_TiedHead":
-        require(id(self._model) in copies, "this model's head is its embedding matrix, and can't be copied apart")
-        return _TiedHead(copies[id(self._model)])
+        """Copied on its own, as by PEFT's modules_to_save, it stays the head of the same model."""
+        return _TiedHead(copies.get(id(self._model), self._model))
 
 
 class LooplabForCausalLM(_Looplab, GenerationMixin):
@@ -272,14 +306,13 @@ class LooplabForCausalLM(_Looplab, GenerationMixin):
         **others: Any,
     ) -> Any:
         for_loss = {name: others.pop(name, None) for name in ("num_items_in_batch", "shift_labels")}
-        inputs = input_ids, attention_mask, position_ids, inputs_embeds
-        states, more = self._read(*inputs, past_key_values, cache, use_cache, n_loops, **others)
+        others |= {"past_key_values": past_key_values, "cache": cache, "use_cache": use_cache, "n_loops": n_loops}
+        states, more = self._read(input_ids, attention_mask, position_ids, inputs_embeds, **others)
         states = states[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
         logits = states if self.model._overrides("logits") else upcast(self.get_output_embeddings()(states))
         has_labels = labels is not None or for_loss["shift_labels"] is not None
         loss = self.loss_function(logits, labels, logits.size(-1), **for_loss) if has_labels else None
-        out = CausalLMOutputWithPast(loss=loss, logits=logits, **more)
-        return out.to_tuple() if return_dict is False else out
+        return self._returned(CausalLMOutputWithPast(loss=loss, logits=logits, **more), return_dict)
 
     def get_output_embeddings(self) -> nn.Module:
         return self.model.lm_head or self.lm_head
@@ -310,12 +343,17 @@ class LooplabForCausalLM(_Looplab, GenerationMixin):
         return settings, for_model
 
 
-def _refuse_unused(config: LooplabConfig, arguments: dict[str, Any], n_cached: int) -> None:
+def _refuse_unused(config: LooplabConfig, arguments: dict[str, Any], layout: _Unpadded) -> None:
     late = ", ".join(sorted(_OPTIONS & vars(config).keys()))
     require(not late, f"{late} can't be changed once the model is built; give it to from_pretrained")
     if (columns := arguments.pop("cache_position", None)) is not None:
-        follows = columns.tolist() == list(range(n_cached, n_cached + len(columns)))
-        require(follows, f"cache_position must go on from the {n_cached} positions that the cache holds")
+        follows = columns.tolist() == list(range(layout.n_cached, layout.real_so_far.size(1)))
+        require(follows, f"cache_position must go on from the {layout.n_cached} positions that the cache holds")
+    if (ends := arguments.get("cu_seq_lens_q")) is not None:
+        agree = ends.unique_consecutive().tolist() == layout.boundaries()
+        require(agree, "cu_seq_lens_q must mark the examples that position_ids do")
+        arguments = {name: value for name, value in arguments.items() if name not in _PACKED_FOR_FLASH}
+    require(not config.output_attentions, "output_attentions is not implemented")
     if (types := arguments.pop("token_type_ids", None)) is not None:
         require(not types.any(), "token_type_ids other than 0 are not implemented")
     arguments.pop("num_items_in_batch", None)

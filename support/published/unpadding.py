@@ -20,6 +20,7 @@ class _Unpadded:
         if cached is None or not cached.numel():
             cached = inputs.new_zeros(B, 0, dtype=torch.bool)
         require(len(cached) == B, f"the cache holds {len(cached)} sequences, but {B} were given")
+        self.n_cached = cached.size(1)
         self._real = _new_part(mask, cached, T)  # (B, T)
         self.real_so_far = torch.cat([cached, self._real], dim=1)
         counts = self._real.sum(1).tolist()
@@ -43,7 +44,7 @@ class _Unpadded:
         if torch.equal(positions, counted) or torch.equal(positions, columns):
             return None
 
-        require(S == T, "position_ids must go on from the positions in the cache")
+        require(S == T, "position_ids must go on from those in the cache; to generate, pad on the left")
         begins_row = counted == 0
         starts = begins_row | (positions == 0)
         goes_on = positions == positions.roll(1) + 1
@@ -52,6 +53,10 @@ class _Unpadded:
         if torch.equal(starts, begins_row):
             return None
         return torch.cat([starts, starts.new_ones(1)]).nonzero()[:, 0].int()
+
+    def boundaries(self) -> list[int]:
+        """Where each example starts among the real tokens, and then their number."""
+        return [0, *self._real.sum(1).cumsum(0).tolist()] if self.cu_seqlens is None else self.cu_seqlens.tolist()
 
     def to_model(self, values: Tensor) -> Tensor:
         return values if self.is_whole else _moved(values, self._real, self._places)

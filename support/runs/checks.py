@@ -77,6 +77,8 @@ def _check_model(s: Any, arguments: Arguments, arch: str, config: Any, base: Sto
     _check_board(s, config)
     if isinstance(config, UltronConfig) and config.n_experts > config.n_experts_per_tok == 1:
         note("warning: with n_experts_per_tok=1 the chosen expert's weight is always 1, so the router can't learn")
+    if archs.unlooped(arch) != arch and 0 < config.backprop_loops < config.n_loops and config.between_loops != "inject":
+        note("warning: backprop_loops cuts the gradient off from the embeddings and from the layers before the loop")
     s.arch = arch if arch in archs.ARCHS else None  # config.json can't name an arch that is only loaded, such as gpt2
 
 

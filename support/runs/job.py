@@ -1,6 +1,7 @@
 """What a script hands to the training loop: a model, and data that fits it."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -61,6 +62,17 @@ class Job:
         """Those that the base's architecture does not have, such as a retrofit's adapter between its loops."""
         return _missing_from(self.base, self.model) if self.base and not self.lora else []
 
+    def _describe_base(self) -> Iterator[str]:
+        """The plan's lines on the tensors that the model and its base don't share."""
+        if not self.base or self.lora:
+            return
+        tensors = self.model.state_dict()
+        unused = [name for name in self.base.skeleton().state_dict() if name not in tensors]
+        if self._new_tensors:
+            yield f"new     not in init_from, so they start from their initial values: {_listed(self._new_tensors)}"
+        if unused:
+            yield f"unused  in init_from, but not in this model, so they are left out: {_listed(unused)}"
+
     def _starting_weights(self, seed: int) -> Weights:
         """The base's, and the initial values of the new tensors."""
         assert self.base
@@ -97,6 +109,11 @@ class Job:
         model.load_state_dict(frozen, strict=False, assign=True)
         place(model, {name: read for name, read in base.weights().items() if name not in frozen}, world)
         return model
+
+
+def _listed(names: list[str]) -> str:
+    """With a star for the number of a layer."""
+    return ", ".join(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names))
 
 
 def _missing_from(base: Stored, model: LanguageModel) -> list[str]:

@@ -5,7 +5,6 @@ Every rank makes every call, and the first one does the writing.
 
 import dataclasses
 import math
-import re
 import signal
 import sys
 import time
@@ -283,9 +282,8 @@ class Run:
             f"budget  {steps:,} steps of {tokens:,.0f} tokens: {epochs}{steps * flops:.3g} FLOPs\n"
             f"device  {world.size} x {world.name}, {', '.join(how)}; writing to {self.folder}"
         )
-        if job._new_tensors:
-            names = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in job._new_tensors)
-            self.say(f"new     not in init_from, so they start from their initial values: {', '.join(names)}")
+        for line in job._describe_base():
+            self.say(line)
 
     def _write(self, values: dict[str, Any], seconds_left: float | None = None) -> None:
         if self._log:
