@@ -21,8 +21,9 @@ import looplab
 RECIPE = ["config/quickstart.py", "--dim=96", "--recurrent_layers=2", "--n_loops=8", "--dtype=float32"]
 RECIPE += ["--eval_interval=700", "--val_fraction=0.02"]
 MODELS = {"plain": ["--act_threshold=0"], "halting": ["--ponder_cost=0.001"]}
+ROUNDS = 2  # of which each prompt's faster one counts
 PROMPTS, PROMPT_BYTES, NEW_TOKENS = 12, 48, 80  # together they fill the context of 128
-SCORED_TOKENS = 32_768
+SCORED_TOKENS = 16_384
 
 
 class Way(NamedTuple):
@@ -34,7 +35,7 @@ class Way(NamedTuple):
     kv_slots: int = 0
 
 
-DRAFTS = [(1, 4), (2, 4), (1, 6), (2, 6)]  # loops and tokens
+DRAFTS = [(1, 4), (2, 4), (2, 6)]  # loops and tokens
 DRAFTING = [
     Way(n_loops=n_loops, temperature=temperature, draft_loops=loops, draft_tokens=tokens)
     for n_loops, temperature in [(8, 0.0), (8, 0.8), (16, 0.0)]
@@ -67,8 +68,8 @@ def decode(ways: set[Way], text: bytes) -> dict[Way, list[Timed]]:
     keys = {way: {"kv_slots": way.kv_slots} if way.kv_slots else {} for way in ways}
     models = {way: looplab.load(folder_of(way.model), "cpu", **keys[way])[0] for way in ways}
     timed = defaultdict(list)
-    for i in range(PROMPTS + 1):  # the first is a warm-up
-        start = (i + 1) * len(text) // (PROMPTS + 2)
+    for i in [*range(PROMPTS)] * ROUNDS:
+        start = (i + 1) * len(text) // (PROMPTS + 1)
         prompt = list(text[start : start + PROMPT_BYTES])
         for way, model in models.items():
             torch.manual_seed(i)
@@ -78,7 +79,7 @@ def decode(ways: set[Way], text: bytes) -> dict[Way, list[Timed]]:
             ids = [chosen for (chosen,), _ in steps]
             counts = (drafting.drafted, drafting.accepted) if drafting else (0, 0)
             timed[way].append(Timed(time.perf_counter() - began, ids, *counts))
-    return {way: runs[1:] for way, runs in timed.items()}
+    return {way: [min(runs[i::PROMPTS]) for i in range(PROMPTS)] for way, runs in timed.items()}
 
 
 def speed(runs: list[Timed]) -> float:

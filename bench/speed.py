@@ -110,6 +110,7 @@ class Bench:
         return {
             **self.with_release(partial(self.ours, flags, skip=1)),
             "Parcae": partial(worker, "parcae", self.options.parcae),
+            "looplab, depth_per=update": partial(self.ours, [*flags, "--depth_per=update"], ROOT, skip=1),
             "looplab with 8 + 1 experts": partial(self.ours, [*flags, "--n_experts=8"], ROOT, skip=1),
         }
 

@@ -7,7 +7,7 @@ and under torch.func, the plain form is used.
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +27,7 @@ _16_BITS = (torch.bfloat16, torch.float16)
 _LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**24}
 _WIDE_LOGITS = 16  # times the model's width
 _SHORT_EXAMPLE = 64  # positions; up to here, starting an example's attention takes longer than doing it
+_FEW_QUERIES = 32
 _BANDED_FROM = 128  # positions; in a shorter sequence, the full square under a mask is cheaper than the band's copies
 
 
@@ -164,7 +165,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask) -> Tensor:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     if is_square and max(2 * window, _BANDED_FROM) < S:
         return _attend_banded(q, k, v, window)
-    return F.scaled_dot_product_attention(q, k, v, mask.matrix(T, S, q.device), enable_gqa=True)
+    is_decoding = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    are_drafts = is_decoding and T <= _FEW_QUERIES and mask.lengths is None
+    visible = _additive_mask(window, T, S, q.dtype, q.device) if are_drafts else mask.matrix(T, S, q.device)
+    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+
+
+@lru_cache(maxsize=4)
+def _additive_mask(window: int, T: int, S: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Made once for all the blocks and loops of a pass, since for a few queries that takes as long as attending."""
+    return _Mask(window).matrix(T, S, device).to(dtype).log()
 
 
 def _attend_banded(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
@@ -307,8 +317,9 @@ def routed_swiglu(x: Tensor, chosen: Tensor, gate: Tensor, up: Tensor, down: Ten
     k, ids, dtype = chosen.size(1), chosen.flatten(), _matmul_dtype(x)
     order = ids.argsort(stable=True)
     unsort = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    counts = (ids == torch.arange(len(gate), device=x.device)[:, None]).sum(1)  # bincount would wait for a GPU
     aligned = all(n % 8 == 0 for n in up.shape[1:])  # grouped_mm needs bfloat16 and 16-byte strides
-    by_expert = _matmul_by_expert(ids, len(gate), dtype == torch.bfloat16 and aligned and _has_grouped_mm(x.device))
+    by_expert = _matmul_by_expert(counts, dtype == torch.bfloat16 and aligned and _has_grouped_mm(x.device))
     if torch.compiler.is_compiling() and gate.requires_grad:  # fewer matmuls, and copies that fuse with the rest
         rows = _Permutation.apply(x.to(dtype).repeat_interleave(k, dim=0), order, unsort)
         gated, raised = by_expert(rows, _joined(gate, up).to(dtype).mT).chunk(2, dim=-1)
@@ -326,14 +337,12 @@ def _has_grouped_mm(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10))
 
 
-def _matmul_by_expert(ids: Tensor, n_experts: int, grouped: bool) -> Callable[[Tensor, Tensor], Tensor]:
-    """A function of rows (N, I) and matrices (E, I, O), which multiplies row n by matrices[sorted(ids)[n]]."""
-    experts = torch.arange(n_experts, device=ids.device)[:, None]
-    counts = (ids == experts).sum(1)  # bincount would wait for a GPU
+def _matmul_by_expert(counts: Tensor, grouped: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function of rows (N, I) and matrices (E, I, O), which multiplies the next counts[e] rows by matrices[e]."""
     if _under_torch_func():
         return partial(_plain_sliced_mm, counts=counts)
     if grouped:
-        ends = (ids <= experts).sum(1, dtype=torch.int32)
+        ends = counts.expand(len(counts), -1).tril().sum(1, dtype=torch.int32)  # a cumsum that the compiler can fuse
         return lambda rows, matrices: F.grouped_mm(rows, _ZeroGradientIfIdle.apply(matrices, counts), offs=ends)
     counts = counts.cpu()  # the one wait for the device in a block; the backward pass has none
     return lambda rows, matrices: _SlicedMatmul.apply(rows, matrices, counts)

@@ -17,7 +17,7 @@ from model import KVCache
 from support import generate as decoding
 from support.errors import UserError
 from support.generate import Drafting, generate
-from support.kernels import attend
+from support.kernels import _additive_mask, attend
 
 LOOPED = [name for name in MODELS if MODELS[name][0] != "transformer"]
 
@@ -49,8 +49,10 @@ def test_accepted_drafts_save_passes_at_the_full_depth():
     model.loop_lora.scales.fill_(1)
     model.coda[0].register_forward_hook(lambda _, inputs, out: passes.append(inputs[0].size(1)))
     drafting = Drafting(loops=2, tokens=4)
+    _additive_mask.cache_clear()
     assert len(list(generate(model, [[1, 2, 3]], 9, temperature=0, drafting=drafting))) == 9
     assert passes == [3, 1, 1, 1, 1, 5, 1, 1, 3] and drafting.accepted == drafting.drafted == 6
+    assert _additive_mask.cache_info()[:2] == (18, 2)  # each check made one mask for its ten blocks
 
 
 def test_an_attention_that_ignores_the_mask_still_gets_the_same_tokens(monkeypatch):
