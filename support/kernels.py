@@ -367,15 +367,16 @@ def _plain_sliced_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
 
 
 def _sliced_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
-    sizes, out = counts.tolist(), rows.new_empty(len(rows), matrices.size(2))
-    for part, matrix, into in zip(rows.split(sizes), matrices.unbind(), out.split(sizes), strict=True):
+    sizes, out = counts.tolist(), rows.new_empty(rows.size(0), matrices.size(2))
+    parts, outs = rows.split_with_sizes(sizes), out.split_with_sizes(sizes)  # `split` first goes through Python
+    for part, matrix, into in zip(parts, matrices.unbind(), outs, strict=True):
         torch.mm(part, matrix, out=into)
     return out
 
 
 def _sliced_outer(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
-    sizes, out = counts.tolist(), left.new_empty(len(counts), left.size(1), right.size(1))
-    for a, b, into in zip(left.T.split(sizes, dim=1), right.split(sizes), out.unbind(), strict=True):
+    sizes, out = counts.tolist(), left.new_empty(counts.size(0), left.size(1), right.size(1))
+    for a, b, into in zip(left.T.split_with_sizes(sizes, 1), right.split_with_sizes(sizes), out.unbind(), strict=True):
         torch.mm(a, b, out=into)
     return out
 

@@ -7,6 +7,7 @@ import copy
 import functools
 import itertools
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -251,6 +252,7 @@ def test_it_is_saved_with_its_options_and_with_more_tokens(name, options):
 
 def trained(trainer, name, rows, options=None, **more):
     """The logs of two steps, in which the weights must have moved."""
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves an earlier trainer's there
     config = getattr(trl, f"{trainer}Config")(
         "out", max_steps=2, logging_steps=1, use_cpu=True, report_to=[], **options or {}
     )
@@ -284,7 +286,7 @@ def test_trls_trainers_take_steps_with_their_defaults(name):
 def test_trl_packs_examples_and_the_trainer_evaluates():
     logs = trained("SFT", "experts", EXPECTED["rows"], {"bf16": False, "packing": True})
     assert logs[0]["loss"] == pytest.approx(EXPECTED["first_loss"]["experts"], abs=1e-4)
-    rows = [{"input_ids": row, "labels": row} for row in TOKENS.tolist()]
+    rows = [{"input_ids": row, "labels": [-100, *row[1:]]} for row in TOKENS.tolist()]
     settings = transformers.TrainingArguments("out", use_cpu=True, report_to=[])
     scores = transformers.Trainer(load("experts"), settings).evaluate(rows)
     assert scores["eval_loss"] == pytest.approx(frozen("experts")(TOKENS, labels=TOKENS).loss.item(), abs=1e-5)
