@@ -2,9 +2,11 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,10 @@ def train(out_dir: Path, *arguments: object, script: str = "train.py") -> dict[s
 
 def score(model: object, *arguments: object) -> list[dict[str, Any]]:
     return [json.loads(line) for line in run("eval.py", f"--model={model}", "--json=True", *arguments).splitlines()]
+
+
+def spread(values: Sequence[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def table(header: list[str], rows: list[list[Any]]) -> None:

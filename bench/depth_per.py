@@ -25,7 +25,7 @@ def validation_losses(depth_per: str, seed: int, text: str, flags: list[str]) ->
     return [line["loss"] for line in score(folder, f"--n_loops={','.join(map(str, DEPTHS))}")]
 
 
-def spread(values: tuple[float, ...]) -> str:
+def mean_and_range(values: tuple[float, ...]) -> str:
     return f"{statistics.mean(values):.3f} ({min(values):.3f} to {max(values):.3f})"
 
 
@@ -34,7 +34,7 @@ def main() -> None:
     by_seed = {way: [validation_losses(way, seed, text, flags) for seed in SEEDS] for way in ("sequence", "update")}
     pairs = zip(by_seed["update"], by_seed["sequence"], strict=True)
     by_seed["update - sequence"] = [[a - b for a, b in zip(*pair, strict=True)] for pair in pairs]
-    rows = [[name, *map(spread, zip(*losses, strict=True))] for name, losses in by_seed.items()]
+    rows = [[name, *map(mean_and_range, zip(*losses, strict=True))] for name, losses in by_seed.items()]
     table(["depth_per", *(f"{depth} loops" for depth in DEPTHS)], rows)
 
 

@@ -9,15 +9,18 @@ takes is what the host spends on launching it. Run it on a quiet machine.
 import argparse
 import itertools
 import json
+import os
 import statistics
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
-from common import ROOT, measured, run, table, worker
+from common import ROOT, measured, run, spread, table, worker
 
 SHAPE = ["--dim=32", "--n_heads=4", "--n_kv_heads=2", "--expert_dim=16", "--seq_len=8"]
 TEXT = ["--data=stdlib", "--tokenizer=bytes", "--max_tokens=300000", "--val_fraction=0.005", "--device=cpu"]
 WARM, TIMED = 20, 50  # steps
+DTYPES, ROUNDS = ["float32", "bfloat16"], 3
 MEMORY = {  # each config is shrunk to what a CPU can run
     "transformer": ["--n_layers=6", "--seq_len=512", "--batch_size=6"],
     "ultron_small": ["--dim=384", "--n_heads=6", "--n_kv_heads=2", "--seq_len=256", "--batch_size=8"],
@@ -33,15 +36,19 @@ def metrics(checkout: Path, *flags: str) -> list[dict[str, float]]:
         return [line for line in lines if "loss" in line]
 
 
+def step_seconds(checkout: Path, dtype: str) -> float:
+    flags = [*SHAPE, "--batch_size=8", "--compile=True", f"--dtype={dtype}", f"--max_steps={WARM + TIMED}"]
+    ends = [line["train_seconds"] for line in metrics(checkout, "config/ultron_moe.py", *flags)]
+    return statistics.median(end - start for start, end in itertools.pairwise(ends[WARM - 1 :]))
+
+
 def host(checkouts: dict[str, Path]) -> None:
-    flags = [*SHAPE, "--batch_size=8", "--compile=True", "--dtype=float32", f"--max_steps={WARM + TIMED}"]
-    rows = []
-    for name, checkout in checkouts.items():
-        lines = metrics(checkout, "config/ultron_moe.py", *flags)
-        ends = [line["train_seconds"] for line in lines]
-        step = statistics.median(end - start for start, end in itertools.pairwise(ends[WARM - 1 :]))
-        rows.append([name, f"{1000 * step:.0f}", f"{ends[WARM - 1] - WARM * step:.0f}"])
-    table(["", "ms a step", "seconds of compiling"], rows)
+    """In float32 the experts run one by one, as on an A100. In bfloat16 they are one call, as on an H100."""
+    times = defaultdict(list)
+    for dtype, _, (name, checkout) in itertools.product(DTYPES, range(ROUNDS), checkouts.items()):
+        times[name, dtype].append(1000 * step_seconds(checkout, dtype))
+    rows = [[name, *(spread(times[name, dtype], ".0f") for dtype in DTYPES)] for name in checkouts]
+    table(["ms a step", *DTYPES], rows)
 
 
 def kernels(checkouts: dict[str, Path]) -> None:
@@ -71,6 +78,7 @@ def main() -> None:
     parser.add_argument("lines", nargs="*", default=["host", "kernels", "memory"])
     parser.add_argument("--release", default="")
     options = parser.parse_args()
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does for each rank
     checkouts = {"looplab": ROOT} | ({"the release": Path(options.release).resolve()} if options.release else {})
     for line in (host, kernels):
         if line.__name__ in options.lines:

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from common import ROOT, measured, run, table, worker
+from common import ROOT, measured, run, spread, table, worker
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEP = ["--batch_size=16", "--micro_batch=16", "--seq_len=256", "--dim=256", "--n_heads=4", "--max_steps=6"]
@@ -146,10 +146,6 @@ class Bench:
     def sides(self, line: str) -> dict[str, Side]:
         absent = tuple(peer for peer in ("nanoGPT", "Parcae") if not getattr(self.options, peer.lower()))
         return {name: side for name, side in getattr(self, line)().items() if not name.startswith(absent)}
-
-
-def spread(values: list[float], form: str) -> str:
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def report(sides: dict[str, Side], options: argparse.Namespace, race: bool) -> None:
