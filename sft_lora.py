@@ -34,7 +34,7 @@ from support.lora import LoRA, add_lora, find_targets
 from support.parallel import placed_like
 from support.published.adapter import write_adapter
 from support.runs.checks import _check_loop_loss, check_depth_keys, check_fit, read_settings
-from support.runs.job import Job, _missing_from, open_init_from, score_test_split
+from support.runs.job import Job, open_init_from, score_test_split
 from support.runs.model_keys import choose_model
 from support.runs.run import Run
 from support.skeleton import skeleton
@@ -111,8 +111,6 @@ def main(argv: list[str]) -> None:
     arguments.refuse_inert({} if draws_depths else {"depth_per": "LoRA at a fixed depth; give depth_sampling"})
     _check_loop_loss(arguments, arch, config)
     model = skeleton(arch, config, base.seed)
-    if untrained := [name for name in _missing_from(base, model) if model.state_dict()[name].is_meta]:
-        raise UserError(f"arch={arch} adds {untrained[0]} to init_from, and LoRA would not train it; use train.py")
     if s.use_4bit and getattr(config, "n_experts", 0) > 0:
         raise UserError("use_4bit does not cover routed experts, which are most of this model; use parallel=fsdp")
     lora = LoRA(s.lora_r, s.lora_alpha, s.lora_dropout, find_targets(model, arch, s.lora_targets), s.use_4bit)

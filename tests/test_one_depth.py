@@ -225,6 +225,7 @@ def test_the_flagship_as_the_first_and_the_last_of_eight_ranks(corpus, monkeypat
     monkeypatch.setattr(World, "share", lambda _, value: value)
     monkeypatch.setenv("WORLD_SIZE", "8")
     flags = ["--batch_size=64", "--micro_batch=auto", "--dtype=bfloat16", "--compile=True", "--max_steps=9"]
+    flags += ["--expert_dim=24"]  # so that no activation has the shape of the experts' weights
     by_rank = []
     for rank in (0, 7):
         monkeypatch.setenv("RANK", str(rank))
@@ -248,7 +249,7 @@ def test_the_flagship_as_the_first_and_the_last_of_eight_ranks(corpus, monkeypat
     loops = [graph for graph in graphs if "grouped_mm" in graph.code]
     inputs = [node.meta["val"] for graph in loops for node in graph.graph.find_nodes(op="placeholder")]
     assert len(loops) >= 4 and not any(
-        tensor.shape == (8, 16, 32) and tensor.dtype == torch.float32 for tensor in inputs
+        tensor.shape == (8, 24, 32) and tensor.dtype == torch.float32 for tensor in inputs
     )
 
 

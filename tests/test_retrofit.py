@@ -83,8 +83,6 @@ def test_only_its_new_parts_can_be_trained_and_it_exports(corpus, monkeypatch):
     assert (logits_of(run, tokens) - logits_of("base", tokens)).abs().max() > 0.01
 
     assert losses(fine_tune(f"--init_from={run}", "--seq_len=64"))
-    with pytest.raises(UserError, match="arch=retrofit adds gate to init_from, and LoRA would not train it"):
-        fine_tune("--arch=retrofit", out="refused")
 
 
 def test_a_tensor_that_the_base_itself_should_have_is_still_missed(corpus, monkeypatch):

@@ -60,7 +60,10 @@ class Job:
     @cached_property
     def _new_tensors(self) -> list[str]:
         """Those that the base's architecture does not have, such as a retrofit's adapter between its loops."""
-        return _missing_from(self.base, self.model) if self.base and not self.lora else []
+        if not self.base or self.lora:
+            return []
+        known = self.base.skeleton().state_dict()
+        return [name for name in self.model.state_dict() if name not in known]
 
     def _describe_base(self) -> Iterator[str]:
         """The plan's lines on the tensors that the model and its base don't share."""
@@ -114,11 +117,6 @@ class Job:
 def _listed(names: list[str]) -> str:
     """With a star for the number of a layer."""
     return ", ".join(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names))
-
-
-def _missing_from(base: Stored, model: LanguageModel) -> list[str]:
-    known = base.skeleton().state_dict()
-    return [name for name in model.state_dict() if name not in known]
 
 
 def open_init_from(name: str, out_dir: str, overwrite: bool) -> Stored:
