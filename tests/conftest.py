@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 gc.disable()  # until the imports are done: they make millions of objects, and no garbage
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests' tensors are tiny, and pytest runs a worker on each core
@@ -39,6 +40,16 @@ def without_waiting_for_the_disk_or_git(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def with_signals_as_in_a_terminal():
+    """A shell's `&` ignores SIGINT, and nohup ignores SIGHUP. The tests, and the scripts they start, inherit that."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
+    inherited = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in inherited.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture

@@ -375,6 +375,7 @@ def test_a_model_too_large_for_the_machine_is_one_message(corpus):
         pretrain(corpus, TRANSFORMER, "--dim=1000000")
 
 
+@pytest.mark.usefixtures("with_signals_as_in_a_terminal")
 def test_ctrl_c_during_the_imports_prints_no_traceback():
     Path("torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
     for script in ("train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot"):
@@ -419,6 +420,7 @@ def test_under_torchrun_a_signal_saves_without_waiting_for_an_evaluation(corpus)
 
 
 @pytest.mark.parametrize("step", [3, 6])
+@pytest.mark.usefixtures("with_signals_as_in_a_terminal")
 def test_an_evaluation_that_a_signal_cut_short_is_made_up_for(corpus, monkeypatch, capsys, step):
     def signalled(run, *rest, update=train.update):
         if run.progress.step + 1 == step:
@@ -434,3 +436,14 @@ def test_an_evaluation_that_a_signal_cut_short_is_made_up_for(corpus, monkeypatc
     runs = pretrain(corpus, settings), pretrain(corpus, settings, out="calm")
     assert losses(runs[0], "val_loss") == losses(runs[1], "val_loss")
     assert checkpoint.latest(runs[0])[1]["progress"]["best_loss"] == summary(runs[1])["val_loss"]
+
+
+@pytest.mark.usefixtures("with_signals_as_in_a_terminal")
+def test_under_nohup_a_hangup_does_not_stop_the_run(corpus, monkeypatch):
+    def signalled(*arguments, update=train.update):
+        signal.raise_signal(signal.SIGHUP)
+        return update(*arguments)
+
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    monkeypatch.setattr(train, "update", signalled)
+    assert (pretrain(corpus, TRANSFORMER) / "TRAINING_COMPLETE").exists()
