@@ -109,7 +109,7 @@ class Attention(nn.Module, Generic[Earlier]):
     def mix(
         self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Earlier | None
     ) -> tuple[Tensor, KV]:
-        """Returns each head's output, and tensors that the model may pass to a later loop. `earlier` is unused here."""
+        """Returns each head's output, and the keys and values, which a model may pass to a later loop as `earlier`."""
         if cache is not None:
             kv = cache.extend(kv, self.window)  # from T positions to S
         k, v = kv
@@ -252,27 +252,27 @@ class LanguageModel(_Traceable):
     def _summed_loss(self, out: Hidden, batch: Batch) -> dict[str, Tensor]:
         """Sums over the targets, not means: the caller divides once, by the targets of all micro-batches and ranks."""
         x = self.norm(batch.at_targets(out.states))  # (N, C)
-        if not torch.is_grad_enabled():  # evaluation: the plain cross-entropy, whatever the objective below is
+        if not torch.is_grad_enabled():  # evaluation always uses the plain cross-entropy
             loss, is_right = kernels.cross_entropy_and_hits(x, self.head, batch.targets)
             return _scored_sums(loss, is_right, batch) | {"depth": _summed_depth(out, batch)}
 
         # F.cross_entropy(x @ head.T, targets, reduction="sum"), without ever holding all the logits
         loss = kernels.cross_entropy(x, self.head, batch.targets, self.softmax)
-        return _training_sums(loss, loss, out, batch)
+        return _training_sums(out, batch, loss=loss, objective=loss)
 
     def _summed_loss_of_every_loop(self, recurrence: Recurrence, depths: list[int], batch: Batch) -> dict[str, Tensor]:
         """loop_loss=every: one pass, with an exit after each of the L loops that carry gradient."""
-        counts = [_trained_loops(self.config, depth) for depth in depths]
-        exits = _EarlyExits(range(max(depths) - max(counts) + 1, max(depths)))
+        n_losses = [_trained_loops(self.config, depth) for depth in depths]  # of each sequence
+        exits = _EarlyExits(range(max(depths) - max(n_losses) + 1, max(depths)))
         outputs = list(self._shared_loop(recurrence, depths, self.config.backprop_loops, exits))
         states = torch.stack([self.norm(batch.at_targets(out.states)) for out in outputs])  # (L, N, C)
-        loops = batch.at_targets(_per_token(counts, batch.tokens))  # (N,)
-        ran = torch.arange(len(outputs), device=loops.device)[:, None] < loops  # (L, N) false after a sequence's last
-        losses = kernels._cross_entropies(states, self.head, batch.targets, ran if len(set(counts)) > 1 else None)
+        last_exit = batch.at_targets(_per_token(n_losses, batch.tokens)) - 1  # (N,) from 0 to L - 1
+        ran = torch.arange(len(outputs), device=states.device)[:, None] <= last_exit  # (L, N)
+        losses = kernels._cross_entropies(states, self.head, batch.targets, ran if len(set(n_losses)) > 1 else None)
 
         objective, figures = self.weigh_loops(losses, states, ran)
-        last = losses.gather(0, loops[None] - 1)
-        sums = _training_sums(last.sum(), objective.sum(), outputs[-1], batch)
+        last_loss = losses.gather(0, last_exit[None])
+        sums = _training_sums(outputs[-1], batch, loss=last_loss.sum(), objective=objective.sum())
         return {name: values.detach().sum(-1) for name, values in figures.items()} | sums
 
     def weigh_loops(self, losses: Tensor, states: Tensor, ran: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -373,7 +373,8 @@ class LanguageModel(_Traceable):
         return [*self.blocks(), self.softmax]
 
 
-def _training_sums(loss: Tensor, objective: Tensor, out: Hidden, batch: Batch) -> dict[str, Tensor]:
+def _training_sums(out: Hidden, batch: Batch, loss: Tensor, objective: Tensor) -> dict[str, Tensor]:
+    """`loss` is logged. `objective`, plus the model's penalty, is backpropagated."""
     if out.penalty is not None:
         objective = objective + batch.at_targets(out.penalty).sum()
     sums = {"depth": _summed_depth(out, batch), "loss": loss.detach(), "objective": objective}
@@ -419,7 +420,10 @@ class TransformerConfig(ModelConfig):
 
 
 class Transformer(LanguageModel):
-    """Each block is run once. A subclass that defines `recurrence`, as in repeated.py, gets the loop instead."""
+    """Each block is run once.
+
+    If a subclass defines `recurrence`, as in repeated.py, `_Traceable` replaces this `hidden` with LanguageModel's.
+    """
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__(config)

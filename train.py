@@ -175,8 +175,8 @@ def set_up(run: Run, steps: Steps) -> tuple[nn.Module, Optimizer]:
     for block in model.blocks():
         block.checkpointed = run.fit.gradient_checkpointing
 
-    # Compile each block once, however often the loop runs it. If all sequences have one depth, the batch never shrinks
-    # and a whole loop can be one call, except under FSDP, which gathers the weights between the blocks.
+    # Compile each block once, however often the loop runs it. If all sequences have one depth, the shapes are fixed, so
+    # the model's function for one loop is compiled as one call. FSDP can't do that: it gathers weights between blocks.
     if use_compile:
         has_one_depth = model._has_one_depth()
         for part in model.compilable():
@@ -260,7 +260,7 @@ def update(run: Run, steps: Steps, layout: Layout, module: nn.Module, optimizer:
     progress.lr = learning_rate(s, progress.step, steps.count)
     grad_norm, applied = optimizer.step(sums["loss"], progress.lr)
 
-    # The model updates what has no gradient from its own statistics: Ultron balances its experts by their token counts
+    # Updates that use no gradient: Ultron moves each expert's selection bias by that expert's count of tokens
     tally = torch.where(applied, sums["tally"], 0) if "tally" in sums else None
     with torch.no_grad():
         model_metrics = job.model.after_update(tally)

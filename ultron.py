@@ -9,7 +9,7 @@
 
 - In training L is drawn, for each sequence or for each update (depth_per). The `for` over t is in model.py.
 - Halting (Graves 2016) lets each token stop by itself, unless act_threshold=0. Later loops see a stopped token's last
-  keys and values, so decoding can skip those loops and still equal the full pass. Training skips no loop.
+  keys and values, so decoding can skip those loops and still equal the full pass. In training it saves no compute.
 - The core's MLPs can be mixtures of experts, balanced by a selection bias (DeepSeek-V3).
 """
 
@@ -127,7 +127,8 @@ class Ultron(LanguageModel):
         u = self.injection(e)  # (B, T, C) float32 from here on
         A = self.injection.decay()  # (C,)
 
-        # loop.t counts from 0. For each sequence, loop.done is the loops run so far, and loop.last marks its last.
+        # loop.t is the loop's index, from 0. loop.done (B,) is the loops that each sequence has run, which equals t
+        # except with backprop_loops. loop.last (B,) marks the sequences that end with this loop.
         def run_core(state: _State, loop: Loop) -> _State:
             if self._can_skip(state, cache, loop.t):
                 return self._skip(state, cache, loop.t)
@@ -151,7 +152,8 @@ class Ultron(LanguageModel):
             penalty = self.config.ponder_cost * (loops + remainder)  # (B, T) only the remainder has a gradient
             return Hidden(run_blocks(self.coda, y, pos, cache), loops, penalty, tally)
 
-        one_loop = _Stages(run_core, halt)  # halt(run_core(state)), kept apart so an early exit redoes only the halt
+        # halt(run_core(state)), in two stages so that reading the output after an earlier loop repeats only `halt`
+        one_loop = _Stages(run_core, halt)
         return Recurrence(self._first_state(u, pos), one_loop, finish)
 
     def _first_state(self, u: Tensor, pos: Positions) -> _State:
@@ -166,7 +168,8 @@ class Ultron(LanguageModel):
     ) -> tuple[Tensor, tuple[KV, ...], Tensor | None]:
         """Core(h), each block's keys and values, and the experts' counts with this loop's tokens added."""
         kvs, choices = [], []
-        # No token has stopped before the first loop. Nor has one that is decoded alone, or the loop would be skipped.
+        # The previous loop's keys and values are needed only for tokens that have stopped. There are none in the first
+        # loop, and none when decoding a single token: if that had stopped, `_can_skip` would have skipped this loop.
         some_may_have_stopped = bool(state.kvs) and not (cache and is_lone_token(self, state.running))
         for i, block in enumerate(self.core):
             previous = _PreviousLoop(state.running, state.kvs[i]) if some_may_have_stopped else None
