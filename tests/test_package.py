@@ -5,11 +5,15 @@ import os
 import pickle
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, TRANSFORMER
+
+from support.data.tokenizer import load_tokenizer
+from support.errors import UserError
 
 SCRIPTS = {"train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot", "sweep"}
 REFERENCES = {"transformers", "peft", "trl", "accelerate", "bitsandbytes"}
@@ -61,6 +65,16 @@ def test_an_old_path_and_the_packages_path_give_the_very_module():
     assert importlib.import_module("looplab.ultron") is importlib.import_module("ultron")
     with pytest.raises(ModuleNotFoundError, match="looplab.nothing"):
         importlib.import_module("looplab.nothing")
+
+
+def test_version_1_of_tokenizers_is_not_installed_and_is_refused_by_name(monkeypatch):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert "tokenizers<1" in extras["hf"]
+    load_tokenizer("bytes").published().save(Path("saved"))
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    for use in (load_tokenizer("bytes").published, lambda: load_tokenizer("saved")):
+        with pytest.raises(UserError, match='1.0.1 is installed: pip install "tokenizers<1"'):
+            use()
 
 
 @pytest.mark.slow

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import tiktoken
 
-from support.errors import UserError, _as_user_error, optional
+from support.errors import UserError, _as_user_error
 from support.published import hub
-from support.published.tokenizer_config import overrule
+from support.published.tokenizer_config import _tokenizers, overrule
 
 _END_OF_TEXT = "<|endoftext|>"
 _OURS = "looplab_tokenizer.json"
@@ -170,7 +170,7 @@ class PublishedTokenizer(Tokenizer):
 
     def __init__(self, files: dict[str, bytes]) -> None:
         super().__init__(files)
-        self.backend = optional("tokenizers", "a pretrained tokenizer").Tokenizer.from_buffer(files["tokenizer.json"])
+        self.backend = _tokenizers("a pretrained tokenizer").Tokenizer.from_buffer(files["tokenizer.json"])
         self.backend.no_truncation()
         self.backend.no_padding()
         self.backend.encode_special_tokens = True
@@ -267,7 +267,7 @@ def template_in(config: dict[str, Any]) -> str | None:
 def _publish(
     vocab: dict[str, int], merges: list[Any], byte_level: bool, starts_texts: bool = False
 ) -> PublishedTokenizer:
-    tokenizers = optional("tokenizers", "Hugging Face's tokenizer format")
+    tokenizers = _tokenizers("Hugging Face's tokenizer format")
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges))
     backend.decoder = tokenizers.decoders.ByteLevel() if byte_level else tokenizers.decoders.Fuse()
     if byte_level:

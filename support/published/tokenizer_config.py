@@ -3,7 +3,16 @@
 import json
 from typing import Any
 
-from support.errors import note, optional
+from support.errors import UserError, note, optional
+
+
+def _tokenizers(purpose: str) -> Any:
+    """The tokenizers package. Its version 1 has another API, which transformers does not use either."""
+    needed = '"tokenizers<1"'
+    package = optional("tokenizers", purpose, needed)
+    if not package.__version__.startswith("0."):
+        raise UserError(f"{purpose} needs {needed}, but {package.__version__} is installed: pip install {needed}")
+    return package
 
 
 def overrule(backend: Any, config: dict[str, Any], added_tokens: dict[str, int]) -> str | None:
@@ -16,7 +25,7 @@ def overrule(backend: Any, config: dict[str, Any], added_tokens: dict[str, int])
     if not (missing or marks_only_the_start):
         return None
 
-    tokenizers = optional("tokenizers", "a pretrained tokenizer")
+    tokenizers = _tokenizers("a pretrained tokenizer")
     spec = json.loads(backend.to_str())
     if marks_only_the_start:  # the file would put a space before every stretch of text, as after each special token
         scheme = "never" if config.get("add_prefix_space") is False else "first"
