@@ -170,7 +170,7 @@ class Ultron(LanguageModel):
         kvs, choices = [], []
         # The previous loop's keys and values are needed only for tokens that have stopped. There are none in the first
         # loop, and none when decoding a single token: if that had stopped, `_can_skip` would have skipped this loop.
-        some_may_have_stopped = bool(state.kvs) and not (cache and is_lone_token(self, state.running))
+        some_may_have_stopped = len(state.kvs) > 0 and not (cache and is_lone_token(self, state.running))
         for i, block in enumerate(self.core):
             previous = _PreviousLoop(state.running, state.kvs[i]) if some_may_have_stopped else None
             h, kv, experts = block(h, pos, slot(cache, block, t), previous)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -69,7 +69,7 @@ def _plain_gradients(formula: Callable[..., Tensor], inputs: list[Tensor], upstr
 class _Prepared:
     """Inside the one call of support/whole_loop.py: the weights that were cast and joined before the first loop."""
 
-    weights: dict[tuple[int, ...], Tensor] | None = None
+    weights: ClassVar[dict[tuple[int, ...], Tensor]] = {}  # filled in place: torch 2.11 can't compile an assignment
 
     @staticmethod
     def key(group: Sequence[Tensor]) -> tuple[int, ...]:
@@ -78,7 +78,7 @@ class _Prepared:
 
 def _joined(*group: Tensor) -> Tensor:
     """These weights, one below the other: as they were prepared for the whole loop, or else as they are."""
-    if torch.compiler.is_compiling() and _Prepared.weights and _Prepared.key(group) in _Prepared.weights:
+    if torch.compiler.is_compiling() and _Prepared.key(group) in _Prepared.weights:
         return _Prepared.weights[_Prepared.key(group)]
     return group[0] if len(group) == 1 else torch.cat(group, dim=-2)
 

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from model import Block, LanguageModel, RMSNorm
 from support import kernels
 from support.loop import Loop, Recurrence
-from ultron import Experts
+from support.positions import _make_replace_compilable
+from ultron import Experts, _State
 
 _MOST_BLOCKS = 8  # compile time grows with the core, and what one call saves on each block does not
 _Group = tuple[Tensor, ...]  # weights that a kernel asks for together
+_make_replace_compilable(_State)
 
 
 def _is_worth_compiling(model: LanguageModel) -> bool:
@@ -27,15 +29,14 @@ def _is_worth_compiling(model: LanguageModel) -> bool:
 
 def _one_loop(step: Callable[..., Any], state: Any, loop: Loop, flats: list[Tensor], places: list[list[_Group]]) -> Any:
     """The function to compile. `places` has the groups that each flat tensor holds, in their order."""
-    prepared = {}
+    prepared = kernels._Prepared.weights
     for flat, groups in zip(flats, places, strict=True):
         parts = flat.split([sum(weight.numel() for weight in group) for group in groups])
         for group, part in zip(groups, parts, strict=True):
             shape = group[0].shape  # matrices are joined along their rows
             prepared[kernels._Prepared.key(group)] = part.view(*shape[:-2], -1, shape[-1]) if len(shape) > 1 else part
-    kernels._Prepared.weights = prepared
     state = step(state, loop)
-    kernels._Prepared.weights = None
+    prepared.clear()
     return state
 
 

@@ -189,6 +189,17 @@ def test_a_whole_loop_in_one_call_gives_the_plain_gradients(name, recompute, fre
 
 
 @pytest.mark.slow
+def test_packed_examples_break_the_loops_graph_and_still_get_the_plain_gradients(fresh_compiler):
+    plain, batch = tiny("experts", recurrent_layers=1), batch_of(ids(1, 13), [3])
+    batch.bounds = torch.tensor([0, 5, 12]).int()
+    model, counters = copy.deepcopy(plain), torch._dynamo.utils.counters
+    counters.clear()
+    whole_loop._use_for_training(model, torch.compile(whole_loop._one_loop, backend="aot_eager"))
+    assert_close(gradients(model, batch), gradients(plain, batch))
+    assert counters["graph_break"] and counters["stats"]["unique_graphs"] > 2
+
+
+@pytest.mark.slow
 def test_the_flagship_as_the_first_and_the_last_of_eight_ranks(corpus, monkeypatch, fresh_compiler):
     """In bfloat16 and compiled, on a process group whose collectives do nothing."""
     from functorch.compile import make_boxed_func

@@ -32,7 +32,7 @@ def test_onednns_product_has_the_plain_ones_derivatives(n_out, monkeypatch):
         out = product(*inputs)
         first = torch.autograd.grad(out.square().mean(), inputs, create_graph=True)
         results.append([out, first, torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)])
-    assert "OneDNN" in kernels.product(*inputs[:2]).grad_fn.next_functions[0][0].name()
+    assert "OneDNN" in type(kernels.product(*inputs[:2]).grad_fn.next_functions[0][0]).__name__
     assert_close(*results, 1e-5)
 
 
