@@ -40,7 +40,7 @@ def measure(config: str, batch_size: int, data: Path, flags: list[str]) -> list[
     _, warm, *_, last = (line for line in read_metrics(run) if "loss" in line)  # the first line is step 1's
     tokens, flops, seconds = (last[key] - warm[key] for key in ("tokens", "flops", "train_seconds"))
     mfu = f"{flops / seconds * last['mfu'] / last['flops_per_second']:.1%}" if "mfu" in last else "unknown peak"
-    compiling = warm["train_seconds"] - warm["flops"] * seconds / flops
+    compiling = max(0, warm["train_seconds"] - warm["flops"] * seconds / flops)
     return [
         f"`{config}`",
         batch_size,
