@@ -26,7 +26,7 @@ from torch import Tensor, nn
 
 from model import MLP, Attention, Block, Hidden, LanguageModel, Positions, RMSNorm, linear, run_blocks, token_flops
 from support.cache import KV, KVCache, LayerCache, slot
-from support.cpu_kernels import halt_lone_token, is_lone_token
+from support.cpu_kernels import _any, halt_lone_token, is_lone_token
 from support.kernels import attend, autocast_for, product, routed_swiglu, upcast
 from support.latent_attention import _LatentHeads
 from support.loop import Loop, Recurrence, _losses_per_target, _Stages, _trained_loops
@@ -188,7 +188,7 @@ class Ultron(LanguageModel):
         if self.training or not self.halting:
             return False
         is_extra_loop = t >= self.config.n_loops and not dist.is_initialized()  # under FSDP, no rank may skip alone
-        return (cache is not None or is_extra_loop) and not state.running.any()
+        return (cache is not None or is_extra_loop) and not _any(state.running)
 
     def _skip(self, state: _State, cache: KVCache | None, t: int) -> _State:
         """Skip loop t. Later tokens may get that far, so its cache gets the stopped tokens' last keys and values."""

@@ -105,6 +105,11 @@ def is_lone_token(model: nn.Module, running: Tensor) -> bool:
     return not model.training and running.numel() == 1 and torch.is_inference_mode_enabled()
 
 
+def _any(flags: Tensor) -> bool:
+    """flags.any(), which for a lone token needs no operation."""
+    return bool(flags if flags.numel() == 1 else flags.any())
+
+
 def halt_lone_token(
     h: Tensor, w: Tensor, b: Tensor, eps: float, threshold: float, *state: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

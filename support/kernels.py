@@ -129,7 +129,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: _Mask | Tensor | None = None) -> Tensor:
     """softmax(q k' / sqrt(D)) v, for the last T of S positions. `bounds` takes `pos.mask`, and `window` narrows it."""
-    mask = _Mask.of(bounds)._replace(window=window)
+    mask = _Mask(window, *_Mask.of(bounds)[1:])  # as `_replace`, which torch 2.11 compiles wrongly
     if _under_torch_func():  # the fused kernels have one derivative, in reverse mode
         with sdpa_kernel(SDPBackend.MATH):
             return _attend(q, k, v, mask)

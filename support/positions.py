@@ -13,11 +13,6 @@ from support.cache import KVCache
 from support.model_config import require
 
 
-def _make_replace_compilable(named_tuple: Any) -> None:
-    """In torch 2.11, what `_replace` returns leaves a compiled graph as an empty tuple, unless the class builds it."""
-    named_tuple._make = classmethod(lambda cls, values: cls(*values))
-
-
 class _Mask(NamedTuple):
     """Who may attend to whom. `matrix` is the definition, and kernels.attend has a fast path for each usual case."""
 
@@ -57,9 +52,6 @@ class _Mask(NamedTuple):
         if not isinstance(bounds, Tensor):
             return _Mask() if bounds is None else bounds
         return _Mask(cu_seqlens=bounds) if bounds.ndim == 1 else _Mask(lengths=bounds)
-
-
-_make_replace_compilable(_Mask)
 
 
 class Positions:

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from model import Block, LanguageModel, RMSNorm
 from support import kernels
 from support.loop import Loop, Recurrence
-from support.positions import _make_replace_compilable
 from ultron import Experts, _State
 
 _MOST_BLOCKS = 8  # compile time grows with the core, and what one call saves on each block does not
 _Group = tuple[Tensor, ...]  # weights that a kernel asks for together
-_make_replace_compilable(_State)
+
+# In torch 2.11, the result of `_replace` leaves a compiled graph as an empty tuple, unless the constructor builds it
+_State._make = classmethod(lambda cls, values: cls(*values))  # type: ignore[assignment, method-assign]
 
 
 def _is_worth_compiling(model: LanguageModel) -> bool:
