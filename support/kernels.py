@@ -78,7 +78,8 @@ class _Prepared:
 
 def _joined(*group: Tensor) -> Tensor:
     """These weights, one below the other: as they were prepared for the whole loop, or else as they are."""
-    if torch.compiler.is_compiling() and _Prepared.key(group) in _Prepared.weights:
+    # Look at the ids only if something was prepared, or the compiler would make a graph for each block's own weights
+    if torch.compiler.is_compiling() and _Prepared.weights and _Prepared.key(group) in _Prepared.weights:
         return _Prepared.weights[_Prepared.key(group)]
     return group[0] if len(group) == 1 else torch.cat(group, dim=-2)
 
