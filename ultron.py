@@ -9,7 +9,7 @@
 
 - In training L is drawn, for each sequence or for each update (depth_per). The `for` over t is in model.py.
 - Halting (Graves 2016) lets each token stop by itself, unless act_threshold=0. Later loops see a stopped token's last
-  keys and values, so decoding can skip those loops and still equal the full pass. In training it saves no compute.
+  keys and values, so decoding can skip those loops and still equal the full pass. Training runs all L loops.
 - The core's MLPs can be mixtures of experts, balanced by a selection bias (DeepSeek-V3).
 """
 
@@ -168,8 +168,8 @@ class Ultron(LanguageModel):
     ) -> tuple[Tensor, tuple[KV, ...], Tensor | None]:
         """Core(h), each block's keys and values, and the experts' counts with this loop's tokens added."""
         kvs, choices = [], []
-        # The previous loop's keys and values are needed only for tokens that have stopped. There are none in the first
-        # loop, and none when decoding a single token: if that had stopped, `_can_skip` would have skipped this loop.
+        # Only a stopped token needs the previous loop's keys and values. No token has stopped before the first loop.
+        # When decoding a single token, we get here only while it runs, since `_can_skip` skips the loops after that.
         some_may_have_stopped = len(state.kvs) > 0 and not (cache and is_lone_token(self, state.running))
         for i, block in enumerate(self.core):
             previous = _PreviousLoop(state.running, state.kvs[i]) if some_may_have_stopped else None
