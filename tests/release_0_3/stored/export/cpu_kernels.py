@@ -1,0 +1,125 @@
+"""Tricks that matter only on a CPU. Like those of kernels.py, each equals a plain form and is tested against it."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_CPU = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+_MKL_SKIPS_AVX512 = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f") and torch.backends.mkldnn.is_available()
+_MKL_THREADS_A_ROW = "Intel" in _CPU.get("cpu_name", "")
+_SMALL_MATRIX = 2**12  # weights
+_LARGE_MATMUL = 2**22  # multiplications
+_FEW_ROWS = 32
+_THREADED_FROM = 2**16  # weights; one thread reads fewer in the time that a second one takes to start
+
+
+def _faster_matmul(x: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """torch leaves float32 matmuls to MKL, which is slow in two cases. In those, a function that gives x @ weight.T."""
+    if weight.numel() < _SMALL_MATRIX:
+        return None
+    rows = x.numel() // x.size(-1)
+    if (rows == 1 and _MKL_THREADS_A_ROW) or not x.dtype == weight.dtype == torch.float32:
+        return None
+    if _MKL_SKIPS_AVX512 and rows >= 8 and rows * weight.numel() >= _LARGE_MATMUL:
+        return lambda x, weight: _OneDNNMatmul.apply(x.reshape(rows, -1), weight).view(*x.shape[:-1], -1)
+    is_thin = rows <= _FEW_ROWS and weight.numel() >= _THREADED_FROM and weight.is_contiguous()
+    return _matmul_on_all_threads if is_thin and torch.get_num_threads() > 1 and not torch.is_grad_enabled() else None
+
+
+class _OneDNNMatmul(torch.autograd.Function):
+    """a @ b.T, twice as fast where MKL does not use AVX-512. The backward pass is two more of the same."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        dense = b if b.T.is_contiguous() else b.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(a, dense, None, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (a, b), times, d_a, d_b = ctx.saved_tensors, _OneDNNMatmul.apply, None, None
+        if ctx.needs_input_grad[0]:
+            d_a = times(grad, b.T)
+        if ctx.needs_input_grad[1]:  # the first factor gets copied, so let that be the smaller
+            d_b = times(grad.T, a.T) if grad.size(1) <= a.size(1) else times(a.T, grad.T).T
+        return d_a, d_b
+
+
+def _matmul_on_all_threads(x: Tensor, weight: Tensor) -> Tensor:
+    """With few rows, as in decoding, the time goes to reading the weight, which MKL may leave to one thread."""
+    (n_out, n_in), threads = weight.shape, torch.get_num_threads()
+    rows, rest = x.reshape(1, -1, n_in), n_out % threads
+    parts = (weight[:-rest] if rest else weight).reshape(threads, -1, n_in)
+    out = torch.bmm(rows.expand(threads, -1, -1), parts.mT).transpose(0, 1).reshape(*x.shape[:-1], -1)
+    return torch.cat([out, F.linear(x, weight[-rest:])], dim=-1) if rest else out
+
+
+def _rms_norm_on_cpu(x: Tensor, wide: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """`wide` is x in float32 or float64."""
+    if torch.is_grad_enabled():
+        return _RMSNormOnCPU.apply(wide.contiguous(), weight.to(wide.dtype), eps).to(x.dtype)
+    # When decoding, the time goes to launching operations, and each Python number in them is one more.
+    norm = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+    out = (x * torch.addcmul(_constant(eps), norm, norm, value=1 / x.size(-1)).rsqrt_()).mul_(weight)
+    return out if out.dtype == x.dtype else out.to(x.dtype)
+
+
+@cache
+def _constant(value: float) -> Tensor:
+    return torch.from_numpy(np.array(value))  # a real tensor, whatever mode torch is in
+
+
+class _RMSNormOnCPU(torch.autograd.Function):
+    """torch has no fused RMSNorm on the CPU. LayerNorm's fused backward, at a mean of 0, is off by only one term."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.size(-1)).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        ctx.eps = eps
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weight, scale = ctx.saved_tensors
+        if torch.is_grad_enabled():  # create_graph=True, so this must itself have a derivative
+            scale = torch.rsqrt(x.square().mean(-1, keepdim=True) + ctx.eps)
+            normed, upstream = x * scale, grad * weight
+            dx = scale * (upstream - normed * (upstream * normed).mean(-1, keepdim=True))
+            return dx, (grad * normed).sum_to_size(weight.shape), None
+        grad = grad.contiguous()
+        wanted = [True, ctx.needs_input_grad[1], False]
+        layer_norm_backward = torch.ops.aten.native_layer_norm_backward
+        dx, dw, _ = layer_norm_backward(grad, x, weight.shape, 0 * scale, scale, weight, None, wanted)
+        return dx.add_(scale * (grad @ weight)[..., None] / len(weight)), dw, None
+
+
+def is_lone_token(model: nn.Module, running: Tensor) -> bool:
+    """Whether one token is being decoded. Once it has stopped, a pass with a cache skips its other loops."""
+    return not model.training and running.numel() == 1 and torch.is_inference_mode_enabled()
+
+
+def _any(flags: Tensor) -> bool:
+    """flags.any(), which for a lone token needs no operation."""
+    return bool(flags if flags.numel() == 1 else flags.any())
+
+
+def halt_lone_token(
+    h: Tensor, w: Tensor, b: Tensor, eps: float, threshold: float, *state: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """ultron.py's _Halting on Python floats, since torch takes far longer to launch an operation than to do it."""
+    weighted_h, remainder, loops, running, last = state
+    if not running.item():
+        return weighted_h, remainder, loops, running
+    vector, left = h.view(-1), remainder.item()
+    rms = math.sqrt(vector.dot(vector).item() / vector.numel() + eps)
+    p = (1 + math.tanh((vector.dot(w.to(vector.dtype)).item() / rms + b.item()) / 2)) / 2  # the sigmoid
+    if 1 - left + p < threshold and not last.item():
+        return weighted_h.add(h, alpha=p), torch.full_like(remainder, left - p), loops + 1, running
+    return weighted_h.add(h, alpha=left), remainder, loops + 1, ~running
