@@ -9,6 +9,7 @@ option's type, and no override silently does nothing: unknown options, and flags
 import ast
 import dataclasses
 import difflib
+import importlib
 import inspect
 import json
 import math
@@ -19,83 +20,99 @@ import traceback
 import types
 import typing
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from support.errors import UserError, _as_user_error, note
+from support.errors import UserError, note, require
 from support.files import read_json
 
-_T = TypeVar("_T")
+_Settings = TypeVar("_Settings", bound="Options")
 
 _SCRIPTS = ["train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot", "sweep"]
 _BOOLEANS = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
 _ACCUMULATION = "batch_size (a whole update) and micro_batch (what a device holds at once)"
 _OTHER_TOOLS = {  # our option: what nanoGPT, OpenMind, Ultron and Humigence call it
-    "max_steps": ["max_iters"],
-    "warmup_steps": ["warmup_iters"],
-    "lr": ["learning_rate"],
-    "seq_len": ["block_size", "max_seq_len", "max_seq_length"],
-    "n_layers": ["n_layer"],
-    "n_heads": ["n_head"],
-    "dim": ["n_embd"],
-    "data": ["dataset", "train_path", "dataset_path"],
-    "data (as owner/name:subset)": ["dataset_config"],
-    _ACCUMULATION: ["gradient_accumulation_steps", "grad_accum", "per_device_train_batch_size"],
-    "out_dir": ["output_dir"],
-    "save_interval": ["save_every", "save_steps"],
-    "log_interval": ["log_every", "logging_steps"],
-    "eval_interval": ["eval_steps"],
-    "keep_last": ["keep_last_n"],
-    "wandb_project": ["use_wandb"],
-    "a file under config/": ["experiment"],
-    "n_loops": ["max_loop_iters"],
-    "n_experts": ["use_moe"],
-    "init_from": ["base_model"],
-    "use_4bit and dtype": ["training_recipe"],
-    "epochs": ["num_train_epochs"],
+    "max_steps": "max_iters",
+    "warmup_steps": "warmup_iters",
+    "lr": "learning_rate",
+    "seq_len": "block_size max_seq_len max_seq_length",
+    "n_layers": "n_layer",
+    "n_heads": "n_head",
+    "dim": "n_embd",
+    "data": "dataset train_path dataset_path",
+    "data (as owner/name:subset)": "dataset_config",
+    _ACCUMULATION: "gradient_accumulation_steps grad_accum per_device_train_batch_size",
+    "out_dir": "output_dir",
+    "save_interval": "save_every save_steps",
+    "log_interval": "log_every logging_steps",
+    "eval_interval": "eval_steps",
+    "keep_last": "keep_last_n",
+    "wandb_project": "use_wandb",
+    "a file under config/": "experiment",
+    "n_loops": "max_loop_iters",
+    "n_experts": "use_moe",
+    "init_from": "base_model",
+    "use_4bit and dtype": "training_recipe",
+    "epochs": "num_train_epochs",
 }
 
 
+class Options:
+    """A script's settings are a dataclass of this kind. Each field is an option, and its comment is its help."""
+
+    without: ClassVar[tuple[str, ...]] = ()  # inherited fields that are no options of this script
+
+    def inert(self) -> dict[str, str]:
+        """The options that have no effect, each with the cause. As flags, they are refused."""
+        return {}
+
+    def require_positive(self, *options: str) -> None:
+        for option in options:
+            value = getattr(self, option)
+            require(value in (None, "auto") or value > 0, f"{option}={value} must be positive")
+
+    def require_not_negative(self, *options: str) -> None:
+        for option in options:
+            require(0 <= getattr(self, option) < math.inf, f"{option}={getattr(self, option)} must not be negative")
+
+
+def inert_if(holds: object, cause: str, *options: str) -> dict[str, str]:
+    return dict.fromkeys(options if holds else (), cause)
+
+
 def keys(schema: Any) -> list[str]:
-    """The fields of a settings dataclass that users may set."""
-    return [field.name for field in dataclasses.fields(schema) if field.metadata.get("key", True)]
-
-
-def _keys_of_script(script: str) -> set[str]:
-    """Read from the source and not imported, since a user's own train.py may come first on the path."""
-    files = ["support/data/preparation.py", "train.py", f"{script}.py"]
-    nodes = [node for file in files for node in ast.parse((Path(__file__).parent / file).read_bytes()).body]
-    classes = {node.name: node for node in nodes if isinstance(node, ast.ClassDef)}
-
-    def fields(name: str) -> set[str]:
-        own = {ast.unparse(line.target) for line in classes[name].body if isinstance(line, ast.AnnAssign)}
-        return own.union(*(fields(ast.unparse(base)) for base in classes[name].bases))
-
-    return fields("Settings")
+    """The fields of a settings or config dataclass that users may set."""
+    names = [field.name for field in dataclasses.fields(schema) if field.metadata.get("key", True)]
+    return [name for name in names if name not in getattr(schema, "without", ())]
 
 
 def _scripts_with(key: str) -> list[str]:
     from support import archs  # not sooner: a model's file may itself import this one
 
-    of_a_model = any(key in keys(schema) for schema in archs.schemas())
-    return [f"{name}.py" for name in _SCRIPTS if key in _keys_of_script(name) or (of_a_model and name == "train")]
+    scripts = []
+    for name in _SCRIPTS:
+        with suppress(ImportError):  # a fork may have deleted it
+            schemas = [importlib.import_module(name).Settings, *(archs.schemas() if name == "train" else [])]
+            if any(key in keys(schema) for schema in schemas):
+                scripts.append(f"{name}.py")
+    return scripts
 
 
-def _hint(key: str, known: list[str]) -> str:
+def _hint(key: str, known: list[str], in_a_script: bool) -> str:
     """What an unknown option may have meant: a name in another tool, an option of another script, or a typo."""
-    for ours, theirs in _OTHER_TOOLS.items():
-        if key in theirs:
-            elsewhere = [] if ours in known else _scripts_with(ours)
-            return f"that is {ours}, an option of {', '.join(elsewhere)}" if elsewhere else f"did you mean {ours}?"
-    slips = difflib.get_close_matches(key, known, n=1, cutoff=0.78)
-    slips += [name for name in known if sorted(name) == sorted(key)]
-    slips += [name for name in known if set(key.split("_")) < set(name.split("_"))]
-    hints = [f"it is an option of {', '.join(scripts)}"] if (scripts := _scripts_with(key)) else []
-    hints += [f"did you mean {name}?" for name in slips[:1]]
+    ours = next((ours for ours, theirs in _OTHER_TOOLS.items() if key in theirs.split()), None)
+    scripts = ", ".join(_scripts_with(ours or key) if in_a_script and ours not in known else [])
+    if ours:
+        return f"that is {ours}, an option of {scripts}" if scripts else f"did you mean {ours}?"
+    typos = difflib.get_close_matches(key, known, n=1, cutoff=0.78)
+    typos += [name for name in known if sorted(name) == sorted(key) or set(key.split("_")) < set(name.split("_"))]
+    hints = [f"it is an option of {scripts}"] if scripts else []
+    hints += [f"did you mean {name}?" for name in typos[:1]]
     return "; ".join(hints) or "--help lists the options"
 
 
-def _is_none(value: Any) -> bool:
+def is_none(value: Any) -> bool:
     return str(value).strip().lower() in ("none", "null", "")
 
 
@@ -103,7 +120,7 @@ def _convert(value: Any, kind: Any) -> Any:
     """A flag's text or a file's value as `kind`. Raises ValueError if it is not one."""
     options, text = typing.get_args(kind), str(value).strip().lower()
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
-        if type(None) in options and _is_none(value):
+        if type(None) in options and is_none(value):
             return None
         for option in options:
             try:
@@ -140,8 +157,7 @@ def _describe(kind: Any) -> str:
 def _read_file(path: Path) -> dict[str, Any]:
     if path.suffix.lower() == ".json":
         return read_json(path)
-    if path.suffix.lower() != ".py":
-        raise UserError(f"{path} is no config file (.py or .json); settings are given as --key=value")
+    require(path.suffix.lower() == ".py", f"{path} is no config file (.py or .json); settings are given as --key=value")
     try:
         names = runpy.run_path(str(path))
     except Exception as error:
@@ -201,7 +217,7 @@ class Arguments:
 
     def keep_last(self, *rivals: str) -> None:
         """Of several ways to say one thing, the last one given replaces the others."""
-        for key in [key for key in self.given if key in rivals and not _is_none(self.given[key].value)][:-1]:
+        for key in [key for key in self.given if key in rivals and not is_none(self.given[key].value)][:-1]:
             del self.given[key]
 
     def without(self, taken: Collection[str]) -> "Arguments":
@@ -229,29 +245,23 @@ class Arguments:
         loser = self.given.pop(key)
         note(f"left out: {key}={loser.value} in {loser.file} {reason}")
 
-    def refuse_inert(self, inert: dict[str, str]) -> None:
-        for key, cause in inert.items():
-            if self.is_flag(key):
-                raise NoEffect(key, f"--{key} has no effect with {cause}")
+    def refuse_inert(self, inert: dict[str, str], tolerated: Collection[str] = ("parallel",)) -> None:
+        """Only flags, since a config file may serve several purposes. Some are typed by habit, and just get a note."""
+        for key in filter(self.is_flag, inert):
+            if key not in tolerated:
+                raise NoEffect(key, f"--{key} has no effect with {inert[key]}")
+            note(f"{key}: no effect with {inert[key]}")
 
-    def note_inert(self, inert: dict[str, str]) -> None:
-        """For the flags that release 0.1 took in silence, and that therefore can't be refused."""
-        for key, cause in inert.items():
-            if self.is_flag(key):
-                note(f"{key}: no effect with {cause}")
-
-    def check(self, doc: str | None, schemas: Iterable[Any], unlisted: Iterable[Any] = ()) -> None:
+    def check(self, doc: str | None, schemas: list[Any], unlisted: Iterable[Any] = ()) -> None:
         """Answer --help, and refuse the options that none of the dataclasses has. --help leaves out the `unlisted`."""
-        schemas = list(schemas)
         if self.wants_help:
-            print(doc, *(_help(schema) for schema in schemas), sep="\n")
+            print(doc, *map(_help, schemas), sep="\n")
             sys.exit(0)
         known = [key for schema in [*schemas, *unlisted] for key in keys(schema)]
         for key, given in self.given.items():
             if key not in known:
-                raise UserError(
-                    f"unknown option '{key}'{f' in {given.file}' if given.file else ''}: {_hint(key, known)}"
-                )
+                where = f" in {given.file}" if given.file else ""
+                raise UserError(f"unknown option '{key}'{where}: {_hint(key, known, in_a_script=bool(doc))}")
 
     def values(self, schema: Any) -> dict[str, Any]:
         """The options of a dataclass that were given, as their types."""
@@ -266,21 +276,10 @@ class Arguments:
                     raise UserError(f"{key} takes {_describe(kinds[key])}, but got {got}") from None
         return values
 
-    def build(self, schema: type[_T], **fixed: Any) -> _T:
-        return construct(schema, fixed | self.values(schema))
-
-
-def construct(schema: type[_T], values: dict[str, Any]) -> _T:
-    """A dataclass checks itself with ValueError, which here is the user's mistake."""
-    with _as_user_error(ValueError):
-        return schema(**values)
-
-
-def parse(argv: list[str], schema: type[_T], doc: str | None) -> _T:
-    """For a script whose settings are one dataclass."""
-    arguments = Arguments(argv)
-    arguments.check(doc, [schema])
-    return arguments.build(schema)
+    def build(self, schema: type[_Settings]) -> _Settings:
+        settings = schema(**self.values(schema))
+        self.refuse_inert(settings.inert())
+        return settings
 
 
 def _help(schema: Any) -> str:

@@ -15,51 +15,39 @@ Results by depth, loop or difficulty are saved in the run's folder for plot.py, 
 if __name__ == "__main__":
     import support.starting  # noqa: F401
 
-import contextlib
-import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+import copy
+import json
+import random
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import configurator
-from model import LanguageModel, require
+import numpy as np
+import torch
+
+from configurator import Arguments, Options, inert_if, keys
+from model import LanguageModel, ModelConfig
 from support import archs
-from support.batches import Layout, Row, Rows, _Subset, as_row
-from support.data import problems
-from support.data.boards import _CELLS
-from support.data.chat import Chat, Rejected
-from support.data.grading import _group, compile_pattern
-from support.data.problems import Problems
-from support.data.questions import Question
-from support.data.responses import check_out
+from support.cache import bytes_per_token
+from support.data.batches import Layout
+from support.data.dataset import refuse_peeking
+from support.data.rows import grouped
+from support.data.sequences import Sequences, Subset
+from support.data.settings import TASK
 from support.data.tokenizer import Tokenizer
-from support.errors import UserError, explain_out_of_memory, note, optional, run_script
-from support.evaluate import depth_by_position, evaluate_depths, trace_statistics
-from support.files import read_json
-from support.generate import context_of
+from support.errors import UserError, note, optional, require, show
+from support.evaluate import Scorer, Scores
+from support.generate import Decoding, unescaped
 from support.hardware import Precision, World
-from support.runs.board_picture import _traced_board
-from support.runs.checks import _check_drafting, _check_no_peeking
-from support.runs.examiner import _cache_size, _Examiner, _print, _seed
-from support.runs.held_out import open_held_out
-from support.runs.loading import Stored, open_model
-from support.runs.model_keys import for_inference
-from support.runs.run_folder import keep_result
-
-_PROBLEMS = 256  # at each difficulty
-_ANSWERED_AT_ONCE = 32
-_WITHOUT_EFFECT = {  # with each of these options, the listed ones have no effect
-    "tasks": ("data", "eval_tokens", "trace", "difficulty", "generate", "split", "by", "cached"),
-    "generate": ("eval_tokens", "trace", "difficulty", "text_column"),
-    "difficulty": ("split", "prompt_column", "by"),
-    "trace": ("by", "cached"),
-    "prompt_column": ("text_column",),
-}
+from support.held_out import HeldOut, open_held_out, problems_of
+from support.loading import Stored, open_model
+from support.model_options import checked_drafting, for_inference
+from support.runs.run_files import keep_result
+from support.script import explain_out_of_memory, run_script
 
 
-@dataclass
-class Settings:
+@dataclass(frozen=True)
+class Settings(Options):
     model: str = ""  # a run, a checkpoint, an adapter, a Hub id or a Hugging Face folder
     data: str | None = None  # text, rows with answers, or task:NAME; none: the run's own validation split
     text_column: str | None = None  # the column that holds the text
@@ -71,13 +59,13 @@ class Settings:
     tasks: tuple[str, ...] = ()  # lm-eval's tasks, by name or as the paths of their YAML files
     limit: int | None = None  # rows, boards, examples of each lm-eval task, or problems per difficulty (none: 256)
     json: bool = False  # print one JSON object per line
-    micro_batch: int = 4  # windows or rows at a time; 32 answers, boards or cached windows, unless it is given
+    micro_batch: int | None = None  # at a time; none: 4 windows or rows, and 32 answers, boards or cached windows
     device: str = "auto"  # cuda, mps or cpu
     dtype: Precision = "auto"  # float32, bfloat16 or float16
     trace: bool = False  # a line for each loop: the loss, the change of the state, and the fraction of tokens stopped
     difficulty: tuple[int, ...] = ()  # of a task's problems, which may be longer than any in training
     generate: bool = False  # answer each row greedily, and compare with its reference
-    max_new_tokens: int = 256  # of an answer; if it is given, also of those of lm-eval's tasks
+    max_new_tokens: int | None = None  # of an answer; none: 256, or what an lm-eval task says
     extract: str | None = None  # compare only this regular expression's last match, or its group
     by: str | None = None  # also score the rows of each value of this column
     out: str | None = None  # write every answer to this file of JSON lines
@@ -92,226 +80,220 @@ class Settings:
     seed: int = 42  # of anything random in the model, such as its first state
     draft_loops: int = 0  # draft at this depth and check at n_loops: the same text, up to rounding, but sooner
     draft_tokens: int = 4  # drafted for each check
-    cached: bool = False  # score token by token through the cache, as decoding would; kv_slots implies it
+    cached: bool | None = None  # score token by token through the cache, as decoding would; none: with kv_slots
 
     def __post_init__(self) -> None:
-        require(bool(self.model), "model is not set: give --model=RUN")
-        for key in ("seq_len", "eval_tokens", "limit", "micro_batch", "max_new_tokens"):
-            require((value := getattr(self, key)) is None or value > 0, f"{key}={value} must be positive")
-        for mode, keys in _WITHOUT_EFFECT.items():
-            for key in keys if getattr(self, mode) else ():
-                require(not getattr(self, key), f"{key} has no effect with {mode}")
-        for key in ("extract", "out", "until", "draft_loops"):
-            require(self.generate or not getattr(self, key), f"{key} has no effect without generate=True")
-        require(self.generate or self.compare == "text", "compare has no effect without generate=True")
-        require(self.seed >= 0, f"seed={self.seed} must not be negative")
-        for key in ("text_column", "encoding", "prompt_column"):
-            require(bool(self.data) or not getattr(self, key), f"{key} has no effect without data")
-        require(self.generate or bool(self.data) or not self.by, "by has no effect without generate=True or data")
-        require(bool(self.tasks) or not self.chat, "chat has no effect without tasks: rows always use the template")
+        require(self.model, "model is not set: give --model=RUN")
+        self.require_positive("seq_len", "eval_tokens", "limit", "micro_batch", "max_new_tokens")
+        self.require_not_negative("seed")
         require(bool(self.prompt_column) == bool(self.response_column), "give prompt_column and response_column both")
         require(all(n > 0 for n in self.difficulty), "difficulty must be 1 or more")
-        for difficulty in self.difficulty:
-            problems.read_difficulty(difficulty)
-        self.difficulty = tuple(dict.fromkeys(self.difficulty))
         for key in ("n_loops", "difficulty") if self.trace else ():
-            require(len(getattr(self, key)) <= 1, f"trace follows one run through its loops: give one {key}")
+            require(len(set(getattr(self, key))) <= 1, f"trace follows one run through its loops: give one {key}")
+
+    def inert(self) -> dict[str, str]:
+        inert = (
+            inert_if(
+                self.tasks, "tasks", "data", "eval_tokens", "trace", "difficulty", "generate", "split", "by", "cached"
+            )
+            | inert_if(self.generate, "generate", "eval_tokens", "trace", "difficulty", "text_column")
+            | inert_if(self.difficulty, "difficulty", "split", "prompt_column", "by", "seq_len")
+            | inert_if(self.trace, "trace", "by", "cached")
+            | inert_if(self.prompt_column, "prompt_column", "text_column")
+            | inert_if(not self.generate, "generate=False", "extract", "out", "until", "draft_loops", "compare")
+            | inert_if(not (self.generate or self.tasks), "generate=False", "max_new_tokens")
+            | inert_if(not self.draft_loops, "draft_loops=0", "draft_tokens")
+            | inert_if(not self.data, "no data", "text_column", "encoding", "prompt_column", "guess_splits")
+            | inert_if(not self.tasks, "no tasks: rows always use the template", "chat")
+        )
+        return {key: cause for key, cause in inert.items() if getattr(self, key) != getattr(Settings, key)}
 
 
 def main(argv: list[str]) -> None:
-    arguments = configurator.Arguments(argv)
+    arguments = Arguments(argv)
     arguments.check(__doc__, [Settings], unlisted=archs.schemas())
     s = arguments.build(Settings)
-    arguments.refuse_inert({} if s.generate or s.tasks else {"max_new_tokens": "generate=False"})
-    arguments.refuse_inert({} if s.data else {"guess_splits": "no data"})
-    if s.extract:
-        compile_pattern(s.extract)
     world, trained = World.detect(s.device, s.dtype), open_model(s.model, base=s.base)
-    if s.out:
-        check_out(s.out, [s.data, *trained.data_names()])
-    if world.size > 1:
-        raise UserError("eval.py runs in one process; start it with python, not torchrun")
-    longer = (s.seq_len or 0) > trained.config.seq_len  # then the model must hear of it, and not only the windows
-    stored = for_inference(trained, arguments, vars(s).keys() - ({"seq_len"} if longer else set()))
-    stored.check_depths(s.n_loops)
-    depths = s.n_loops or (stored.config.n_loops,)
-    _check_drafting(s, arguments, stored, depths)
-    _check_cached(s, arguments, stored.config)
-    if s.tasks or s.generate:
-        _check_no_peeking(stored.config, None)
+    require(world.size == 1, "eval.py runs in one process; start it with python, not torchrun")
+    is_longer = (s.seq_len or 0) > trained.config.seq_len  # then the model must hear of it, and not only the windows
+    own_options = [key for key in keys(Settings) if not (is_longer and key == "seq_len")]
+    stored = for_inference(trained, arguments.without(own_options), s.n_loops)
+    config, tokenizer = replace(stored.config, seq_len=s.seq_len or stored.config.seq_len), stored.read_tokenizer()
+    s = replace(s, n_loops=s.n_loops or (config.n_loops,), cached=_scores_through_the_cache(s, config))
+    if s.tasks or s.generate or not tokenizer.answers_in_place:
+        refuse_peeking(config)
     if s.tasks:
-        _tasks(s, stored, world, depths, s.max_new_tokens if "max_new_tokens" in arguments.given else None)
+        _run_tasks(s, stored, tokenizer, world)
         return
 
-    tokenizer, seq_len = stored.read_tokenizer(), s.seq_len or stored.config.seq_len
-    at_once = s.micro_batch if "micro_batch" in arguments.given else _ANSWERED_AT_ONCE
+    by_difficulty = {n: problems_of(s, n, config, tokenizer) for n in s.difficulty}
+    data = by_difficulty[s.difficulty[0]] if s.difficulty else open_held_out(s, trained, config, tokenizer)
     if s.generate:
-        examiner = _Examiner(s, open_held_out(s, trained, tokenizer, seq_len), tokenizer)
-        with explain_out_of_memory("lower micro_batch"):
-            examiner.run(stored.load(world), Layout(world, s.micro_batch, seq_len), depths, at_once)
+        _grade_answers(s, stored, tokenizer, world, data)
         return
-    splits, groups = _rows_to_score(s, trained, stored.config, tokenizer, seq_len)
-    layout = Layout(world, at_once if stored.config.grid or s.cached else s.micro_batch, seq_len)
-    scorer = _Scorer(s, stored.load(world), tokenizer, layout)
+    if not data.are_puzzles:
+        refuse_peeking(config)
+        require(not s.limit, "limit has no effect without tasks, difficulty, generate or boards")
+    require(data.rows or not s.by, "by has no effect without generate=True, except on a file of boards")
+    groups = grouped(data.rows, s.by) if s.by else []
+
+    layout = Layout(world, s.micro_batch or (32 if config.grid or s.cached else 4), config)
+    scorer = Scorer(stored.load(world), tokenizer, layout, s.eval_tokens, bool(s.cached))
     with explain_out_of_memory("lower micro_batch"):
         if s.trace:
-            name, result = "trace.json", scorer.trace(splits[0], depths[0])
+            name, result = "trace.json", _trace(s, scorer, data.sequences)
         elif s.difficulty:
-            name, result = "grid.json", scorer.grid(splits, depths)
+            name, result = "grid.json", _grid(s, scorer, by_difficulty)
         else:
-            name, result = "depths.json", {"sweep": scorer.sweep(splits[0], depths)}
-            scorer.by_group(splits[0], groups, depths)
+            name, result = "depths.json", {"sweep": _sweep(s, scorer, data)}
+        for value, numbers in groups:
+            for n_loops, scores in zip(s.n_loops, _scores(s, scorer, Subset(data.sequences, numbers)), strict=True):
+                _print_group(s, n_loops, value, scores)
 
     is_the_run = stored.run and Path(s.model).expanduser().resolve() == stored.run.resolve()
-    as_trained = stored.config == trained.config and seq_len == trained.config.seq_len
-    own_data = s.data in (None, tokenizer.name) if s.difficulty else not s.data and s.split != "test"
-    worth_drawing = s.trace or len(depths) * len(splits) > 1
-    if stored.run and is_the_run and as_trained and own_data and worth_drawing:
-        result |= {"trained": _trained_range(stored.run, stored.config)} if name == "grid.json" else {}
+    is_its_data = s.data in (None, tokenizer.name) if s.difficulty else not s.data and s.split != "test"
+    is_worth_drawing = s.trace or len(s.n_loops) > 1 or len(by_difficulty) > 1
+    if stored.run and is_the_run and is_its_data and config == trained.config and is_worth_drawing:
+        if name == "grid.json":
+            from support.puzzles.problems import trained_range
+
+            result["trained"] = trained_range(stored.run_options(), config)
         keep_result(stored.run, name, result)
 
 
-def _check_cached(s: Settings, arguments: configurator.Arguments, config: Any) -> None:
+def _scores_through_the_cache(s: Settings, config: ModelConfig) -> bool:
     """Any figure that bypassed the cache would be the same under all values of kv_slots."""
-    if config.kv_slots and (s.tasks or s.trace or (arguments.is_flag("cached") and not s.cached)):
+    if config.kv_slots and (s.tasks or s.trace or s.cached is False):
         raise UserError(
             "kv_slots has no effect with tasks, trace or cached=False, which do not score through the cache"
         )
-    if s.cached and (config.grid or not config.causal):
-        raise UserError("cached=True can't be used with causal=False or a grid: such a model has no cache")
-    s.cached = s.cached or config.kv_slots > 0
+    require(
+        config.can_decode() or not s.cached,
+        "cached=True can't be used with causal=False or a grid: such a model has no cache",
+    )
+    return s.cached or config.kv_slots > 0
 
 
-def _rows_to_score(
-    s: Settings, trained: Stored, config: Any, tokenizer: Tokenizer, seq_len: int
-) -> tuple[list[Rows], list[tuple[Any, list[int]]]]:
-    """The data, or a task's problems of each difficulty; and with `by`, each value with the numbers of its boards."""
-    if s.difficulty:
-        splits, questions = _problems(s, tokenizer, config.grid), list[Question]()
-    else:
-        rows, questions = open_held_out(s, trained, tokenizer, seq_len)
-        splits = [rows]
-    _check_no_peeking(config, splits[0])
-    if s.limit and not isinstance(splits[0][0], Row):
-        raise UserError("limit has no effect without tasks, difficulty, generate or boards")
-    if s.by and not questions:
-        raise UserError("by has no effect without generate=True, except on a file of boards")
-    return splits, _group([question.row for question in questions], s.by) if s.by else []
+# What can be measured
 
 
-@dataclass
-class _Scorer:
-    s: Settings
-    model: LanguageModel
-    tokenizer: Tokenizer
-    layout: Layout
-
-    def sweep(self, rows: Rows, depths: Sequence[int], **labels: int) -> list[dict[str, Any]]:
-        context = rows.size(0)[0] if labels or self._reads_boards() else self.layout.seq_len
-        lines = []
-        for n_loops, scores in zip(depths, self._scores(rows, depths), strict=True):
-            flops = self._flops(context, scores["mean_depth"])
-            lines.append(labels | {"n_loops": n_loops} | scores | {"flops_per_token": flops, "seq_len": context})
-            lines[-1] |= _cache_size(self.s, self.model, n_loops)
-            _print(self.s, lines[-1])
-        return lines
-
-    def by_group(self, rows: Rows, groups: list[tuple[Any, list[int]]], depths: Sequence[int]) -> None:
-        for value, numbers in groups:
-            for n_loops, scores in zip(depths, self._scores(_Subset(rows, numbers), depths), strict=True):
-                column = f"by_{self.s.by}" if self.s.by in {"n_loops", *scores} else str(self.s.by)
-                _print(self.s, {"n_loops": n_loops, column: value} | scores)
-
-    def trace(self, rows: Rows, n_loops: int) -> dict[str, Any]:
-        _seed(self.s.seed)
-        statistics = trace_statistics(self.model, rows, self.layout, self.s.eval_tokens, n_loops)
-        scores, lines = self._scores(rows, range(1, n_loops + 1)), []
-        for t in range(n_loops):
-            shown = {key: scores[t][key] for key in ("loss", "exact_match") if key in scores[t]}
-            lines.append({"n_loops": t + 1} | shown | statistics[t])
-            _print(self.s, lines[-1])
-        if not self.model.config.grid:
-            return {"trace": lines}
-        return {"trace": lines, "board": _traced_board(self.model, self.tokenizer, as_row(rows[0]), n_loops)}
-
-    def grid(self, splits: list[Rows], depths: Sequence[int]) -> dict[str, Any]:
-        by_difficulty = dict(zip(self.s.difficulty, splits, strict=True))
-        table = {n: self.sweep(rows, depths, difficulty=n) for n, rows in by_difficulty.items()}
-        if not self.s.json:
-            _print_table(table, depths)
-        lines = [line for row in table.values() for line in row]
-        if all(line["mean_depth"] == line["n_loops"] for line in lines):
-            return {"grid": lines}
-        _seed(self.s.seed)
-        loops = depth_by_position(self.model, by_difficulty[max(by_difficulty)], self.layout, max(depths))
-        return {"grid": lines, "by_position": [{"position": i, "loops_taken": n} for i, n in enumerate(loops)]}
-
-    def _reads_boards(self) -> bool:
-        return bool(self.model.config.grid) or self.tokenizer.name == _CELLS
-
-    def _scores(self, rows: Rows, depths: Sequence[int]) -> list[dict[str, float]]:
-        _seed(self.s.seed)
-        return evaluate_depths(self.model, self.tokenizer, rows, self.layout, self.s.eval_tokens, depths, self.s.cached)
-
-    def _flops(self, context: int, mean_depth: float) -> float:
-        """Of a token's forward pass, at the depth that was really used."""
-        loops, part = divmod(mean_depth, 1)
-        low, high = (self.model.flops(context, int(loops) + i, False) for i in (0, 1))
-        return low + part * (high - low) + 2 * self.model.head.numel()
+def _sweep(s: Settings, scorer: Scorer, data: HeldOut, **labels: int) -> list[dict[str, Any]]:
+    model, lines = scorer.model, []
+    is_a_problem = labels or model.config.grid or (data.are_puzzles and not scorer.tokenizer.name.startswith(TASK))
+    context = data.sequences.size(0)[0] if is_a_problem else scorer.layout.config.seq_len
+    for n_loops, scores in zip(s.n_loops, _scores(s, scorer, data.sequences), strict=True):
+        loops, part = divmod(scores["mean_depth"], 1)  # the FLOPs are those of the depth that was really used
+        low, high = (model.flops(context, int(loops) + i, False) for i in (0, 1))
+        cost = {"flops_per_token": low + part * (high - low) + 2 * model.head.numel(), "seq_len": context}
+        lines.append(labels | {"n_loops": n_loops} | scores | cost | _cache_size(s, model, n_loops))
+        _print(s, lines[-1])
+    return lines
 
 
-def _print_table(table: dict[int, list[dict[str, Any]]], depths: Sequence[int]) -> None:
-    print("\nexact_match\n" + "     loops:" + "".join(f"{n_loops:>6}" for n_loops in depths) + "\ndifficulty")
-    for difficulty, lines in table.items():
-        print(f"{difficulty:>10} " + "".join(f"{line['exact_match']:>6.2f}" for line in lines))
+def _trace(s: Settings, scorer: Scorer, sequences: Sequences) -> dict[str, Any]:
+    n_loops, lines = s.n_loops[0], []
+    _seed(s.seed)
+    by_loop = scorer.by_loop(sequences, n_loops)
+    for t, scores in enumerate(
+        _scores(replace(s, trace=False, n_loops=tuple(range(1, n_loops + 1))), scorer, sequences)
+    ):
+        shown = {key: scores[key] for key in ("loss", "exact_match") if key in scores}
+        lines.append({"n_loops": t + 1} | shown | by_loop[t])
+        _print(s, lines[-1])
+    if not scorer.model.config.grid:
+        return {"trace": lines}
+    from support.puzzles.picture import traced_board
+
+    return {"trace": lines, "board": traced_board(scorer.model, scorer.tokenizer, sequences[0], n_loops)}
 
 
-def _problems(s: Settings, tokenizer: Tokenizer, grid: str) -> list[Rows]:
-    """Those of each difficulty, from the stream that no run trains on."""
-    data = s.data or tokenizer.name
-    if not data.startswith(problems.PREFIX):
-        whose = f"data={s.data} is not one" if s.data else f"{s.model} was not trained on one"
-        raise UserError(f"difficulty is that of a task's problems, and {whose}")
-    if s.seq_len:
-        raise UserError("seq_len has no effect with difficulty: a problem is as long as it is")
-    problems.tokenizer_of(data, tokenizer)
-    return [Problems(data, range(n, n + 1), count=s.limit or _PROBLEMS, grid=grid) for n in s.difficulty]
+def _grid(s: Settings, scorer: Scorer, by_difficulty: dict[int, HeldOut]) -> dict[str, Any]:
+    table = {n: _sweep(s, scorer, data, difficulty=n) for n, data in by_difficulty.items()}
+    if not s.json:
+        print("\nexact_match\n     loops:" + "".join(f"{n_loops:>6}" for n_loops in s.n_loops) + "\ndifficulty")
+        for difficulty, row in table.items():
+            print(f"{difficulty:>10} " + "".join(f"{line['exact_match']:>6.2f}" for line in row))
+    lines = [line for row in table.values() for line in row]
+    if all(line["mean_depth"] == line["n_loops"] for line in lines):
+        return {"grid": lines}
+    _seed(s.seed)
+    loops = scorer.depth_by_position(by_difficulty[max(by_difficulty)].sequences, max(s.n_loops))
+    return {"grid": lines, "by_position": [{"position": i, "loops_taken": n} for i, n in enumerate(loops)]}
 
 
-def _trained_range(run: Path, config: Any) -> dict[str, list[int]]:
-    """The least and the greatest difficulty, and number of loops, that the run was trained at."""
-    settings = read_json(run / "config.json")
-    difficulties = problems.read_difficulty(settings["difficulty"])
-    easiest, hardest = difficulties[0], difficulties[-1]
-    if config.depth_sampling == "difficulty":
-        least, most = max(easiest, config.min_loops), max(hardest + config.depth_slack, config.min_loops)
-    elif config.depth_sampling == "fixed" or config.min_loops == config.n_loops:
-        least = most = config.n_loops
-    else:
-        least, most = config.min_loops, 2 * config.n_loops
-    least = config.min_loops if settings.get("loops_from") else least
-    return {"difficulty": [easiest, hardest], "n_loops": [least, most]}
+def _grade_answers(s: Settings, stored: Stored, tokenizer: Tokenizer, world: World, data: HeldOut) -> None:
+    from support.chat.answering import Exam
+    from support.chat.responses import write_responses
+
+    drafting = checked_drafting(s.draft_loops, s.draft_tokens, stored, s.n_loops)
+    exam = Exam(s, data.questions, stored, tokenizer)
+    model = stored.load(world)
+    scorer = Scorer(model, exam.chat.tokenizer, Layout(world, s.micro_batch or 4, model.config), cached=bool(s.cached))
+    with explain_out_of_memory("lower micro_batch"):
+        on_references = _scores(s, scorer, data.sequences) if data.sequences else [{}] * len(s.n_loops)
+        for n_loops, forced in zip(s.n_loops, on_references, strict=True):
+            how = Decoding(
+                s.max_new_tokens or 256, n_loops=n_loops, until=[unescaped(s.until)], drafting=copy.copy(drafting)
+            )
+            _seed(s.seed)
+            with world.autocast():
+                scores, by_value = exam.take(model, how, s.micro_batch or 32)
+            scores |= {key: forced[key] for key in ("loss", "accuracy") if forced}
+            scores["seq_len"] = s.seq_len or model.config.seq_len
+            _print(s, {"n_loops": n_loops} | scores | _cache_size(s, model, n_loops))
+            for value, of_value in by_value:
+                _print_group(s, n_loops, value, of_value)
+            if how.drafting:
+                note(how.drafting.describe())
+    if s.out:
+        write_responses(s.out, exam.responses)
 
 
-def _tasks(s: Settings, stored: Stored, world: World, depths: Sequence[int], max_new_tokens: int | None) -> None:
+def _run_tasks(s: Settings, stored: Stored, tokenizer: Tokenizer, world: World) -> None:
     optional("lm_eval", "--tasks", "lm-eval")
     from support.harness import run_tasks
 
-    tokenizer = stored.read_tokenizer()
-    chat = Chat(tokenizer) if s.chat else None
-    if not chat and getattr(tokenizer, "chat_template", None):
+    if not s.chat and getattr(tokenizer, "chat_template", None):
         note("this model has a chat template; --chat=True would put the tasks through it")
     model = stored.load(world)
-    layout = Layout(world, s.micro_batch, s.seq_len or context_of(model))
-    for n_loops in depths:
-        try:
-            with contextlib.redirect_stdout(sys.stderr):
-                results = run_tasks(model, tokenizer, layout, n_loops, s.tasks, s.limit, chat, max_new_tokens, s.seed)
-        except Rejected as error:
-            raise UserError(f"the chat template refuses a task's conversation: {error}") from None
-        for task, metrics in results["results"].items():
+    for n_loops in s.n_loops:
+        for task, metrics in run_tasks(model, tokenizer, world, s, n_loops)["results"].items():
             numbers = {key.removesuffix(",none"): value for key, value in metrics.items() if isinstance(value, float)}
             _print(s, {"n_loops": n_loops, "task": task} | numbers)
+
+
+def _scores(s: Settings, scorer: Scorer, sequences: Sequences) -> list[Scores]:
+    _seed(s.seed)
+    return scorer.by_depth(sequences, s.n_loops)
+
+
+def _seed(seed: int) -> None:
+    """Before each measurement, so that none depends on those before it."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def _cache_size(s: Settings, model: LanguageModel, n_loops: int) -> dict[str, int]:
+    return {"cache_bytes": bytes_per_token(model, n_loops)} if s.cached else {}
+
+
+# Printing
+
+
+def _print(s: Settings, line: dict[str, Any]) -> None:
+    show(json.dumps(line) if s.json else " | ".join(f"{_cell(key)} {_cell(value)}" for key, value in line.items()))
+
+
+def _print_group(s: Settings, n_loops: int, value: Any, scores: Scores) -> None:
+    is_taken = s.by in ("n_loops", "mean_depth", "loss", "accuracy", "seq_len", *scores)
+    _print(s, {"n_loops": n_loops, f"by_{s.by}" if is_taken else str(s.by): value} | scores)
+
+
+def _cell(value: Any) -> str:
+    """A user's text is quoted if it could pass for more lines or columns."""
+    text = f"{value:.5g}" if isinstance(value, float) else str(value)
+    return text if text.isprintable() and "|" not in text else repr(text).replace("|", r"\x7c")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ if __name__ == "__main__":
 
 import dataclasses
 import json
-import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,49 +23,45 @@ from typing import Any
 
 import torch
 
-import configurator
-from model import require
-from support import archs
-from support.archs import WRAPPED
-from support.board import _shape
-from support.data.problems import _has_start_token
-from support.data.tokenizer import PublishedTokenizer, TaskTokenizer
-from support.errors import UserError, note, run_script
+from configurator import Arguments, Options, keys
+from support import archs, board, hub
+from support.errors import UserError, note, require
 from support.files import atomic_write, write_json
 from support.hardware import Precision
+from support.hf import wrapped
+from support.hf.configs import LOOPED_FAMILIES, to_hf
+from support.hf.tokenizer import PretrainedTokenizer, in_hf_format
+from support.hf.weights import Naming, write_weights
+from support.loading import Stored, open_model
+from support.model_options import for_inference
 from support.parallel import Weights
-from support.published import hub, wrapped
-from support.published.hf import write_weights
-from support.published.hf_config import LOOPED_FAMILIES, to_hf
-from support.runs.loading import Stored, open_model
-from support.runs.model_keys import for_inference
+from support.script import run_script
 
 _MOST_LAYERS = 1024
 
 
-@dataclass
-class Settings:
+@dataclass(frozen=True)
+class Settings(Options):
     model: str = ""  # a run, a checkpoint, an adapter, a Hub id or a Hugging Face folder
     out_dir: str = ""  # a new or empty folder
     dtype: Precision = "auto"  # auto: that of the pretrained base, or float32
     base: str | None = None  # where an adapter's base model is, if not where the adapter says
 
     def __post_init__(self) -> None:
-        require(bool(self.model and self.out_dir), "give both --model=RUN and --out_dir=DIR")
+        require(self.model and self.out_dir, "give both --model=RUN and --out_dir=DIR")
 
 
 def main(argv: list[str]) -> None:
-    arguments = configurator.Arguments(argv)
+    arguments = Arguments(argv)
     arguments.check(__doc__, [Settings], unlisted=archs.schemas())
     s = arguments.build(Settings)
     folder = Path(s.out_dir).expanduser().resolve()
-    stored = for_inference(open_model(s.model, base=s.base), arguments, vars(s))
+    stored = for_inference(open_model(s.model, base=s.base), arguments.without(keys(Settings)))
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"out_dir={s.out_dir} is not empty; choose another, or remove it")
     published, own_tokenizer = stored.config.published or {}, stored.read_tokenizer()
-    tokenizer, task = own_tokenizer.published(), None
-    if isinstance(own_tokenizer, TaskTokenizer):
-        tokenizer, task = own_tokenizer.published(_has_start_token(stored.config, own_tokenizer)), own_tokenizer.name
+    task = own_tokenizer.name if own_tokenizer.is_for_puzzles else None
+    tokenizer = in_hf_format(own_tokenizer, own_tokenizer.has_start_token(stored.config))
     dtype = (published.get("dtype") or published.get("torch_dtype") or "float32") if s.dtype == "auto" else s.dtype
     written, config = _choose_form(stored)
     config |= {"eos_token_id": tokenizer.eos, "dtype": dtype, "torch_dtype": dtype}
@@ -76,14 +71,18 @@ def main(argv: list[str]) -> None:
         _write_tokenizer(scratch, tokenizer, config)
         if task:  # so that we still know how to pose its problems
             own_tokenizer.save(scratch)
-        names = WRAPPED if wrapped.is_wrapped(config) else written.arch
-        write_weights(scratch, names, _checked_weights(written), getattr(torch, dtype))
+        write_weights(
+            scratch,
+            Naming(written.skeleton(), wrapped.is_wrapped(config)),
+            _checked_weights(written),
+            getattr(torch, dtype),
+        )
         write_json(scratch / "config.json", config)
         if wrapped.is_wrapped(config):
             params = sum(p.numel() for p in stored.skeleton().parameters())
             wrapped.write_code(scratch, stored.arch)
             prompt = tokenizer.decode([0]) if tokenizer.alphabet else "The"
-            prompt *= math.prod(_shape(stored.config.grid or "1x1"))
+            prompt *= board.cells(stored.config.grid or "1x1")
             wrapped.write_card(scratch, folder.name, stored.arch, stored.config, params, prompt, task)
     unrolled = f", unrolled to {written.config.n_layers} layers" if written.arch != stored.arch else ""
     how = "; it loads with trust_remote_code=True" if "auto_map" in config else ""
@@ -147,7 +146,7 @@ def _checked_weights(stored: Stored) -> Weights:
     return {name: partial(read, name) for name in shapes}
 
 
-def _write_tokenizer(folder: Path, tokenizer: PublishedTokenizer, config: dict[str, Any]) -> None:
+def _write_tokenizer(folder: Path, tokenizer: PretrainedTokenizer, config: dict[str, Any]) -> None:
     """With what came with it: the base's defaults for sampling, and Ouro's or Nanbeige's code if that is to run it."""
     tokenizer.save(folder)
     defaults = json.loads(tokenizer.files.get("generation_config.json", "{}"))

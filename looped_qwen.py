@@ -20,11 +20,12 @@ from typing import Any, Literal, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from model import Attention, Block, Hidden, Positions, RMSNorm, Transformer, TransformerConfig
+from model import Attention, Block, Hidden, Loop, Recurrence, RMSNorm, Transformer, TransformerConfig
+from support.attention import attend
 from support.cache import KV, KVCache, LayerCache, slot
-from support.kernels import attend, upcast
-from support.loop import Loop, Recurrence
-from support.model_config import require
+from support.errors import require
+from support.kernels import upcast
+from support.positions import Positions
 
 
 @dataclass
@@ -45,7 +46,7 @@ class LoopedQwenConfig(TransformerConfig):
         self.at_least(1, "loop_window")
         self.at_least(0, "backprop_loops")
         self.trainable = tuple(sorted(set(self.trainable)))
-        require(bool(self.trainable), "trainable is empty: name gates, norms or both")
+        require(self.trainable, "trainable is empty: name gates, norms or both")
         require(self.n_loops > 1 or self.trainable != ("gates",), "trainable=gates trains nothing with n_loops=1")
         require(not self.kv_slots, "kv_slots would overwrite pass 1's keys and values, which every later pass reads")
         self.check_passes(self.n_loops)
@@ -55,15 +56,15 @@ class LoopedQwenConfig(TransformerConfig):
         require(not repeats, f"n_loops={n_loops} needs loop_input=hidden: from the embeddings, pass 3 repeats pass 2")
 
     def inert(self) -> dict[str, str]:
-        keys = ["loop_window", "loop_input", "gate_bias", "backprop_loops"]
-        unlooped = dict.fromkeys(keys, "n_loops=1") if self.n_loops == 1 else {}
+        options = ["loop_window", "loop_input", "gate_bias", "backprop_loops"]
+        unlooped = dict.fromkeys(options, "n_loops=1") if self.n_loops == 1 else {}
         return unlooped | {"loops_from": "arch=looped_qwen, whose gates can't train in one pass"}
 
-    def with_keys(self, **keys: Any) -> Self:
-        require(keys.get("gate_bias", self.gate_bias) == self.gate_bias, "gate_bias has no effect on trained gates")
-        if keys.get("n_loops") == 1 and self.trainable == ("gates",):  # one pass has no gates
-            keys.setdefault("trainable", ("norms",))
-        return super().with_keys(**keys)
+    def with_keys(self, **options: Any) -> Self:
+        require(options.get("gate_bias", self.gate_bias) == self.gate_bias, "gate_bias has no effect on trained gates")
+        if options.get("n_loops") == 1 and self.trainable == ("gates",):  # one pass has no gates
+            options.setdefault("trainable", ("norms",))
+        return super().with_keys(**options)
 
 
 class _State(NamedTuple):
@@ -86,7 +87,7 @@ class LoopedQwen(Transformer):
     def make_block(self, index: int) -> Block:
         return Block(self.config, LoopAttention(self.config) if self.config.n_loops > 1 else None)
 
-    def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence[_State]:
+    def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence:
         def step(state: _State, loop: Loop) -> _State:
             h = state.h if self.config.loop_input == "hidden" else state.embeddings
             kept = []
@@ -129,7 +130,7 @@ class LoopedQwen(Transformer):
         return total
 
 
-class LoopAttention(Attention[KV]):
+class LoopAttention(Attention):
     def __init__(self, config: LoopedQwenConfig) -> None:
         super().__init__(config)
         self.loop_window = config.loop_window

@@ -13,11 +13,9 @@ and so for every other file, since they import each other by their short names.
 from __future__ import annotations
 
 import importlib
-import math
 import runpy
 import sys
 import warnings
-from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from os import PathLike
@@ -52,15 +50,15 @@ def load(
     from support import archs
     from support.errors import UserError
     from support.hardware import World
-    from support.runs.loading import open_model
-    from support.runs.model_keys import with_model_keys
+    from support.loading import open_model
+    from support.model_options import with_options
 
     dtype = str(dtype).removeprefix("torch.")
     if dtype not in ("auto", "float32", "bfloat16", "float16", "float64"):
         raise UserError(f"dtype takes auto, float32, bfloat16, float16 or float64, but got {dtype!r}")
     arguments = Arguments([f"--{key}={value}" for key, value in keys.items()])
     arguments.check(None, archs.schemas())
-    stored = with_model_keys(open_model(str(place), base=str(base) if base else None), arguments)
+    stored = with_options(open_model(str(place), base=str(base) if base else None), arguments)
     return stored.load(World.detect(str(device), dtype)), stored.read_tokenizer()
 
 
@@ -80,29 +78,18 @@ def generate(
 
     With `draft_loops`, `draft_tokens` at a time are drafted at that depth, and checked in one pass at `n_loops`.
     """
-    import torch
+    from support.errors import require
+    from support.generate import Decoding, Drafting, stream_text
 
-    from support import generate as decoding
-    from support.data import problems
-
-    if not (0 <= temperature < math.inf and top_k >= 0 and 0 < top_p <= 1):
-        raise ValueError("temperature and top_k must not be negative or nan, and top_p must be above 0 and at most 1")
-    if not draft_loops and draft_tokens != 4:
-        raise ValueError("draft_tokens has no effect without draft_loops")
+    require(draft_loops or draft_tokens == 4, "draft_tokens has no effect without draft_loops")
+    in_one_pass = draft_loops and tokenizer.answers_in_place
+    require(not in_one_pass, "draft_loops has no effect with a task whose answers come from one pass")
     if n_loops is not None:
         model.check_depth(n_loops)
-    if problems.answers_in_place(tokenizer):
-        if draft_loops:
-            raise ValueError("draft_loops has no effect with a task whose answers come from one pass")
-        draw = partial(decoding.choose, temperature=temperature, top_k=top_k, top_p=top_p)
-        return "".join(char for char, _ in problems.answer(model, tokenizer, prompt, n_loops, draw))
-    ids = tokenizer.prompt(prompt)
-    tokens = torch.tensor([ids], device=model.head.device)
-    context = decoding.context_for(model, tokenizer, len(ids) + max_new_tokens)
-    settings = max_new_tokens, temperature, top_k, top_p, n_loops, tokenizer.vocab_size, context
-    drafting = decoding.Drafting(draft_loops, draft_tokens) if draft_loops else None
-    steps = decoding.generate(model, tokens, *settings, drafting=drafting)
-    return "".join(text for _, text, _ in decoding.as_text(steps, tokenizer, ids, rows=1))
+    drafting = Drafting(draft_loops, draft_tokens) if draft_loops else None
+    how = Decoding(max_new_tokens, temperature, top_k, top_p, n_loops, drafting=drafting)
+    ids = tokenizer.prompt(tokenizer.as_read(prompt, model.config))
+    return "".join(text for _, text, _ in stream_text(model, tokenizer, [ids], how))
 
 
 def _is_ours(spec: ModuleSpec | None) -> bool:

@@ -6,42 +6,126 @@
     logits = Head(RMSNorm(x))
 
 That is also Llama, Mistral, Qwen2 and Qwen3. The weights have Hugging Face's names, so those models load into this
-class. Whatever is imported from support/kernels.py is a fast form of the formula in the comment beside its call.
+class. Whatever comes from support/kernels.py is a fast form of the formula in the comment beside its call.
 
-Shapes: B sequences, T positions, S cached and new positions, N targets, C channels, H heads of D channels, V token ids.
+In order: the config, the block, the loop (`run_loops`), the way from ids to the loss (`LanguageModel.forward`), and the
+transformer. Shapes: B sequences, T positions, S cached and new positions, N targets, L loops, C channels, H heads of
+D channels, V token ids.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-# Some of these names are only re-exported, so that a model of your own can import everything from this file.
-from support import kernels
+from support import board, kernels, tracing
+from support.attention import attend
 from support.cache import KV, KVCache, LayerCache, slot
-from support.kernels import apply_each, attend, upcast
-from support.loop import (  # noqa: F401
-    Loop,
-    Recurrence,
-    State,
-    _draw_depths,
-    _per_token,
-    _ShrinkingBatch,
-    _trained_loops,
-    _with_depths,
-    run_loops,
-)
-from support.model_config import DepthSampling, ModelConfig, derived, require  # noqa: F401
-from support.positions import Positions, _angles, _cos_and_sin, _mask_for, _position_ids, _scaled_frequencies
-from support.tracing import Trace, _EarlyExits, _Traceable  # noqa: F401
+from support.errors import require
+from support.positions import Positions, positions_of
 
-Earlier = TypeVar("Earlier")  # what a layer kept in an earlier loop, such as Ultron's stopped tokens' keys and values
+# ---------------------------------------------------------------------------------------------------------------------
+# The config. Each field is a command-line option, and its comment is its line in --help
+
+DepthSampling = Literal["poisson", "geometric", "fixed", "difficulty"]
+_DEPTH_OPTIONS = ("depth_sampling", "depth_per", "depth_slack", "min_loops", "backprop_loops")
+
+
+def derived(default: Any) -> Any:
+    """A field that is no option: the tokenizer sets it, or a pretrained model's config.json."""
+    return field(default=default, metadata={"key": False})
+
+
+@dataclass
+class ModelConfig:
+    dim: int = 768  # width of the residual stream
+    n_heads: int = 12  # query heads
+    n_kv_heads: int = 0  # key and value heads, each shared by a group of queries; 0: n_heads
+    head_dim: int = 0  # channels per head; 0: dim / n_heads
+    intermediate_dim: int = 0  # width of the SwiGLU; 0: 8/3 of dim, rounded up to a multiple of 64
+    seq_len: int = 1024  # tokens of context
+    dropout: float = 0.0  # on the outputs of attention and of the MLP
+    tie_embeddings: bool = True  # the head is the embedding matrix
+    qk_norm: bool = True  # RMSNorm on each head's queries and keys
+    rope_theta: float = 10000.0  # base of the rotary frequencies; 0: no rotation
+    sliding_window: int = 0  # attend to the last n positions, the token's own included; 0: to all
+    causal: bool = True  # false: every position sees every other, which only boards and tasks allow
+    grid: str = ""  # such as 9x9: the positions are a board's cells, and RoPE turns by row and by column
+    attend_to: tuple[board.Relation, ...] = ()  # the heads see, in turn: row, column, box, peers, neighbours or all
+    loop_loss: Literal["last", "every"] = "last"  # every: the objective is the mean loss over the loops with gradient
+    depth_per: Literal["sequence", "update"] = "sequence"  # update: all sequences of an update share one drawn depth
+    kv_slots: int = 0  # in decoding, loop t writes its keys and values over those of loop t - n; 0: all are kept
+    vocab_size: int = derived(256)
+    n_loops: int = derived(1)
+    norm_eps: float = derived(1e-6)
+    qkv_bias: bool = derived(False)
+    rope_scaling: dict[str, Any] | None = derived(None)
+    max_positions: int = derived(0)  # a pretrained model's longest context
+    published: dict[str, Any] | None = derived(None)  # and its config.json, kept for export
+
+    # The loop reads these. A looped model turns them into options by declaring them as fields, as UltronConfig does.
+    depth_sampling = "fixed"
+    depth_slack = 0
+    min_loops = 1
+    backprop_loops = 0
+
+    # Trained weights can be run with another value of any option that leaves their shapes alone (docs/your-model.md).
+    adjustable: ClassVar[tuple[str, ...]] = ("seq_len", "dropout", "loop_loss")  # a config file overrides init_from
+    training_keys: ClassVar[tuple[str, ...]] = ("dropout", "loop_loss", *_DEPTH_OPTIONS)  # that matter only in training
+    optional_tensors: ClassVar[tuple[str, ...]] = ()  # that may go unused, as "halting." does at act_threshold=0
+
+    def __post_init__(self) -> None:
+        self.at_least(1, "dim", "n_heads", "seq_len", "n_loops", "min_loops")
+        self.at_least(0, "n_kv_heads", "head_dim", "intermediate_dim", "sliding_window", "kv_slots")
+        if self.rope_theta or self.rope_scaling:
+            self.at_least(1, "rope_theta")
+        require(0 <= self.dropout < 1, f"dropout={self.dropout} must be at least 0 and below 1")
+        require(self.head_dim or self.dim % self.n_heads == 0, f"n_heads={self.n_heads} must divide dim={self.dim}")
+        self.head_dim = self.head_dim or self.dim // self.n_heads
+        self.n_kv_heads = self.n_kv_heads or self.n_heads
+        self.intermediate_dim = self.intermediate_dim or 64 * math.ceil(self.dim / 24)
+        require(self.n_heads % self.n_kv_heads == 0, f"n_kv_heads={self.n_kv_heads} must divide n_heads={self.n_heads}")
+        require(self.head_dim % 2 == 0, f"head_dim (dim / n_heads) is {self.head_dim}, but rotation needs it even")
+        fits = self.seq_len <= (self.max_positions or self.seq_len)
+        require(fits, f"seq_len={self.seq_len} is more than the model's {self.max_positions} positions")
+        require(
+            self.can_decode() or not self.kv_slots, "kv_slots is for decoding, which causal=False and grid rule out"
+        )
+        self.attend_to = tuple(self.attend_to)
+        self.grid = board.checked_grid(self)
+
+    def at_least(self, low: int, *options: str) -> None:
+        for option in options:
+            require(getattr(self, option) >= low, f"{option}={getattr(self, option)} must be at least {low}")
+
+    def inert(self) -> dict[str, str]:
+        """The options that have no effect here, each with the setting that switches it off."""
+        unused = ["depth_slack"] if self.depth_sampling != "difficulty" else []
+        unused += ["depth_per"] if self.depth_sampling in ("difficulty", "fixed") else []
+        return dict.fromkeys(unused, f"depth_sampling={self.depth_sampling}")
+
+    def with_keys(self, **options: Any) -> Self:
+        """The config for running already trained weights with some options changed."""
+        return replace(self, **options)
+
+    def can_decode(self) -> bool:
+        """False if the model reads its whole input at once, as it does a board."""
+        return self.causal and not self.grid
+
+    def trained_loops(self, depth: int) -> int:
+        """How many of a sequence's loops carry gradient."""
+        return min(depth, self.backprop_loops or depth)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The block
 
 
 class RMSNorm(nn.Module):
@@ -64,22 +148,23 @@ def linear(n_in: int, n_out: int, bias: bool = False, zero: bool = False) -> nn.
 
 def rotate(x: Tensor, pos: Positions) -> Tensor:
     """RoPE: turn each pair of channels (i, i + D / 2) by its position's angle."""
-    if not pos.rotates:
+    if pos.rotation is None:
         return x
+    cos, sin = pos.rotation
     a, b = x.chunk(2, dim=-1)
-    # (a cos - b sin, b cos + a sin); the minus sign is already in the first half of pos.sin
-    return torch.addcmul(x * pos.cos, torch.cat([b, a], dim=-1), pos.sin).to(x.dtype)
+    # (a cos - b sin, b cos + a sin); the minus sign is already in the first half of sin
+    return torch.addcmul(x * cos, torch.cat([b, a], dim=-1), sin).to(x.dtype)
 
 
-class Attention(nn.Module, Generic[Earlier]):
-    """Grouped-query attention. A subclass may override `project` or `mix`. Ultron has its own `mix`, in ultron.py."""
+class Attention(nn.Module):
+    """Grouped-query attention. A subclass may override `project` or `mix`, as Ultron's does."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.n_heads = config.n_heads
         self.head_dim = config.head_dim
         self.window = config.sliding_window
-        self._keys_seen = config._keys_seen()  # on a board, for the count of FLOPs
+        self.cells_seen = board.cells_seen(config)  # on a board, for the count of FLOPs
         self.add_projections(config)
 
     def add_projections(self, config: ModelConfig) -> None:
@@ -91,24 +176,20 @@ class Attention(nn.Module, Generic[Earlier]):
         self.q_norm = RMSNorm(D, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(D, config.norm_eps) if config.qk_norm else nn.Identity()
 
-    def forward(
-        self, x: Tensor, pos: Positions, cache: LayerCache | None, earlier: Earlier | None
-    ) -> tuple[Tensor, KV]:
+    def forward(self, x: Tensor, pos: Positions, cache: LayerCache | None, earlier: Any) -> tuple[Tensor, KV]:
         q, kv = self.project(x, pos)
         out, kept = self.mix(q, kv, pos, cache, earlier)  # (B, H, T, D)
         return self.o_proj(out.transpose(1, 2).flatten(2)), kept
 
     def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
         heads = (*x.shape[:2], -1, self.head_dim)  # (B, T, H, D)
-        q, k, v = apply_each(x, self.q_proj, self.k_proj, self.v_proj)  # q_proj(x), k_proj(x), v_proj(x)
+        q, k, v = kernels.apply_each(x, self.q_proj, self.k_proj, self.v_proj)  # q_proj(x), k_proj(x), v_proj(x)
         q = self.q_norm(q.view(heads)).transpose(1, 2)  # (B, H, T, D)
         k = self.k_norm(k.view(heads)).transpose(1, 2)
         v = v.view(heads).transpose(1, 2)
         return rotate(q, pos), (rotate(k, pos), v)
 
-    def mix(
-        self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Earlier | None
-    ) -> tuple[Tensor, KV]:
+    def mix(self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Any) -> tuple[Tensor, KV]:
         """Returns each head's output, and the keys and values, which a model may pass to a later loop as `earlier`."""
         if cache is not None:
             kv = cache.extend(kv, self.window)  # from T positions to S
@@ -128,7 +209,7 @@ class MLP(nn.Module):
         self.down_proj = linear(width, dim, zero=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = apply_each(x, self.gate_proj, self.up_proj)
+        gate, up = kernels.apply_each(x, self.gate_proj, self.up_proj)
         return self.down_proj(F.silu(gate) * up)
 
 
@@ -150,14 +231,12 @@ class Block(nn.Module):
         self.dropout = config.dropout
         self.checkpointed = False
 
-    def forward(
-        self, x: Tensor, pos: Positions, cache: LayerCache | None = None, earlier: Earlier | None = None
-    ) -> BlockOutput:
+    def forward(self, x: Tensor, pos: Positions, cache: LayerCache | None = None, earlier: Any = None) -> BlockOutput:
         if self.checkpointed and torch.is_grad_enabled():
-            return BlockOutput(*checkpoint(self._forward, x, pos, cache, earlier, use_reentrant=False))
-        return self._forward(x, pos, cache, earlier)
+            return BlockOutput(*checkpoint(self.sublayers, x, pos, cache, earlier, use_reentrant=False))
+        return self.sublayers(x, pos, cache, earlier)
 
-    def _forward(self, x: Tensor, pos: Positions, cache: LayerCache | None, earlier: Earlier | None) -> BlockOutput:
+    def sublayers(self, x: Tensor, pos: Positions, cache: LayerCache | None, earlier: Any) -> BlockOutput:
         out, kept = self.self_attn(self.input_layernorm(x), pos, cache, earlier)
         x = x + torch.dropout(out, self.dropout, self.training)
         out = self.mlp(self.post_attention_layernorm(x))
@@ -166,10 +245,104 @@ class Block(nn.Module):
         return BlockOutput(x, kept, experts)
 
 
-def run_blocks(blocks: nn.ModuleList, x: Tensor, pos: Positions, cache: KVCache | None, loop: int = 0) -> Tensor:
+def run_blocks(blocks: Iterable[nn.Module], x: Tensor, pos: Positions, cache: KVCache | None, loop: int = 0) -> Tensor:
     for block in blocks:
         x, _, _ = block(x, pos, slot(cache, block, loop))  # the cache has a slot for each block and loop
     return x
+
+
+def token_flops(module: nn.Module, context: int, backward: bool) -> float:
+    """FLOPs of the matmuls in `module` for one token. Attention counts every key that a head may see."""
+    total = 0.0
+    for part in module.modules():
+        if isinstance(part, Attention):
+            keys = min(context, part.window or part.cells_seen or context)
+            total += part.pair_flops() * keys * (3 if backward else 1)
+        weights = part.in_features * part.out_features if isinstance(part, nn.Linear) else getattr(part, "n_active", 0)
+        trains = any(p.requires_grad for p in part.parameters(recurse=False))
+        total += 2 * weights * (2 + trains if backward else 1)  # a frozen matrix needs no gradient of its own
+    return total
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The loop
+
+State = Any  # h (B, T, C), or a tuple that starts with h. Every tensor in it has the sequences as its first dimension
+
+
+@dataclass
+class Loop:
+    """What a model's step is told."""
+
+    t: int  # the loop's number, from 0; it names the loop's slot in the cache
+    done: Tensor  # (B,) loops that each sequence has run so far. That is t, except with backprop_loops
+    running: list[int]  # the sequences of the batch that take this loop; B is their number
+    depths: list[int]  # of all sequences of the batch
+    has_gradient: bool
+    read: set[str]  # notes whether the step has read `last` or `depth`, since then a shallower run would differ
+    is_exit: bool = False  # run it as if it were the last
+
+    @property
+    def last(self) -> Tensor:
+        """(B,) whether the sequence ends with this loop."""
+        self.read.add("last")
+        return (self.done + 1 == self._depth()) | self.is_exit
+
+    @property
+    def depth(self) -> Tensor:
+        """(B,) loops that each sequence runs in all."""
+        self.read.add("depth")
+        return self._depth()
+
+    def _depth(self) -> Tensor:
+        return kernels.to_device([self.depths[i] for i in self.running], self.done.device)
+
+
+Step = Callable[[State, Loop], State]
+
+
+class Hidden(NamedTuple):
+    states: Tensor  # (B, T, C), before the final norm
+    depth: Tensor | None = None  # (B, T) the loops that each token took; by default its sequence's
+    penalty: Tensor | None = None  # (B, T) added to the objective, but not to the reported loss
+    tally: Tensor | None = None  # statistics, such as each expert's tokens; summed over an update for `after_update`
+    loop_state: State = None  # that all this was made from; `loop_outputs` fills it in
+
+
+class Recurrence(NamedTuple):
+    start: State
+    step: Step  # one loop. It gets only the sequences that are still running
+    finish: Callable[[State], Hidden]
+
+
+def run_loops(
+    step: Step, state: State, depths: list[int], backprop_loops: int, read: set[str]
+) -> Iterator[tuple[Loop, State]]:
+    """The loop of every model: apply `step` to sequence i depths[i] times. Yields each loop, and the state after it.
+
+    With backprop_loops=2, sequences of depths 5 and 3 first run 3 and 1 loops without gradient. Then both run their
+    last two loops side by side.
+    """
+    first_h, with_gradient = kernels.h_of(state), torch.is_grad_enabled()
+    cut = [max(depth - backprop_loops, 0) if backprop_loops and with_gradient else 0 for depth in depths]
+    for start, stop, has_gradient in ([0] * len(depths), cut, False), (cut, depths, with_gradient):
+        if has_gradient and any(cut):
+            state = kernels.after_no_grad(state, first_h)  # the same values, with what autograd needs to start again
+        counts = [b - a for a, b in zip(start, stop, strict=True)]
+        for t in range(max(counts)):
+            running = [i for i, count in enumerate(counts) if t < count]  # the others wait, and cost nothing
+            done = kernels.to_device([start[i] + t for i in running], first_h.device)
+            loop = Loop(max(start) + t, done, running, depths, has_gradient, read)
+            state = take_step(step, state, loop)
+            yield loop, state
+
+
+def take_step(step: Step, state: State, loop: Loop) -> State:
+    """state[running] = step(state[running]), with no copy if all sequences run."""
+    before = kernels.take(state, loop.running)
+    with torch.set_grad_enabled(loop.has_gradient):
+        after = step(before, loop)
+    return kernels.put(state, loop.running, before, after)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -180,9 +353,9 @@ def run_blocks(blocks: nn.ModuleList, x: Tensor, pos: Positions, cache: KVCache 
 class Batch:
     tokens: Tensor  # (B, T)
     targets: Tensor  # (N,) what each scored position should predict
-    scored: Tensor | None = None  # (N,) those positions, as indices into B * T; None: all of them
-    depths: list[int] | None = None  # the number of loops for each sequence; None: n_loops
-    bounds: Tensor | None = None  # cu_seqlens, if examples are packed into one sequence: where each starts, then T
+    depths: list[int]  # the number of loops for each sequence
+    scored: Tensor | None = None  # (N,) the scored positions, as indices into B * T; None: all of them
+    cu_seqlens: Tensor | None = None  # if examples are packed into one sequence: where each starts, and then T
     padding: Tensor | None = None  # (B, T) true after the end of a shorter sequence; None: there is no padding
     answers: Tensor | None = None  # (N,) for exact match: the problem that a target answers, from 1; 0: none
 
@@ -192,19 +365,14 @@ class Batch:
         return values if self.scored is None else values.index_select(0, self.scored)
 
 
-class Hidden(NamedTuple):
-    states: Tensor  # (B, T, C), before the final norm
-    depth: Tensor | None = None  # (B, T) the loops that each token took, if tokens can stop early
-    penalty: Tensor | None = None  # (B, T) added to the objective, but not to the reported loss
-    tally: Tensor | None = None  # statistics, such as each expert's tokens; summed over an update for `after_update`
-
-
-class LanguageModel(_Traceable):
+class LanguageModel(nn.Module):
     """Embeddings, loop, head and loss. A subclass adds its blocks, and defines `recurrence` or replaces `hidden`."""
+
+    lora_targets = r"self_attn\.\w+"  # the layers that sft_lora.py adapts by default
+    hf_transposes = False  # whether Hugging Face stores the blocks' matrices transposed
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        require(not (config.kv_slots and self._overrides("hidden")), "kv_slots needs a model that runs the shared loop")
         self.config = config
         self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
         self.norm: nn.Module = RMSNorm(config.dim, config.norm_eps)
@@ -212,198 +380,193 @@ class LanguageModel(_Traceable):
         self.softmax = kernels.Softmax()  # the inner part of the loss, as a module so that it can be compiled
         # Blocks start as the identity, so a tied head gives the input token a logit of dim * std: keep that small.
         nn.init.normal_(self.embed_tokens.weight, std=min(0.02, 4 / config.dim))
+        self.compile_step: Callable[[Step], Step] | None = None  # train.py sets it to compile a loop as one call
+        self.read_by_step: set[str] = set()  # see Loop.read
+        require(self.has_shared_loop() or not config.kv_slots, "kv_slots needs a model that runs the shared loop")
 
     def forward(self, batch: Batch | Tensor, n_loops: int | None = None) -> Any:
-        """Given a Batch, returns the loss as `_summed_loss` does. Given tokens (B, T), returns logits (B, T, V)."""
+        """From a Batch to its `summed_loss`. Or from tokens (B, T) to logits (B, T, V), at `n_loops`."""
         if not isinstance(batch, Batch):
-            return self.logits(self._checked_tokens(batch), self._checked_depth(n_loops))[0]
-        require(n_loops is None, "n_loops can't be given with a Batch, which has its own depths")
-        depths = batch.depths or [self.config.n_loops] * len(batch.tokens)
+            return self.logits(tracing.as_tokens(self, batch), tracing.as_depth(self, n_loops))[0]
         with kernels.autocast_for(self.head):  # only for a model whose weights are 16-bit
-            x, pos = self._embed_batch(batch.tokens, None, batch.bounds, batch.padding)
-            if self._has_loss_at_every_loop() and torch.is_grad_enabled():
-                return self._summed_loss_of_every_loop(self.recurrence(x, pos, None), depths, batch)
-            return self._summed_loss(self.hidden(x, pos, depths, None), batch)
+            x, pos = self.embed(batch.tokens, None, batch.cu_seqlens, batch.padding)
+            if self.has_loss_at_every_loop():
+                deepest = max(batch.depths)
+                trained = range(deepest - self.config.trained_loops(deepest) + 1, deepest)
+                outputs = self.loop_outputs(x, pos, batch.depths, None, exits=trained)
+            else:
+                outputs = [self.hidden(x, pos, batch.depths, None)]
+            return self.summed_loss(outputs, batch)
+
+    def embed(
+        self, tokens: Tensor, cache: KVCache | None = None, cu_seqlens: Tensor | None = None, padding: Any = None
+    ) -> tuple[Tensor, Positions]:
+        """The embeddings (B, T, C), and the positions' rotary angles and attention mask."""
+        return self.embed_tokens(tokens), positions_of(tokens, self.config, cache, cu_seqlens, padding)
+
+    def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence:
+        """A model returns its first state, the function for one loop, and the function that ends a run."""
+        raise NotImplementedError(f"{type(self).__name__} must define recurrence or hidden")
 
     def hidden(self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None) -> Hidden:
         """From embeddings (B, T, C) to final states. Sequence i runs `depths[i]` loops."""
-        [output] = self._shared_loop(self.recurrence(x, pos, cache), depths, self.config.backprop_loops)
-        return output
+        return self.loop_outputs(x, pos, depths, cache)[-1]
 
-    def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence:
-        """A looped model returns its first state, the function for one loop, and the function that ends a run."""
-        raise NotImplementedError(f"{type(self).__name__} must define recurrence or hidden")
+    def loop_outputs(
+        self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None, exits: Collection[int] = ()
+    ) -> list[Hidden]:
+        """Run the recurrence. Returns the output of a run that ends after each of `exits` loops, then its own."""
+        state, step, finish = self.recurrence(x, pos, cache)
+        if self.compile_step and self.training:
+            step = self.compile_step(step)
+        outputs = []
+        for loop, stepped in run_loops(step, state, depths, self.config.backprop_loops, self.read_by_step):
+            if loop.t + 1 in exits:
+                ended = take_step(step, state, replace(loop, is_exit=True)) if "last" in loop.read else stepped
+                outputs.append(_with_depths(finish(ended), [loop.t + 1] * len(depths), stepped))
+            state = stepped
+        return [*outputs, _with_depths(finish(state), depths, state)]
 
-    def _shared_loop(
-        self, recurrence: Recurrence, depths: list[int], backprop_loops: int, exits: _EarlyExits | None = None
-    ) -> Iterator[Hidden]:
-        """The loop of every looped model. Yields the output at each of the early `exits`, and then the final output."""
-        state, step, finish = recurrence
-        active = _ShrinkingBatch(state, depths, backprop_loops)  # a sequence leaves it after its last loop
-        for loop in active.loops():  # loop.t = 0, 1, ..., max(depths) - 1
-            state = active.without_finished(state, loop)
-            with torch.set_grad_enabled(active.has_gradient):  # with backprop_loops, only in the last loops
-                state = exits.watched(step, state, loop) if exits else step(state, loop)
-            if exits and loop.t + 1 in exits.after:
-                early = active.all_sequences(exits.as_if_last(state))
-                yield _with_depths(finish(early), [loop.t + 1] * len(depths))
-        yield _with_depths(finish(active.all_sequences(state)), depths)
+    def summed_loss(self, outputs: list[Hidden], batch: Batch) -> dict[str, Tensor]:
+        """`objective` is backpropagated, and the rest is logged. There is one output, or with loop_loss=every, L.
 
-    def _summed_loss(self, out: Hidden, batch: Batch) -> dict[str, Tensor]:
-        """Sums over the targets, not means: the caller divides once, by the targets of all micro-batches and ranks."""
-        x = self.norm(batch.at_targets(out.states))  # (N, C)
-        if not torch.is_grad_enabled():  # evaluation always uses the plain cross-entropy
-            loss, is_right = kernels.cross_entropy_and_hits(x, self.head, batch.targets)
-            return _scored_sums(loss, is_right, batch) | {"depth": _summed_depth(out, batch)}
-
-        # F.cross_entropy(x @ head.T, targets, reduction="sum"), without ever holding all the logits
-        loss = kernels.cross_entropy(x, self.head, batch.targets, self.softmax)
-        return _training_sums(out, batch, loss=loss, objective=loss)
-
-    def _summed_loss_of_every_loop(self, recurrence: Recurrence, depths: list[int], batch: Batch) -> dict[str, Tensor]:
-        """loop_loss=every: one pass, with an exit after each of the L loops that carry gradient."""
-        n_losses = [_trained_loops(self.config, depth) for depth in depths]  # of each sequence
-        exits = _EarlyExits(range(max(depths) - max(n_losses) + 1, max(depths)))
-        outputs = list(self._shared_loop(recurrence, depths, self.config.backprop_loops, exits))
+        These are sums, not means: the caller divides once, by the targets of all micro-batches and ranks.
+        """
+        every, last = self.has_loss_at_every_loop(), outputs[-1]
         states = torch.stack([self.norm(batch.at_targets(out.states)) for out in outputs])  # (L, N, C)
-        last_exit = batch.at_targets(_per_token(n_losses, batch.tokens)) - 1  # (N,) from 0 to L - 1
-        ran = torch.arange(len(outputs), device=states.device)[:, None] <= last_exit  # (L, N)
-        losses = kernels._cross_entropies(states, self.head, batch.targets, ran if len(set(n_losses)) > 1 else None)
+        # F.cross_entropy(states @ head.T, targets, reduction="none"), without ever holding all the logits
+        losses, is_right = kernels.cross_entropy(
+            states, self.head, batch.targets, self.softmax, will_be_summed=not every
+        )
 
-        objective, figures = self.weigh_loops(losses, states, ran)
-        last_loss = losses.gather(0, last_exit[None])
-        sums = _training_sums(outputs[-1], batch, loss=last_loss.sum(), objective=objective.sum())
-        return {name: values.detach().sum(-1) for name, values in figures.items()} | sums
+        objectives, figures = losses, dict[str, Tensor]()
+        if every:
+            trained = _per_token([self.config.trained_loops(depth) for depth in batch.depths], batch.tokens)  # (B, T)
+            ran = torch.arange(len(outputs), device=states.device)[:, None] < batch.at_targets(trained)  # (L, N)
+            objectives, figures = self.weigh_loops(losses * ran, states, ran)
+        objective = objectives.sum()
+        if last.penalty is not None:
+            objective = objective + batch.at_targets(last.penalty).sum()
+
+        depth = torch.ones_like(batch.targets) if last.depth is None else batch.at_targets(last.depth)
+        sums = {
+            name: values.detach().sum(-1) for name, values in (figures | {"loss": losses[-1], "depth": depth}).items()
+        }
+        extras = {"tally": last.tally, "is_right": is_right}  # the second only without gradient, for accuracy
+        return sums | {"objective": objective} | {name: value for name, value in extras.items() if value is not None}
 
     def weigh_loops(self, losses: Tensor, states: Tensor, ran: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """Each target's objective (N,) from its losses (L, N); and figures (N,) whose means are to be logged."""
+        """loop_loss=every: each target's objective (N,) from its losses (L, N), and figures (N,) for the log."""
         return losses.sum(0) / ran.sum(0), {}
 
-    def _has_loss_at_every_loop(self) -> bool:
-        return self.config.loop_loss == "every" and not self._overrides("hidden")
-
-    def logits(
-        self, tokens: Tensor, n_loops: int | None = None, cache: KVCache | None = None, last: int = 0
-    ) -> tuple[Tensor, Tensor]:
-        """Logits (B, T, V) and the loops taken (B, T), at the `last` positions (0: all). Generation calls this."""
-        depths = [n_loops or self.config.n_loops] * len(tokens)
-        with kernels.autocast_for(self.head):
-            out = self.hidden(*self._embed_batch(tokens, cache), depths, cache)
-            logits = self._apply_head(self.norm(out.states[:, -last:]))
-        depth = torch.ones_like(tokens) if out.depth is None else out.depth
-        return logits, depth[:, -last:]
-
-    # Embeddings and head
-
-    def _embed_batch(
-        self, tokens: Tensor, cache: KVCache | None = None, bounds: Tensor | None = None, padding: Tensor | None = None
-    ) -> tuple[Tensor, Positions]:
-        index = _position_ids(tokens, cache, bounds)  # they follow the cache's, and restart in each packed example
-        if cache is not None:
-            cache._advance(tokens, self.config.kv_slots)
-        x, pos = self.embed(tokens, index, bounds)
-        pos.mask = _mask_for(self.config, tokens, cache, pos.mask, padding)
-        if padding is not None:
-            pos.padding = padding
-        return x, pos
-
-    def embed(self, tokens: Tensor, index: Tensor, bounds: Tensor | None) -> tuple[Tensor, Positions]:
-        angles = _angles(index, self.frequencies(tokens.device), self.config.grid)  # position x frequency
-        angles = torch.cat([-angles, angles], dim=-1)  # (T, D)
-        if index.ndim == 2:  # the sequences in the cache differ in length
-            angles = angles[:, None]  # (B, 1, T, D)
-        pos = Positions(*_cos_and_sin(angles, self.config), bounds)
-        pos.rotates = bool(self.config.rope_theta) or self._overrides("frequencies")
-        return self.embed_tokens(tokens), pos
-
-    def frequencies(self, device: torch.device) -> Tensor:
-        """(D / 2,) radians per position, for each pair of a head's channels."""
-        D, theta = self.config.head_dim, self.config.rope_theta
-        if not theta:
-            return torch.zeros(D // 2, device=device)
-        frequencies = 1 / theta ** (torch.arange(0, D, 2, device=device).float() / D)
-        return _scaled_frequencies(frequencies, self.config)  # as some pretrained models stretch them
+    # Logits, for generation and for looking inside
 
     @property
     def head(self) -> Tensor:
         return (self.embed_tokens if self.lm_head is None else self.lm_head).weight  # (V, C)
 
-    def _apply_head(self, normed: Tensor) -> Tensor:
+    def apply_head(self, normed: Tensor) -> Tensor:
         with kernels.autocast_for(self.head):
-            return upcast(kernels.product(normed, self.head))  # normed @ head.T, in float32
+            return kernels.upcast(kernels.matmul(normed, self.head))  # normed @ head.T, in float32
 
-    # What the training loop asks of a model. Each has a default
+    def logits(
+        self, tokens: Tensor, n_loops: int | None = None, cache: KVCache | None = None, last: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Logits (B, T, V) and the loops taken (B, T), at the `last` positions (0: all)."""
+        with kernels.autocast_for(self.head):
+            out = self.hidden(*self.embed(tokens, cache), [n_loops or self.config.n_loops] * len(tokens), cache)
+            logits = self.apply_head(self.norm(out.states[:, -last:]))
+        depth = torch.ones_like(tokens) if out.depth is None else out.depth
+        return logits, depth[:, -last:]
+
+    def trace(self, tokens: Tensor, n_loops: int | None = None) -> tracing.Trace:
+        """Run the model, and keep its state and its output after every loop."""
+        return tracing.trace(self, tokens, n_loops)
+
+    # What the scripts ask of a model. Each has a default
 
     def draw_depths(self, n: int, generator: torch.Generator) -> list[int]:
         """The depths of n training sequences: min_loops plus a draw by depth_sampling, capped at 2 n_loops."""
-        return _draw_depths(self.config, n, generator)
+        mean, least = self.config.n_loops, self.config.min_loops
+        more = torch.full((n,), float(mean - least))
+        if self.config.depth_sampling == "poisson":
+            more = torch.poisson(more, generator)
+        elif self.config.depth_sampling == "geometric" and mean > least:
+            more = more.geometric_(1 / (mean - least + 1), generator=generator) - 1
+        return (least + more).clamp(max=2 * mean).long().tolist()
 
     def after_update(self, tally: Tensor | None) -> dict[str, Any]:
         """Called after every optimizer step. Returns the tensors and numbers that the model wants in the log."""
         return {}
 
-    def flops(self, context: int, depth: int, backward: bool) -> float:
-        """FLOPs per token, without the head."""
-        return sum(token_flops(block, context, backward) for block in self.blocks())
-
     def check_depth(self, n_loops: int) -> None:
-        """Raise ValueError if the model can't be run with this many loops."""
+        """Refuse a number of loops that the model can't be run with."""
         require(n_loops >= 1, f"n_loops={n_loops} must be at least 1")
-        is_looped = self.config.n_loops > 1 or not self._overrides("hidden")
+        is_looped = self.config.n_loops > 1 or self.has_shared_loop()
         require(is_looped or n_loops == 1, f"n_loops={n_loops} has no effect: this model does not loop")
+
+    def step_reads_depth(self) -> bool:
+        """If it does not, a shallow run is the start of a deep one, and one pass can serve all depths."""
+        return "depth" in self.read_by_step
 
     def blocks(self) -> list[Block]:
         return [module for module in self.modules() if isinstance(module, Block)]
 
+    def prelude_core_coda(self) -> tuple[list[Any], list[Any], list[Any]]:
+        """The modules before, in and after the loop. By default each block is taken to run once."""
+        return self.blocks(), [], []
+
+    def flops(self, context: int, depth: int, backward: bool) -> float:
+        """FLOPs per token, without the head."""
+        prelude, core, coda = map(nn.ModuleList, self.prelude_core_coda())
+        trained = self.config.trained_loops(depth)
+        codas = trained if backward and self.config.loop_loss == "every" else 1
+        loops = trained * token_flops(core, context, backward) + (depth - trained) * token_flops(core, context, False)
+        return token_flops(prelude, context, backward) + loops + codas * token_flops(coda, context, backward)
+
     def shardable(self) -> list[Block]:
         """The blocks that every rank runs equally often, so that FSDP may gather them one at a time."""
-        return self.blocks() if self._has_one_depth() else []
-
-    def _has_one_depth(self) -> bool:
-        """Whether all sequences of an update, on all ranks, run equally many loops."""
-        if self.config.depth_per == "update":
-            return self.config.depth_sampling != "difficulty"
-        return self.config.depth_sampling == "fixed" and not self._overrides("draw_depths")
-
-    def _looped_parts(self) -> list[nn.Module]:
-        """The modules that one loop runs. If a model names them, a whole loop can be compiled as one call."""
-        return []
+        if self.has_one_depth():
+            return self.blocks()
+        prelude, core, coda = self.prelude_core_coda()
+        once = prelude + coda if self.config.loop_loss == "last" else prelude
+        return [block for block in self.blocks() if core and block in once]  # with no core named, any may be looped
 
     def compilable(self) -> list[nn.Module]:
         return [*self.blocks(), self.softmax]
 
+    def hf_name(self, name: str) -> str:
+        """What Hugging Face calls this tensor."""
+        return name if name.startswith("lm_head") else f"model.{name}"
 
-def _training_sums(out: Hidden, batch: Batch, loss: Tensor, objective: Tensor) -> dict[str, Tensor]:
-    """`loss` is logged. `objective`, plus the model's penalty, is backpropagated."""
-    if out.penalty is not None:
-        objective = objective + batch.at_targets(out.penalty).sum()
-    sums = {"depth": _summed_depth(out, batch), "loss": loss.detach(), "objective": objective}
-    return sums if out.tally is None else sums | {"tally": out.tally}
+    # What follows from a model's class and config
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(LanguageModel, method)
+
+    def has_shared_loop(self) -> bool:
+        """False for the plain transformer, and for a model that has a `hidden` of its own."""
+        return not self.overrides("hidden") and type(self).recurrence is not Transformer.recurrence
+
+    def has_loss_at_every_loop(self) -> bool:
+        """Evaluation always scores the last loop alone."""
+        return self.config.loop_loss == "every" and self.has_shared_loop() and torch.is_grad_enabled()
+
+    def has_one_depth(self) -> bool:
+        """Whether all sequences of an update, on all ranks, run equally many loops."""
+        if self.config.depth_per == "update":
+            return self.config.depth_sampling != "difficulty"
+        return self.config.depth_sampling == "fixed" and not self.overrides("draw_depths")
 
 
-def _summed_depth(out: Hidden, batch: Batch) -> Tensor:
-    return (torch.ones_like(batch.targets) if out.depth is None else batch.at_targets(out.depth)).sum()
+def _per_token(numbers: list[int], like: Tensor) -> Tensor:
+    """(B, T) from a number for each sequence."""
+    return kernels.to_device(numbers, like.device)[:, None].expand(like.shape[:2])
 
 
-def _scored_sums(loss: Tensor, is_right: Tensor, batch: Batch) -> dict[str, Tensor]:
-    """`is_right` (N,) says whether each target has the largest logit."""
-    sums = {"loss": loss, "correct": is_right.sum(dtype=torch.float32)}
-    if batch.answers is not None:
-        sums["wrong_answers"] = batch.answers[~is_right].unique().count_nonzero()
-    return sums
-
-
-def token_flops(module: nn.Module, context: int, backward: bool) -> float:
-    """FLOPs of the matmuls in `module` for one token. Attention counts every key that a head may see."""
-    total = 0.0
-    for part in module.modules():
-        if isinstance(part, Attention):
-            keys = min(context, part.window or part._keys_seen or context)
-            total += part.pair_flops() * keys * (3 if backward else 1)
-        weights = part.in_features * part.out_features if isinstance(part, nn.Linear) else getattr(part, "n_active", 0)
-        trains = any(p.requires_grad for p in part.parameters(recurse=False))
-        total += 2 * weights * (2 + trains if backward else 1)  # a frozen matrix needs no gradient of its own
-    return total
+def _with_depths(out: Hidden, depths: list[int], state: State) -> Hidden:
+    depth = _per_token(depths, out.states) if out.depth is None else out.depth
+    return out._replace(depth=depth, loop_state=state)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -420,11 +583,6 @@ class TransformerConfig(ModelConfig):
 
 
 class Transformer(LanguageModel):
-    """Each block is run once.
-
-    If a subclass defines `recurrence`, as in repeated.py, `_Traceable` replaces this `hidden` with LanguageModel's.
-    """
-
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__(config)
         self.layers = nn.ModuleList(self.make_block(i) for i in range(config.n_layers))
@@ -432,5 +590,6 @@ class Transformer(LanguageModel):
     def make_block(self, index: int) -> Block:
         return Block(self.config)
 
-    def hidden(self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None) -> Hidden:
-        return Hidden(run_blocks(self.layers, x, pos, cache))
+    def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence:
+        """Each block runs once, so nothing is left for its one loop to do. repeated.py moves some blocks into it."""
+        return Recurrence(start=run_blocks(self.layers, x, pos, cache), step=lambda h, loop: h, finish=Hidden)

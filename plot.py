@@ -21,12 +21,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import configurator
-from model import require
-from support.errors import UserError, note, optional, printable, run_script
+from configurator import Arguments, Options
+from support.errors import UserError, note, optional, printable, require
 from support.files import atomic_write
-from support.runs.board_picture import _draw_board
 from support.runs.curves import Curve, Series, Tables, read_series
+from support.script import run_script
 
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's
 _DASHES = ["-", "--", ":", "-."]
@@ -40,7 +39,7 @@ _LABELS |= {"val_loss": "validation loss", "loss": "training loss", "test_loss":
 
 
 @dataclass
-class Settings:
+class Settings(Options):
     out: str = "plot.png"  # the picture; .pdf and .svg work too
     title: str = ""  # above the panels
     max_loss: float | None = None  # the top of the loss axes, to look closely at the end of training
@@ -98,9 +97,10 @@ class _Drawing(NamedTuple):
 def main(argv: list[str]) -> None:
     values = {i + 1 for i, word in enumerate(argv) if word.startswith("--") and "=" not in word}
     folders = {i: Path(word) for i, word in enumerate(argv) if not word.startswith("-") and i not in values}
-    s = configurator.parse([word for i, word in enumerate(argv) if i not in folders], Settings, __doc__)
-    if not folders:
-        raise UserError("name one or more folders of runs or sweeps, as in: plot.py runs/quickstart")
+    arguments = Arguments([word for i, word in enumerate(argv) if i not in folders])
+    arguments.check(__doc__, [Settings])
+    s = arguments.build(Settings)
+    require(folders, "name one or more folders of runs or sweeps, as in: plot.py runs/quickstart")
     series = read_series(list(folders.values()))
     if s.labels and not len(s.labels) == len(set(filter(None, s.labels))) == len(series):
         raise UserError(f"labels needs {len(series)} names that differ, for {', '.join(each.label for each in series)}")
@@ -222,6 +222,12 @@ def _make_logarithmic(axis: Any, set_scale: Callable[[str], None], key: str, val
         axis.set_major_locator(ticker.LogLocator(subs=subs) if span > 5 else ticker.MaxNLocator(5))
         axis.set_major_formatter("{x:g}")
         axis.set_minor_locator(ticker.NullLocator())
+
+
+def _draw_board(board: dict[str, Any], axes: Any) -> None:
+    from support.puzzles.picture import draw_board
+
+    draw_board(board, axes)
 
 
 def _draw_grid(tables: Tables, axes: Any) -> None:

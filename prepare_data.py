@@ -11,38 +11,39 @@ if __name__ == "__main__":
 
 from dataclasses import dataclass
 
-import configurator
 import train
+from configurator import Arguments, keys
 from support import archs
-from support.data import problems, shards
-from support.data.preparation import CorpusSettings, prepare
-from support.errors import UserError, note, printable, run_script
-from support.runs.loading import open_model
+from support.data.preparation import prepare
+from support.data.settings import ROW_OPTIONS, DataSettings
+from support.errors import note, require, show
+from support.loading import open_model
+from support.script import run_script
 
 
-@dataclass
-class Settings(CorpusSettings):
+@dataclass(frozen=True)
+class Settings(DataSettings):
+    init_from: str | None = None  # use this model's tokenizer
     out_dir: str | None = None  # the folder of the shards; none: the one under data_dir where train.py looks
     overwrite: bool = False  # replace other shards in that folder
 
+    without = ("train_on", "seed", "difficulty", "augment", "reveal", *ROW_OPTIONS)
+
 
 def main(argv: list[str]) -> None:
-    arguments = configurator.Arguments(argv)
-    base = arguments.given["init_from"].value if "init_from" in arguments.given else None
-    # train.py's config files are accepted, without the options that don't affect the shards.
-    theirs = {key for schema in (train.Settings, *archs.schemas()) for key in configurator.keys(schema)}
-    for key in theirs - set(configurator.keys(CorpusSettings)):
-        if key in arguments.given and (key == "init_from" or not arguments.is_flag(key)):
-            del arguments.given[key]
+    arguments = Arguments(argv)
+    # train.py's config files are accepted, without the options that don't affect the shards. Its out_dir is a run's
+    theirs = {key for schema in (train.Settings, *archs.schemas()) for key in keys(schema)}
+    unrelated = (theirs - set(keys(Settings))) | {"out_dir", "overwrite"}
+    arguments = arguments.without([key for key in unrelated if not arguments.is_flag(key)])
     arguments.check(__doc__, [Settings])
     s = arguments.build(Settings)
-    if s.data.startswith(problems.PREFIX):
-        raise UserError(f"data={s.data} is generated as it is needed, and has no shards")
-    if shards.find_shards(s.data):
-        raise UserError(f"data={s.data} holds shards already; train.py takes them as they are")
-    if base and s.tokenizer:
+    require(s.kind != "task", f"data={s.data} is generated as it is needed, and has no shards")
+    require(s.kind != "shards", f"data={s.data} holds shards already; train.py takes them as they are")
+    if s.init_from and s.tokenizer:
         note(f"tokenizer={s.tokenizer}: no effect with init_from, which brings its own")
-    print(printable(str(prepare(s, open_model(base).read_tokenizer() if base else None, s.out_dir, s.overwrite))))
+    tokenizer = open_model(s.init_from).read_tokenizer() if s.init_from else None
+    show(str(prepare(s, tokenizer, s.out_dir, s.overwrite)))
 
 
 if __name__ == "__main__":

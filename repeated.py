@@ -14,17 +14,28 @@ At n_loops=1, identity and damped are that transformer exactly.
 from __future__ import annotations
 
 import re
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Block, BlockOutput, Hidden, RMSNorm, Transformer, TransformerConfig, run_blocks, token_flops
+from model import (
+    Block,
+    BlockOutput,
+    DepthSampling,
+    Hidden,
+    Loop,
+    Recurrence,
+    RMSNorm,
+    Transformer,
+    TransformerConfig,
+    derived,
+    run_blocks,
+)
 from support.cache import KVCache, LayerCache
-from support.loop import Loop, Recurrence, _losses_per_target, _trained_loops
-from support.model_config import DepthSampling, derived, require
+from support.errors import require
 from support.positions import Positions
 
 
@@ -37,9 +48,8 @@ class RepeatedConfig(TransformerConfig):
     depth_sampling: DepthSampling = "fixed"  # fixed, poisson or geometric, capped at 2 n_loops; or difficulty
     depth_slack: int = 2  # with depth_sampling=difficulty, a problem gets its difficulty plus 0 to n loops
     min_loops: int = 1  # the smallest depth that is drawn; also the depth of the steps before loops_from
-    is_ouro: bool = derived(False)
-    _: KW_ONLY
     backprop_loops: int = 0  # only a sequence's last n passes get gradient; 0: all
+    is_ouro: bool = derived(False)
 
     adjustable = ("seq_len", *TransformerConfig.training_keys)
 
@@ -51,11 +61,11 @@ class RepeatedConfig(TransformerConfig):
     def looped(self) -> range:
         """The numbers of the looped layers. Unlike Python, this refuses an end that lies outside the model."""
         text, n = self.loop_layers, self.n_layers
-        require(bool(re.fullmatch(r"(-?\d+)?:(-?\d+)?", text)), f"loop_layers={text} must be a slice, such as 4:8")
+        require(re.fullmatch(r"(-?\d+)?:(-?\d+)?", text), f"loop_layers={text} must be a slice, such as 4:8")
         ends = [int(end) if end else None for end in text.split(":")]
         require(all(abs(end or 0) <= n for end in ends), f"loop_layers={text} is out of bounds: there are {n} layers")
         looped = range(n)[slice(*ends)]
-        require(len(looped) > 0, f"loop_layers={text} is empty: a:b is the layers from a up to, and without, b")
+        require(looped, f"loop_layers={text} is empty: a:b is the layers from a up to, and without, b")
         return looped
 
     def inert(self) -> dict[str, str]:
@@ -77,8 +87,8 @@ class Repeated(Transformer):
     def make_block(self, index: int) -> Block:
         return _SandwichBlock(self.config) if self.config.is_ouro else super().make_block(index)
 
-    def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence[_State]:
-        prelude, core, coda = self._prelude_core_coda()
+    def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence:
+        prelude, core, coda = self.prelude_core_coda()
         e = run_blocks(prelude, x, pos, cache)  # (B, T, C)
 
         def step(state: _State, loop: Loop) -> _State:
@@ -95,7 +105,6 @@ class Repeated(Transformer):
     def _between_loops(self, h: Tensor, g: Tensor, e: Tensor, loop: Loop) -> Tensor:
         config = self.config
         if config.between_loops == "damped":
-            assert loop.depth is not None
             K = loop.depth[:, None, None].to(g.dtype)  # (B, 1, 1) each sequence's own
             return torch.lerp(h, g, 1 / K)  # h + (g - h) / K, and exactly g at K = 1
         if config.between_loops == "norm":
@@ -108,20 +117,9 @@ class Repeated(Transformer):
     def step_reads_depth(self) -> bool:
         return self.config.between_loops == "damped"
 
-    def _prelude_core_coda(self) -> tuple[nn.ModuleList, nn.ModuleList, nn.ModuleList]:
-        looped = self.config.looped()
-        return self.layers[: looped.start], self.layers[looped.start : looped.stop], self.layers[looped.stop :]
-
-    def flops(self, context: int, depth: int, backward: bool) -> float:
-        prelude, core, coda = (token_flops(layers, context, backward) for layers in self._prelude_core_coda())
-        trained = _trained_loops(self.config, depth)
-        untrained = (depth - trained) * token_flops(self._prelude_core_coda()[1], context, False)
-        return prelude + trained * core + untrained + (_losses_per_target(self.config, depth) if backward else 1) * coda
-
-    def shardable(self) -> list[Block]:
-        # If depths differ, the ranks run the core unequally often, and so the coda too if it follows every loop
-        prelude, _, coda = self._prelude_core_coda()
-        return super().shardable() or [*prelude, *(coda if self.config.loop_loss == "last" else [])]
+    def prelude_core_coda(self) -> tuple[list[Any], list[Any], list[Any]]:
+        layers, looped = list(self.layers), self.config.looped()
+        return layers[: looped.start], layers[looped.start : looped.stop], layers[looped.stop :]
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -145,7 +143,7 @@ class _SandwichBlock(Block):
         self.input_layernorm_2 = RMSNorm(config.dim, config.norm_eps)
         self.post_attention_layernorm_2 = RMSNorm(config.dim, config.norm_eps)
 
-    def _forward(self, x: Tensor, pos: Positions, cache: LayerCache | None, earlier: Any) -> BlockOutput:
+    def sublayers(self, x: Tensor, pos: Positions, cache: LayerCache | None, earlier: Any) -> BlockOutput:
         out, kv = self.self_attn(self.input_layernorm(x), pos, cache, earlier)
         x = x + torch.dropout(self.input_layernorm_2(out), self.dropout, self.training)
         out = self.mlp(self.post_attention_layernorm(x))

@@ -11,9 +11,6 @@ from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
-from support.board import _sudoku_symmetry
-from support.sudoku import _SUDOKUS, _sudoku_with
-
 
 class Problem(NamedTuple):
     inputs: str
@@ -85,8 +82,11 @@ def sudoku(blanks: int, rng: Random) -> Problem:
 
     Making a puzzle is slow, so a problem is one of a few hundred, under a random symmetry. Scored ones are others.
     """
-    solution, removable = _sudoku_with(blanks, rng.randrange(_SUDOKUS), getattr(rng, "is_scored", False))
-    cells, digits, hidden = _sudoku_symmetry("9x9", rng).tolist(), rng.sample("123456789", 9), set(removable[:blanks])
+    from support.puzzles.sudoku import SUDOKUS, sudoku_with  # not sooner: that folder is optional
+    from support.puzzles.symmetries import sudoku_symmetry
+
+    solution, removable = sudoku_with(blanks, rng.randrange(SUDOKUS), getattr(rng, "is_scored", False))
+    cells, digits, hidden = sudoku_symmetry("9x9", rng).tolist(), rng.sample("123456789", 9), set(removable[:blanks])
     inputs = "".join("." if cell in hidden else digits[solution[cell]] for cell in cells)
     return Problem(inputs, "".join(digits[solution[cell]] for cell in cells))
 

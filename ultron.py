@@ -7,7 +7,7 @@
     h_t = z_t + Up(s_t * Down(z_t / rms(z_t)))            per-loop LoRA: Up and Down are shared, and s_t is the loop's
     logits = Head(RMSNorm(Coda(y)))                       y = h_L, or with halting a weighted sum of the h_t
 
-- In training L is drawn, for each sequence or for each update (depth_per). The `for` over t is in model.py.
+- In training L is drawn, for each sequence or for each update (depth_per). The `for` over t is model.py's `run_loops`.
 - Halting (Graves 2016) lets each token stop by itself, unless act_threshold=0. Later loops see a stopped token's last
   keys and values, so decoding can skip those loops and still equal the full pass. Training runs all L loops.
 - The core's MLPs can be mixtures of experts, balanced by a selection bias (DeepSeek-V3).
@@ -24,13 +24,30 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import MLP, Attention, Block, Hidden, LanguageModel, Positions, RMSNorm, linear, run_blocks, token_flops
+from model import (
+    MLP,
+    Attention,
+    Block,
+    DepthSampling,
+    Hidden,
+    LanguageModel,
+    Loop,
+    ModelConfig,
+    Recurrence,
+    RMSNorm,
+    derived,
+    linear,
+    rotate,
+    run_blocks,
+    run_loops,
+)
+from support import kernels, tracing
+from support.attention import attend
 from support.cache import KV, KVCache, LayerCache, slot
-from support.cpu_kernels import _any, halt_lone_token, is_lone_token
-from support.kernels import attend, autocast_for, product, routed_swiglu, upcast
-from support.latent_attention import _LatentHeads
-from support.loop import Loop, Recurrence, _losses_per_target, _Stages, _trained_loops
-from support.model_config import DepthSampling, ModelConfig, derived, require
+from support.cpu_kernels import halt_lone_token, is_lone_token
+from support.errors import require
+from support.kernels import upcast
+from support.positions import Positions
 
 
 @dataclass
@@ -63,9 +80,10 @@ class UltronConfig(ModelConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "recurrent_layers", "n_experts_per_tok")
-        self.at_least(0, "prelude_layers", "coda_layers", "lora_rank", "ponder_cost", "balance_rate")
-        self.at_least(0, "kv_latent_dim", "q_latent_dim", "n_experts", "n_shared_experts", "expert_dim")
-        self.at_least(0, "backprop_loops", "depth_slack")
+        self.at_least(0, "prelude_layers", "coda_layers", "lora_rank", "ponder_cost", "balance_rate", "depth_slack")
+        self.at_least(
+            0, "kv_latent_dim", "q_latent_dim", "n_experts", "n_shared_experts", "expert_dim", "backprop_loops"
+        )
         require(0 <= self.act_threshold <= 1, f"act_threshold={self.act_threshold} must be between 0 and 1")
         require(
             not (self.act_threshold and self.backprop_loops),
@@ -88,16 +106,25 @@ class UltronConfig(ModelConfig):
         unused = ["kv_latent_dim", "q_latent_dim"] if self.attn_type == "gqa" else ["n_kv_heads", "qk_norm"]
         return off | dict.fromkeys(unused, f"attn_type={self.attn_type}")
 
-    def with_keys(self, **keys: Any) -> Self:
-        if keys.get("n_loops", self.n_loops) != self.n_loops:
-            keys["lora_loops"] = self.lora_loops or 2 * self.n_loops  # the number of trained s_t can't change
-        return super().with_keys(**keys)
+    def with_keys(self, **options: Any) -> Self:
+        if options.get("n_loops", self.n_loops) != self.n_loops:
+            options["lora_loops"] = self.lora_loops or 2 * self.n_loops  # the number of trained s_t can't change
+        return super().with_keys(**options)
+
+
+class _Ponder(NamedTuple):
+    """Halting's account of each token. If the run ends now, the coda reads y + R h."""
+
+    y: Tensor  # (B, T, C) the sum of p_t h_t over the loops from which the token went on
+    R: Tensor  # (B, T) the remainder: 1 minus the sum of those p_t
+    p: Tensor  # (B, T) the latest loop's, if that is among them; else 0
+    loops: Tensor  # (B, T) taken so far
 
 
 class _State(NamedTuple):
     """What one loop hands to the next."""
 
-    h: Tensor  # (B, T, C)
+    h: Tensor  # (B, T, C); a stopped token keeps its last
     u: Tensor  # (B, T, C) never changes; it is here so that it shrinks with the batch
     running: Tensor  # (B, T) tokens that have not stopped, and are not padding
     ponder: _Ponder | None  # with halting
@@ -122,48 +149,41 @@ class Ultron(LanguageModel):
         attention = LatentAttention(config, plain_dim=D, rope_dim=D, value_dim=D) if latent else CoreAttention(config)
         return Block(config, attention, Experts(config) if routed else None)
 
-    def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence[_State]:
+    def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence:
         e = self.prelude_norm(run_blocks(self.prelude, x, pos, cache))  # (B, T, C)
         u = self.injection(e)  # (B, T, C) float32 from here on
         A = self.injection.decay()  # (C,)
 
-        # loop.t is the loop's index, from 0. loop.done (B,) is the loops that each sequence has run, which equals t
-        # except with backprop_loops. loop.last (B,) marks the sequences that end with this loop.
-        def run_core(state: _State, loop: Loop) -> _State:
+        def step(state: _State, loop: Loop) -> _State:
             if self._can_skip(state, cache, loop.t):
                 return self._skip(state, cache, loop.t)
             core_input = torch.addcmul(state.u, A, state.h)  # A * h + u: the input enters again on every loop
-            z, kvs, tally = self._core_blocks(core_input, state, pos, cache, loop.t)
+            z, kvs, tally = self._run_core(core_input, state, pos, cache, loop.t)
             h = self.loop_lora(z, loop.done) if self.loop_lora else z
-            return state._replace(h=h, kvs=kvs if self.halting else (), tally=tally)
-
-        def halt(state: _State, loop: Loop) -> _State:
-            if not self.halting or self._can_skip(state, cache, loop.t):
-                return state
-            # A stopped token's h runs on, but nothing reads it: its weight is 0, and its keys and values are kept.
-            ponder, running = self.halting(state.h, state.ponder, state.running, loop.last)
-            return state._replace(ponder=ponder, running=running)
+            if not self.halting:
+                return _State(h, state.u, state.running, None, (), tally)
+            h, running, ponder = self.halting(h, state.h, state.running, state.ponder)
+            return _State(h, state.u, running, ponder, kvs, tally)
 
         def finish(state: _State) -> Hidden:
             tally = None if state.tally is None else state.tally.sum(0)
             if state.ponder is None:
                 return Hidden(run_blocks(self.coda, state.h, pos, cache), tally=tally)
-            y, remainder, loops = state.ponder
-            penalty = self.config.ponder_cost * (loops + remainder)  # (B, T) only the remainder has a gradient
+            y, R, p, loops = state.ponder
+            y = torch.addcmul(y, R[..., None], state.h)
+            # A token that would have gone on gets its last p back, as the run ends here. `loops` has no gradient.
+            penalty = self.config.ponder_cost * (loops + R + p) if torch.is_grad_enabled() else None  # (B, T)
             return Hidden(run_blocks(self.coda, y, pos, cache), loops, penalty, tally)
 
-        # halt(run_core(state)), in two stages so that reading the output after an earlier loop repeats only `halt`
-        one_loop = _Stages(run_core, halt)
-        return Recurrence(self._first_state(u, pos), one_loop, finish)
+        return Recurrence(self._first_state(u, pos), step, finish)
 
     def _first_state(self, u: Tensor, pos: Positions) -> _State:
-        B, T, _ = u.shape
-        h = torch.zeros_like(u)
-        ponder = _Ponder(h, remainder=u.new_ones(B, T), loops=u.new_zeros(B, T)) if self.halting else None
-        tally = u.new_zeros(B, len(self.core), self.config.n_experts) if self.config.n_experts else None
+        h, zeros = torch.zeros_like(u), u.new_zeros(u.shape[:2])
+        ponder = _Ponder(y=h, R=zeros + 1, p=zeros, loops=zeros) if self.halting else None
+        tally = u.new_zeros(len(u), len(self.core), self.config.n_experts) if self.config.n_experts else None
         return _State(h, u, pos.real(u), ponder, (), tally)
 
-    def _core_blocks(
+    def _run_core(
         self, h: Tensor, state: _State, pos: Positions, cache: KVCache | None, t: int
     ) -> tuple[Tensor, tuple[KV, ...], Tensor | None]:
         """Core(h), each block's keys and values, and the experts' counts with this loop's tokens added."""
@@ -172,8 +192,8 @@ class Ultron(LanguageModel):
         # When decoding a single token, we get here only while it runs, since `_can_skip` skips the loops after that.
         some_may_have_stopped = len(state.kvs) > 0 and not (cache and is_lone_token(self, state.running))
         for i, block in enumerate(self.core):
-            previous = _PreviousLoop(state.running, state.kvs[i]) if some_may_have_stopped else None
-            h, kv, experts = block(h, pos, slot(cache, block, t), previous)
+            earlier = (state.running, state.kvs[i]) if some_may_have_stopped else None
+            h, kv, experts = block(h, pos, slot(cache, block, t), earlier)
             kvs.append(kv)
             choices.append(experts)
         tally = state.tally
@@ -188,7 +208,7 @@ class Ultron(LanguageModel):
         if self.training or not self.halting:
             return False
         is_extra_loop = t >= self.config.n_loops and not dist.is_initialized()  # under FSDP, no rank may skip alone
-        return (cache is not None or is_extra_loop) and not _any(state.running)
+        return (cache is not None or is_extra_loop) and not state.running.any()
 
     def _skip(self, state: _State, cache: KVCache | None, t: int) -> _State:
         """Skip loop t. Later tokens may get that far, so its cache gets the stopped tokens' last keys and values."""
@@ -208,20 +228,8 @@ class Ultron(LanguageModel):
             logged |= {"expert_imbalance": load.max() * self.config.n_experts, "expert_load": load}
         return logged
 
-    def flops(self, context: int, depth: int, backward: bool) -> float:
-        once = token_flops(nn.ModuleList([self.prelude, self.injection]), context, backward)
-        coda = (_losses_per_target(self.config, depth) if backward else 1) * token_flops(self.coda, context, backward)
-        loop = nn.ModuleList(self._looped_parts())
-        trained = _trained_loops(self.config, depth)
-        untrained = (depth - trained) * token_flops(loop, context, False)
-        return once + trained * token_flops(loop, context, backward) + untrained + coda
-
-    def shardable(self) -> list[Block]:
-        # If depths differ, the ranks run the core unequally often, and so the coda too if it follows every loop
-        return super().shardable() or [*self.prelude, *(self.coda if self.config.loop_loss == "last" else [])]
-
-    def _looped_parts(self) -> list[nn.Module]:
-        return [*self.core, self.loop_lora or nn.Identity()]
+    def prelude_core_coda(self) -> tuple[list[Any], list[Any], list[Any]]:
+        return [*self.prelude, self.injection], [*self.core, self.loop_lora or nn.Identity()], [*self.coda]
 
     def compilable(self) -> list[nn.Module]:
         return super().compilable() + [part for part in (self.loop_lora, self.halting) if part]
@@ -231,22 +239,25 @@ class Ultron(LanguageModel):
     def step(self, h: Tensor, tokens: Tensor, done: int) -> Tensor:
         """One differentiable loop: from h (B, T, C), taken as the state after `done` loops, to the next state."""
         require(done >= 0, f"done={done} must not be negative")
-        tokens = self._checked_tokens(tokens)
+        tokens = tracing.as_tokens(self, tokens)
         shape = (*tokens.shape, self.config.dim)
         require(h.shape == shape, f"h has the shape {tuple(h.shape)}, but a state of these tokens has {shape}")
-        zeros = torch.zeros_like(tokens[:, 0])  # (B,)
-        with autocast_for(self.head):
-            state, step, _ = self.recurrence(*self._embed_batch(tokens), None)
-            for t in range(done if self.halting else 0):  # which tokens stop, and the keys and values that they leave
-                state = step(state, Loop(t, zeros + t, last=zeros.bool()))
-            stepped = step(state._replace(h=h), Loop(done, zeros + done, last=zeros.bool()))
-        return torch.where(state.running[..., None], stepped.h, h)
+        with kernels.autocast_for(self.head):
+            start, step, _ = self.recurrence(*self.embed(tokens), None)
+
+            def patched(state: _State, loop: Loop) -> _State:
+                if loop.t == done:
+                    return step(state._replace(h=h), loop)
+                return step(state, loop) if self.halting else state  # which tokens stop, and what keys they leave
+
+            *_, (_, state) = run_loops(patched, start, [done + 1] * len(h), 0, set())
+        return state.h
 
     def readout(self, h: Tensor) -> Tensor:
         """Head(RMSNorm(Coda(h))): the logits (B, T, V) of a state. With halting, a real run reads y, not h."""
-        _, pos = self._embed_batch(h.new_zeros(h.shape[:2], dtype=torch.long))
-        with autocast_for(self.head):
-            return self._apply_head(self.norm(run_blocks(self.coda, h, pos, None)))
+        _, pos = self.embed(h.new_zeros(h.shape[:2], dtype=torch.long))
+        with kernels.autocast_for(self.head):
+            return self.apply_head(self.norm(run_blocks(self.coda, h, pos, None)))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -285,12 +296,6 @@ class _LoopLoRA(nn.Module):
         return z + self.up(s[:, None] * self.down(F.rms_norm(z, z.shape[-1:], eps=self.eps)))
 
 
-class _Ponder(NamedTuple):
-    weighted_h: Tensor  # (B, T, C) y so far
-    remainder: Tensor  # (B, T) 1 minus the p of every loop after which the token went on
-    loops: Tensor  # (B, T) taken so far
-
-
 class _Halting(nn.Module):
     """For each token:
 
@@ -308,44 +313,77 @@ class _Halting(nn.Module):
         # p starts at 1 / (2 n_loops). At p = 1/2 every token would stop at loop 2, and later loops would never learn.
         self.b = nn.Parameter(torch.full((1,), -math.log(2 * config.n_loops - 1)))
 
-    def forward(self, h: Tensor, so_far: _Ponder, running: Tensor, last: Tensor) -> tuple[_Ponder, Tensor]:
+    def forward(self, h: Tensor, earlier_h: Tensor, running: Tensor, ponder: _Ponder) -> tuple[Tensor, Tensor, _Ponder]:
+        """After a loop: h, which a stopped token leaves as it was; the tokens that go on; and the new account."""
         if is_lone_token(self, running):  # decoding one token: the same equations on Python floats, for speed
-            *ponder, goes_on = halt_lone_token(h, self.w, self.b, self.eps, self.threshold, *so_far, running, last)
-            return _Ponder(*ponder), goes_on
-        weighted_h, remainder, loops = so_far
+            return halt_lone_token(self, h, earlier_h, running, ponder)
+        h = torch.where(running[..., None], h, earlier_h)
         p = torch.sigmoid((F.rms_norm(h, h.shape[-1:], eps=self.eps) * self.w).sum(-1) + self.b)  # (B, T)
-        sum_of_p = 1 - remainder + p
-        goes_on = running & ~last[:, None] & (sum_of_p < self.threshold)
-        weight = torch.where(goes_on, p, remainder * running)  # p_t; or R if it stops now; or 0 if it stopped before
-        weighted_h = weighted_h + weight[..., None] * h
-        remainder = remainder - p * goes_on
-        return _Ponder(weighted_h, remainder, loops + running), goes_on
+        goes_on = running & (1 - ponder.R + p < self.threshold)
+        p = p * goes_on  # a token that stops spends its remainder instead, in `finish`
+        return h, goes_on, _Ponder(torch.addcmul(ponder.y, p[..., None], h), ponder.R - p, p, ponder.loops + running)
 
 
-class _PreviousLoop(NamedTuple):
-    running: Tensor  # (B, T) the tokens that went on from it
-    kv: KV  # this layer's keys and values in it
-
-
-class CoreAttention(Attention[_PreviousLoop]):
+class CoreAttention(Attention):
     """The attention of all of Ultron's blocks. In the core, a stopped token keeps its last loop's keys and values."""
 
     def keys_and_values(self, kv: KV) -> KV:
         """From what is cached to what is attended to. Latent attention expands its latents here."""
         return kv
 
-    def mix(
-        self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: _PreviousLoop | None
-    ) -> tuple[Tensor, KV]:
+    def mix(self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Any) -> tuple[Tensor, KV]:
         if earlier is not None:
-            running, old_kv = earlier
+            running, old_kv = earlier  # (B, T) the tokens that went on from the previous loop, and its keys and values
             kv = tuple(torch.where(running[:, None, :, None], new, old) for new, old in zip(kv, old_kv, strict=True))
         k, v = self.keys_and_values(kv if cache is None else cache.extend(kv, self.window))
         return attend(q, k, v, self.window, pos.mask), kv  # only the T new positions, for the next loop's `earlier`
 
 
-class LatentAttention(_LatentHeads, CoreAttention):
-    """attn_type=mla: DeepSeek-V2's attention, with the same rule for stopped tokens."""
+class LatentAttention(CoreAttention):
+    """attn_type=mla (DeepSeek-V2, arXiv 2405.04434): the cache holds only a latent and one rotary key per token."""
+
+    def __init__(self, config: Any, plain_dim: int, rope_dim: int, value_dim: int) -> None:
+        self.plain_dim, self.rope_dim, self.value_dim = plain_dim, rope_dim, value_dim
+        super().__init__(config)
+
+    def add_projections(self, config: Any) -> None:
+        C, H, q_rank, kv_rank = config.dim, config.n_heads, config.q_latent_dim, config.kv_latent_dim
+        self.low_rank_queries = q_rank > 0
+        if q_rank:
+            self.q_a_proj = linear(C, q_rank)
+            self.q_a_layernorm = RMSNorm(q_rank, 1e-6)
+            self.q_b_proj = linear(q_rank, H * (self.plain_dim + self.rope_dim))
+        else:
+            self.q_proj = linear(C, H * (self.plain_dim + self.rope_dim))
+        self.kv_a_proj_with_mqa = linear(C, kv_rank + self.rope_dim)
+        self.kv_a_layernorm = RMSNorm(kv_rank, 1e-6)
+        self.kv_b_proj = linear(kv_rank, H * (self.plain_dim + self.value_dim))
+        self.o_proj = linear(H * self.value_dim, C, zero=True)
+
+    def rotate(self, x: Tensor, pos: Positions) -> Tensor:
+        return rotate(x, pos)
+
+    def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
+        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_queries else self.q_proj(x)
+        q = q.unflatten(-1, (self.n_heads, -1)).transpose(1, 2)  # (B, H, T, plain_dim + rope_dim)
+        q_plain, q_rope = q.split([self.plain_dim, self.rope_dim], dim=-1)  # only the second part is rotated
+        q = torch.cat([q_plain, self.rotate(q_rope, pos)], dim=-1)
+        latent, k_rope = self.kv_a_proj_with_mqa(x)[:, None].tensor_split([-self.rope_dim], dim=-1)  # (B, 1, T, ...)
+        return q, (self.kv_a_layernorm(latent), self.rotate(k_rope, pos))
+
+    def keys_and_values(self, kv: KV) -> KV:
+        latent, k_rope = kv
+        expanded = self.kv_b_proj(latent[:, 0]).unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
+        k, v = expanded.split([self.plain_dim, self.value_dim], dim=-1)
+        k = torch.cat([k, k_rope.expand(-1, self.n_heads, -1, -1)], dim=-1)
+        return k, F.pad(v, (0, max(k.size(-1) - self.value_dim, 0)))  # the fused kernels want values as wide as keys
+
+    def mix(self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Any) -> tuple[Tensor, KV]:
+        out, kept = super().mix(q, kv, pos, cache, earlier)
+        return out[..., : self.value_dim], kept
+
+    def pair_flops(self) -> int:
+        return 2 * self.n_heads * (self.plain_dim + self.rope_dim + self.value_dim)
 
 
 class Experts(nn.Module):
@@ -369,8 +407,9 @@ class Experts(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         tokens = x.flatten(0, 1)  # (B * T, C)
         with torch.autocast(x.device.type, enabled=False):  # in 16 bits, different scores would tie
-            chosen, weights = self.route(product(upcast(tokens), upcast(self.router)))
-        outs = routed_swiglu(tokens, chosen, self.gate_weight, self.up_weight, self.down_weight)  # (B * T, k, C)
+            chosen, weights = self.route(kernels.matmul(upcast(tokens), upcast(self.router)))
+        # (B * T, k, C) down[e] (silu(gate[e] x) * up[e] x) for each chosen expert e
+        outs = kernels.routed_swiglu(tokens, chosen, self.gate_weight, self.up_weight, self.down_weight)
         out = (outs * weights[..., None]).sum(1).view_as(x)
         if self.shared_experts is not None:
             out = out + self.shared_experts(x)

@@ -33,9 +33,9 @@ def measured(*command: object, cwd: Path | None = None) -> tuple[str, float]:
         return log.read(), usage.ru_maxrss * 1024 / 1e9
 
 
-def worker(name: str, *arguments: object) -> dict[str, float]:
-    """A function of workers.py, in a process of its own."""
-    said, gb = measured(ROOT / "bench/workers.py", name, *arguments)
+def worker(name: str, *arguments: object, checkout: Path = ROOT) -> dict[str, float]:
+    """A function of that checkout's workers.py, in a process of its own."""
+    said, gb = measured(checkout / "bench/workers.py", name, *arguments)
     return json.loads(said.splitlines()[-1]) | {"gb": gb}
 
 

@@ -17,6 +17,7 @@ import torch
 from common import score, table, train
 
 import looplab
+from support.generate import Decoding
 
 RECIPE = ["config/quickstart.py", "--dim=96", "--recurrent_layers=2", "--n_loops=8", "--dtype=float32"]
 RECIPE += ["--eval_interval=700", "--val_fraction=0.02"]
@@ -75,8 +76,8 @@ def decode(ways: set[Way], text: bytes) -> dict[Way, list[Timed]]:
             torch.manual_seed(i)
             drafting = Drafting(way.draft_loops, way.draft_tokens) if way.draft_loops else None
             began = time.perf_counter()
-            steps = generate(model, [prompt], NEW_TOKENS, way.temperature, n_loops=way.n_loops, drafting=drafting)
-            ids = [chosen for (chosen,), _ in steps]
+            how = Decoding(NEW_TOKENS, way.temperature, n_loops=way.n_loops, drafting=drafting)
+            ids = [token for _, token, _ in generate(model, [prompt], how)]
             counts = (drafting.drafted, drafting.accepted) if drafting else (0, 0)
             timed[way].append(Timed(time.perf_counter() - began, ids, *counts))
     return {way: [min(runs[i::PROMPTS]) for i in range(PROMPTS)] for way, runs in timed.items()}

@@ -57,7 +57,8 @@ def kernels(checkouts: dict[str, Path]) -> None:
     for name, checkout in checkouts.items():
         with tempfile.TemporaryDirectory() as scratch:
             folders = [f"--out_dir={scratch}/run", f"--data_dir={scratch}"]
-            mean = worker("launches", checkout, WARM, checkout / "config/ultron_moe.py", *flags, *folders)
+            config = checkout / "config/ultron_moe.py"
+            mean = worker("launches", checkout, WARM, config, *flags, *folders, checkout=checkout)
         rows.append([name, f"{mean['kernels']:,.0f}", f"{mean['fused']:,.0f}", f"{mean['loops']:.1f}"])
     table(["the slowest of 8 ranks", "kernels in an update", "of which fused", "loops"], rows)
 

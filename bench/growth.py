@@ -27,33 +27,37 @@ def words(length: int) -> str:
 
 
 def preparing(name: str) -> Work:
-    from support.data.preparation import CorpusSettings, prepare
+    from support.data.preparation import prepare
+    from support.data.settings import DataSettings
 
     Path("val.txt").write_text("held out")
-    return partial(prepare, CorpusSettings(name, "val.txt", tokenizer="bytes"), out_dir="shards", overwrite=True)
+    return partial(prepare, DataSettings(name, val_data="val.txt", tokenizer="bytes"), out_dir="shards", overwrite=True)
 
 
 def fine_tuning(row: dict, seq_len: int) -> Work:
-    import sft_lora
-    from configurator import Arguments
+    from model import ModelConfig
+    from support.data.dataset import open_data
+    from support.data.settings import DataSettings
     from support.data.tokenizer import load_tokenizer
 
     Path("rows.jsonl").write_text(json.dumps(row))
-    s = sft_lora.Settings(data="rows.jsonl", init_from="unused")
-    return partial(sft_lora.load_examples, s, Arguments([]), load_tokenizer("bytes"), seq_len)
+    s = DataSettings("rows.jsonl", train_on="assistant")
+    return partial(open_data, s, ModelConfig(seq_len=seq_len), load_tokenizer("bytes"))
 
 
 def packing(size: int) -> Work:
     """20,000 examples"""
     import numpy as np
 
-    from support.batches import Examples, Layout
+    from model import ModelConfig
+    from support.chat.examples import Chats
+    from support.data.batches import Layout
     from support.hardware import World
 
     lengths = np.random.default_rng(0).integers(20, 400, 20_000 * size)
-    rows = Examples((np.zeros(n, np.int32), np.ones(n, bool)) for n in lengths)
-    layout = Layout(World.detect("cpu"), 1, 1024, packing=True)
-    return lambda: sum(1 for _ in layout.deal(rows, range(len(rows)), [1] * len(rows)))
+    rows = Chats([(np.zeros(n, np.int32), np.ones(n, bool)) for n in lengths])
+    layout = Layout(World.detect("cpu"), 1, ModelConfig(seq_len=1024), packing=True)
+    return lambda: sum(1 for _ in layout.batches(rows, range(len(rows)), [1] * len(rows)))
 
 
 def long_chat(size: int) -> Work:

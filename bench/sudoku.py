@@ -20,10 +20,9 @@ import torch
 from common import ROOT, run, table
 
 from model import ModelConfig
-from support.board_attention import _board_plan
+from support.attention import Mask, attend
+from support.board_attention import board_plan
 from support.hardware import keep_freed_memory
-from support.kernels import attend
-from support.positions import _Mask
 
 OUT = Path("runs/bench_sudoku")
 GENERATED, HARD = ROOT / "config/sudoku.py", ROOT / "config/sudoku_17.py"
@@ -115,10 +114,10 @@ def attention() -> None:
     for side, boards in ((9, 16), (16, 4), (30, 2)):
         shape = {"dim": 96, "n_heads": 6, "causal": False, "grid": f"{side}x{side}"}
         configs = [ModelConfig(**shape, attend_to=tuple(kind.split(","))) for kind in kinds]
-        masks = [_Mask(causal=False, board=_board_plan(config, torch.device("cpu"))) for config in configs]
+        masks = [Mask(causal=False, board=board_plan(config, torch.device("cpu"))) for config in configs]
         inputs = [torch.randn(boards, side**2, 6, 16, requires_grad=True) for _ in "qkv"]
 
-        def milliseconds(mask: _Mask, inputs: list[torch.Tensor] = inputs) -> float:
+        def milliseconds(mask: Mask, inputs: list[torch.Tensor] = inputs) -> float:
             start = time.perf_counter()
             out = attend(*(x.transpose(1, 2) for x in inputs), 0, mask).transpose(1, 2).contiguous()
             torch.autograd.grad(out, inputs, out.detach())

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from model import Hidden, KVCache, Loop, Positions, Recurrence, Transformer, TransformerConfig, slot
 from support import archs
-from support.errors import run_script
+from support.script import run_script
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import importlib
 import json
 import os
@@ -21,12 +22,12 @@ BATCH_TOKENS = 64  # new ones for each prompt of a batch
 def matmul_peak(dtype: str) -> dict[str, float]:
     import common  # noqa: F401 (puts the repository on the path)
 
-    from support.kernels import product
+    from support.kernels import matmul
 
     (a, b), times = torch.randn(2, 1536, 1536).to(getattr(torch, dtype)), []
     while sum(times) < 2:
         start = time.perf_counter()
-        product(a, b)
+        matmul(a, b)
         times.append(time.perf_counter() - start)
     return {"flops": 2 * 1536**3 / min(times)}
 
@@ -104,27 +105,27 @@ def _second_call(decode) -> dict[str, float]:
 
 
 def our_decoding(name: str, dtype: str, checkout: str, seed: str) -> dict[str, float]:
+    """Through the documented names, which every release has."""
     sys.path.insert(0, checkout)
-    from support.loading import open_model  # the path that every release has
+    import looplab
 
-    from support.generate import generate
-    from support.hardware import World
-
-    stored, world = open_model(name), World.detect("cpu", dtype)
-    model, tokens = stored.load(world), torch.tensor([stored.read_tokenizer().encode(PROMPT).tolist()])
-    with world.autocast():
-        return _second_call(lambda n: list(generate(model, tokens, n, temperature=0)))
+    model, tokenizer = looplab.load(name, "cpu", dtype)
+    type(tokenizer).stop_ids = set()
+    return _second_call(lambda n: looplab.generate(model, tokenizer, PROMPT, n))
 
 
 def looped_decoding(act_threshold: str, checkout: str, seed: str) -> dict[str, float]:
     sys.path.insert(0, checkout)
-    from support.generate import generate
+    import looplab
+    from support.data.tokenizer import load_tokenizer
     from ultron import Ultron, UltronConfig
 
     torch.set_num_threads(1)
     layers = {"prelude_layers": 1, "recurrent_layers": 1, "coda_layers": 1}
     model = Ultron(UltronConfig(dim=128, n_heads=4, n_kv_heads=2, act_threshold=float(act_threshold), **layers)).eval()
-    tries = [_second_call(lambda n: list(generate(model, torch.tensor([[1]]), n, temperature=0))) for _ in range(10)]
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.eos = None  # so that no sample ends early
+    tries = [_second_call(lambda n: looplab.generate(model, tokenizer, "a", n)) for _ in range(10)]
     return min(tries, key=lambda figures: figures["seconds"])
 
 
@@ -143,14 +144,15 @@ def launches(checkout: str, warm: str, *flags: str) -> dict[str, float]:
     World.connected = lambda _: contextlib.nullcontext()
     update, counts, loops = train.update, [], []
 
-    def counted(run, steps, layout, module, optimizer):
-        if run.progress.step == 0:
+    def counted(module, optimizers, scaler, plan, layout, progress):
+        step = functools.partial(update, module, optimizers, scaler, plan, layout, progress)
+        if progress.step == 0:
             module.register_comm_hook(None, noop_hook)
-        if run.progress.step < int(warm):
-            return update(run, steps, layout, module, optimizer)
-        loops.append(max(steps.rows(run.progress.step)[1]))
+        if progress.step < int(warm):
+            return step()
+        loops.append(max(plan.batch(progress.step)[1]))
         with torch.autograd.profiler.profile() as profile:
-            metrics = update(run, steps, layout, module, optimizer)
+            metrics = step()
         counts.append(collections.Counter(_kernels(profile.kineto_results.experimental_event_tree())))
         return metrics
 
@@ -190,14 +192,14 @@ def our_batch(name: str, text: str, at_once: str, seed: str) -> dict[str, float]
     import common  # noqa: F401
 
     import looplab
-    from support.generate import generate
+    from support.generate import Decoding, generate
 
     model, tokenizer = looplab.load(name, "cpu", "float32")
     prompts, size = [tokenizer.prompt(prompt) for prompt in _unequal_prompts(text)], int(at_once)
-    list(generate(model, prompts[:1], 4))
+    list(generate(model, prompts[:1], Decoding(4)))
     start = time.perf_counter()
     for first in range(0, len(prompts), size):
-        list(generate(model, prompts[first : first + size], BATCH_TOKENS, temperature=0))
+        list(generate(model, prompts[first : first + size], Decoding(BATCH_TOKENS)))
     return {"tokens": len(prompts) * BATCH_TOKENS, "seconds": time.perf_counter() - start}
 
 

@@ -1,5 +1,1 @@
 """The machinery under the models and the scripts, one job per file. docs/development.md says what imports what."""
-
-from support import compat
-
-compat._install()

@@ -4,17 +4,23 @@ A head that sees its row needs only the scores within each row. So its cells are
 column, or box) is one tile, and attention runs inside the tiles. Heads whose tiles have one shape run together.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from support.board import Relation, _box_shape, _related, _shape
+from support import board
+from support.kernels import Permutation, under_torch_func
+
+if TYPE_CHECKING:
+    from model import ModelConfig
 
 _FEW_CELLS = 64  # up to here, one fused kernel with a mask is always faster than tiles
 _MANY_CELLS = 256  # from here on, tiles pay even if only some heads have them
@@ -29,58 +35,44 @@ class _Heads(NamedTuple):
     bias: Any  # (heads, 1, tiles, queries, keys) 0 or -inf
 
 
-class _BoardPlan(NamedTuple):
+class BoardPlan(NamedTuple):
     groups: tuple[_Heads, ...]
     order: Any  # (H, T) for each head of each group in turn, its cells tile by tile, as indices into T * H
     slots: Any  # (2, T * H) the inverse: where in `order` each cell of each head stands
 
 
-def _board_plan(config: Any, device: torch.device) -> _BoardPlan | None:
+def board_plan(config: ModelConfig, device: torch.device) -> BoardPlan | None:
     if set(config.attend_to) <= {"all"}:
         return None
-    relations = tuple(config.attend_to[h % len(config.attend_to)] for h in range(config.n_heads))
-    groups, order, slots = _planned(config.grid, relations, config.causal)
+    groups, order, slots = _planned(config.grid, board.relations_of_heads(config), config.causal)
     groups = tuple(group._replace(bias=torch.from_numpy(group.bias).to(device)) for group in groups)
-    return _BoardPlan(groups, torch.from_numpy(order).to(device), torch.from_numpy(slots).to(device))
+    return BoardPlan(groups, torch.from_numpy(order).to(device), torch.from_numpy(slots).to(device))
 
 
 @functools.cache
-def _planned(grid: str, relations: tuple[Relation, ...], causal: bool) -> _BoardPlan:
+def _planned(grid: str, relations: tuple[board.Relation, ...], causal: bool) -> BoardPlan:
     """In numpy, so that it can be cached whatever mode torch is in."""
-    cells, H = math.prod(_shape(grid)), len(relations)
-    tiles = [_tiles(grid, relation) for relation in relations]  # (tiles, cells of a tile) for each head
+    cells, H = board.cells(grid), len(relations)
+    tiles = [board.tiles_of(grid, relation) for relation in relations]  # (tiles, cells of a tile) for each head
     are_alike = len({each.shape for each in tiles}) == 1 and "neighbours" not in relations
     if cells <= _FEW_CELLS or (cells < _MANY_CELLS and not are_alike):
-        tiles = [_tiles(grid, "all")] * H
+        tiles = [board.tiles_of(grid, "all")] * H
 
     by_shape = defaultdict(list)
     for head, (relation, queries) in enumerate(zip(relations, tiles, strict=True)):
         has_margin = relation == "neighbours" and len(queries) > 1
         keys = np.hstack([np.roll(queries, 1, 0), queries, np.roll(queries, -1, 0)]) if has_margin else queries
-        visible = _related(grid, relation, causal)[queries[:, :, None], keys[:, None, :]]
+        visible = board.related(grid, relation, causal)[queries[:, :, None], keys[:, None, :]]
         by_shape[queries.shape, has_margin].append((head, np.where(visible, 0, -math.inf).astype("float32")))
 
     groups = []
     for (_, has_margin), heads in by_shape.items():
         groups.append(_Heads(len(heads), has_margin, np.stack([bias for _, bias in heads])[:, None]))
     order = np.stack([tiles[head].ravel() * H + head for heads in by_shape.values() for head, _ in heads])
-    return _BoardPlan(tuple(groups), order, np.stack(np.divmod(order.ravel().argsort(), cells)))
+    return BoardPlan(tuple(groups), order, np.stack(np.divmod(order.ravel().argsort(), cells)))
 
 
-def _tiles(grid: str, relation: Relation) -> np.ndarray:
-    rows, columns = _shape(grid)
-    cells = np.arange(rows * columns).reshape(rows, columns)
-    if relation == "row" or (relation == "neighbours" and rows > 3):
-        return cells
-    if relation == "column":
-        return cells.T
-    if relation == "box":
-        height, width = _box_shape(grid)
-        return cells.reshape(-1, height, columns // width, width).swapaxes(1, 2).reshape(-1, height * width)
-    return cells.reshape(1, -1)
-
-
-def _attend_on_board(q: Tensor, k: Tensor, v: Tensor, plan: _BoardPlan) -> Tensor:
+def attend_on_board(q: Tensor, k: Tensor, v: Tensor, plan: BoardPlan) -> Tensor:
     B, H, T, D = q.shape
     k, v = (t if t.size(1) == H else t.repeat_interleave(H // t.size(1), dim=1) for t in (k, v))
     if len(plan.groups) == 1 and plan.groups[0].bias.size(2) == 1:  # each head has the whole board as its tile
@@ -113,18 +105,5 @@ def _attend_in_tiles(heads: _Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def _permuted(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
     """x[order]"""
-    is_plain = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    return x.index_select(0, order) if is_plain else _Permutation.apply(x, order, inverse)
-
-
-class _Permutation(torch.autograd.Function):
-    """Its gradient is one more gather, where that of index_select fills with zeros and then adds row by row."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        return x.index_select(0, order)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad.index_select(0, *ctx.saved_tensors), None, None
+    is_plain = torch.compiler.is_compiling() or under_torch_func()
+    return x.index_select(0, order) if is_plain else Permutation.apply(x, order, inverse)

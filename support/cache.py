@@ -18,36 +18,36 @@ class LayerCache:
     def __init__(self) -> None:
         self.buffers: KV = ()
         self.end = 0  # the index in the buffers at which the next position is written
-        self._dropped = 0  # positions that came before the buffers' first
-        self._window = 0
+        self.dropped = 0  # positions that came before the buffers' first
+        self.window = 0
 
     def extend(self, new: KV, window: int = 0) -> KV:
-        n, self._window = new[0].size(2), window
+        n, self.window = new[0].size(2), window
         if not self.buffers or self.end + n > self.buffers[0].size(2):
             kept = min(self.end, window - 1) if window else self.end
             grown = tuple(t.new_empty(*t.shape[:2], 2 * kept + n, t.size(3)) for t in new)
             for larger, old in zip(grown, self.buffers, strict=False):
                 larger[:, :, :kept] = old[:, :, self.end - kept : self.end]
-            self._dropped += self.end - kept
+            self.dropped += self.end - kept
             self.buffers, self.end = grown, kept
         for buffer, t in zip(self.buffers, new, strict=True):
             buffer[:, :, self.end : self.end + n] = t
         self.end += n
         return tuple(buffer[:, :, : self.end] for buffer in self.buffers)
 
-    def _end_for(self, position: int) -> int:
+    def end_for(self, position: int) -> int:
         """The value of `end` at which the next write goes to this position."""
-        end = min(position - self._dropped, self.end)
-        if self._dropped and end < self._window - 1:
+        end = min(position - self.dropped, self.end)
+        if self.dropped and end < self.window - 1:
             raise ValueError(f"the cache can't go back to position {position}: its sliding window has moved on")
         return end
 
-    def _shifted(self, counts: Tensor, most: int, longest: int) -> "LayerCache":
+    def shifted(self, counts: Tensor, most: int, longest: int) -> "LayerCache":
         """Without the last counts[b] <= most positions of sequence b, and still with all sequences ending together."""
         shifted = copy.copy(self)
-        shifted.end = self.end - most if self._dropped else longest
-        shifted._dropped = longest - shifted.end
-        shifted._end_for(longest)  # to raise if the window now reaches positions that are gone
+        shifted.end = self.end - most if self.dropped else longest
+        shifted.dropped = longest - shifted.end
+        shifted.end_for(longest)  # to raise if the window now reaches positions that are gone
         index = torch.arange(-shifted.end, _SPARE, device=counts.device) + self.end - counts  # (B, S + spare)
         index = (index % self.end)[:, None, :, None]  # what is forgotten wraps around, and becomes padding
         shifted.buffers = tuple(buffer.take_along_dim(index, dim=2) for buffer in self.buffers)
@@ -64,7 +64,7 @@ class _Slots(dict[tuple[nn.Module, int], LayerCache]):
         if not self.n or key[1] < self.n:
             return self.setdefault(key, LayerCache())
         shared = self[key[0], key[1] % self.n]
-        shared.end = shared._end_for(self.position)
+        shared.end = shared.end_for(self.position)
         return shared
 
 
@@ -85,21 +85,21 @@ class KVCache:
             raise ValueError(f"the cache can't go back by {n} positions: it holds {int(lengths.min())}")
         longest = int((lengths - back).max())
         if len(set(counts)) == 1:
-            ends = [layer._end_for(longest) for layer in self.layers.values()]
+            ends = [layer.end_for(longest) for layer in self.layers.values()]
             for layer, end in zip(self.layers.values(), ends, strict=True):
                 layer.end = end
             self.length = self.length - counts[0]
             return
-        self.layers.update({key: layer._shifted(back, max(counts), longest) for key, layer in self.layers.items()})
+        self.layers.update({key: layer.shifted(back, max(counts), longest) for key, layer in self.layers.items()})
         self.length = self.length - back
 
-    def _advance(self, tokens: Tensor, kv_slots: int) -> None:
+    def advance(self, tokens: Tensor, kv_slots: int) -> None:
         """At the start of a pass."""
         if kv_slots:
             self.layers.n, self.layers.position = kv_slots, int(torch.as_tensor(self.length).max())
         self.length, self._device = self.length + tokens.size(1), tokens.device
 
-    def _scratch(self) -> "KVCache":
+    def scratch(self) -> "KVCache":
         """A cache with the same past, to extend and throw away. It writes only beyond this one's ends."""
         return self._copied(copy.copy)
 
@@ -119,7 +119,7 @@ def slot(cache: KVCache | None, block: nn.Module, loop: int = 0) -> LayerCache |
     return None if cache is None else cache.layers[block, loop]
 
 
-def _select(cache: KVCache, sequences: list[int]) -> KVCache:
+def select(cache: KVCache, sequences: list[int]) -> KVCache:
     """Keep only these sequences, and drop the padding that none of them needs."""
     if not sequences:
         return KVCache()
@@ -130,11 +130,11 @@ def _select(cache: KVCache, sequences: list[int]) -> KVCache:
         padding = max(layer.end - longest, 0)
         layer.buffers = tuple(buffer[sequences, :, padding:] for buffer in layer.buffers)
         layer.end -= padding
-        layer._dropped = longest - layer.end
+        layer.dropped = longest - layer.end
     return cache
 
 
-def _join(caches: list[KVCache], sizes: list[int], device: torch.device) -> KVCache:
+def join(caches: list[KVCache], sizes: list[int], device: torch.device) -> KVCache:
     """One cache with the sequences of all. They end at the same position, so shorter ones are padded on the left."""
     if len(caches) == 1:
         return caches[0]
@@ -149,13 +149,13 @@ def _join(caches: list[KVCache], sizes: list[int], device: torch.device) -> KVCa
             [F.pad(buffer[:, :, : layer.end], (0, 0, held - layer.end, 0)) for buffer in layer.buffers]
             for layer in layers
         ]
-        joined.layers[key].extend(tuple(torch.cat(parts) for parts in zip(*pasts, strict=True)), layers[0]._window)
-        joined.layers[key]._dropped = longest - held
+        joined.layers[key].extend(tuple(torch.cat(parts) for parts in zip(*pasts, strict=True)), layers[0].window)
+        joined.layers[key].dropped = longest - held
     return joined
 
 
 @torch.no_grad()
-def _ignores_padding(model: Any, n_loops: int | None) -> bool:
+def ignores_padding(model: Any, n_loops: int | None) -> bool:
     """False for a model whose own attention does not pass `pos.mask` to `attend`."""
     device, logits = model.head.device, []
     for forgotten in (0, 1):
@@ -169,7 +169,7 @@ def _ignores_padding(model: Any, n_loops: int | None) -> bool:
 
 
 @torch.no_grad()
-def _bytes_a_token(model: Any, n_loops: int) -> int:
+def bytes_per_token(model: Any, n_loops: int) -> int:
     cache = KVCache()
     model.logits(torch.zeros(1, 1, dtype=torch.long, device=model.head.device), n_loops, cache)
     return sum(buffer[0, :, 0].nbytes for layer in cache.layers.values() for buffer in layer.buffers)

@@ -19,7 +19,7 @@ _FEW_ROWS = 32
 _THREADED_FROM = 2**16  # weights; one thread reads fewer in the time that a second one takes to start
 
 
-def _faster_matmul(x: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
+def faster_matmul(x: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
     """torch leaves float32 matmuls to MKL, which is slow in two cases. In those, a function that gives x @ weight.T."""
     if weight.numel() < _SMALL_MATRIX:
         return None
@@ -60,7 +60,7 @@ def _matmul_on_all_threads(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([out, F.linear(x, weight[-rest:])], dim=-1) if rest else out
 
 
-def _rms_norm_on_cpu(x: Tensor, wide: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm_on_cpu(x: Tensor, wide: Tensor, weight: Tensor, eps: float) -> Tensor:
     """`wide` is x in float32 or float64."""
     if torch.is_grad_enabled():
         return _RMSNormOnCPU.apply(wide.contiguous(), weight.to(wide.dtype), eps).to(x.dtype)
@@ -105,21 +105,13 @@ def is_lone_token(model: nn.Module, running: Tensor) -> bool:
     return not model.training and running.numel() == 1 and torch.is_inference_mode_enabled()
 
 
-def _any(flags: Tensor) -> bool:
-    """flags.any(), which for a lone token needs no operation."""
-    return bool(flags if flags.numel() == 1 else flags.any())
-
-
-def halt_lone_token(
-    h: Tensor, w: Tensor, b: Tensor, eps: float, threshold: float, *state: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """ultron.py's _Halting on Python floats, since torch takes far longer to launch an operation than to do it."""
-    weighted_h, remainder, loops, running, last = state
+def halt_lone_token(halting: Any, h: Tensor, earlier_h: Tensor, running: Tensor, ponder: Any) -> Any:
+    """ultron.py's halting on Python floats, since torch takes far longer to launch an operation than to do it."""
     if not running.item():
-        return weighted_h, remainder, loops, running
-    vector, left = h.view(-1), remainder.item()
-    rms = math.sqrt(vector.dot(vector).item() / vector.numel() + eps)
-    p = (1 + math.tanh((vector.dot(w.to(vector.dtype)).item() / rms + b.item()) / 2)) / 2  # the sigmoid
-    if 1 - left + p < threshold and not last.item():
-        return weighted_h.add(h, alpha=p), torch.full_like(remainder, left - p), loops + 1, running
-    return weighted_h.add(h, alpha=left), remainder, loops + 1, ~running
+        return earlier_h, running, ponder
+    vector, R = h.view(-1), ponder.R.item()
+    rms = math.sqrt(vector.dot(vector).item() / vector.numel() + halting.eps)
+    p = (1 + math.tanh((vector.dot(halting.w.to(h.dtype)).item() / rms + halting.b.item()) / 2)) / 2  # the sigmoid
+    if 1 - R + p >= halting.threshold:
+        return h, ~running, ponder._replace(loops=ponder.loops + 1)
+    return h, running, ponder._replace(y=ponder.y.add(h, alpha=p), R=ponder.R - p, loops=ponder.loops + 1)

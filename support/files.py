@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from torch import Tensor
 
-from support.errors import UserError, _as_user_error
+from support.errors import UserError, blaming
 
 WHOLLY_HASHED = 64 << 20  # bytes; larger files are sampled
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -43,25 +43,17 @@ def _partial(path: Path) -> Path:
 
 
 @contextmanager
-def atomic_write(path: Path, *, over_a_folder: bool = False) -> Iterator[Path]:
-    """Yield a scratch name to write a file or a folder to. It becomes `path` once it is all on the disk.
-
-    A folder that has anything in it is replaced only if that is asked for.
-    """
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a scratch name to write a file or a folder to. It becomes `path` once it is all on the disk."""
     scratch = _partial(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     remove(scratch)
     try:
         yield scratch
         for part in [*scratch.rglob("*"), scratch]:
-            _flush(part)
-        if over_a_folder and path.is_dir():
-            path.rename(old := path.with_name(f".{path.name}.old.partial"))
-            scratch.rename(path)
-            remove(old)
-        else:
-            scratch.replace(path)
-        _flush(path.parent)
+            flush(part)
+        scratch.replace(path)  # which fails on a folder that has anything in it
+        flush(path.parent)
     finally:
         remove(scratch)
 
@@ -72,19 +64,11 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with _as_user_error((ValueError, RecursionError), f"{path} is not valid JSON: "):
+    with blaming(f"{path} is not valid JSON: ", (ValueError, RecursionError)):
         value = json.loads(path.read_bytes())
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold one JSON object")
     return value
-
-
-def has_keys(path: Path, keys: set[str]) -> bool:
-    """Whether the file is a JSON object with all of these."""
-    try:
-        return keys <= read_json(path).keys()
-    except (UserError, OSError):
-        return False
 
 
 def lock_for(folder: Path) -> FileLock:
@@ -123,3 +107,11 @@ def file_digest(path: Path) -> str:
 def with_more_files(fingerprint: str, files: list[Path]) -> str:
     """A fingerprint that also covers files which release 0.1 left out of it."""
     return f"{fingerprint}+{digest([file_digest(path) for path in files])}" if files else fingerprint
+
+
+def locked(folder: Path) -> Any:
+    """For a `with`. The system holds the lock, so it dies with its process."""
+    try:
+        return lock_for(folder).acquire(timeout=2)
+    except Timeout:
+        raise UserError(f"another run is using {folder}; choose another --out_dir") from None

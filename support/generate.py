@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -15,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from model import LanguageModel, require
-from support.cache import KVCache, _ignores_padding, _join, _select
-from support.errors import note
+from model import LanguageModel
+from support.cache import KVCache, ignores_padding, join, select
+from support.errors import note, require
 
 if TYPE_CHECKING:
     from support.data.tokenizer import Tokenizer
@@ -26,48 +25,47 @@ _TINY = 1e-30  # a smaller positive number may be 0 in float32
 _Token = tuple[int, int, int]  # the sequence, the id, and the loops that it took
 
 
-def context_of(model: LanguageModel) -> int:
-    return max(model.config.seq_len, model.config.max_positions)
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int = 256
+    temperature: float = 0.0  # 0: greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    n_loops: int | None = None
+    until: Sequence[str] = ()  # texts that end a completion as a stop token does, and are no part of it
+    spells_special: bool = True  # whether other special tokens appear in the text
+    continues_prompt: bool = True  # false: decode the new ids alone, as lm-eval does, which may drop a first space
+    drafting: Drafting | None = None
+    vocab_size: int | None = None  # ids from here on, which a model may have and its tokenizer lack, are never chosen
+    context: int | None = None  # none: the model's
 
-
-def context_for(model: LanguageModel, tokenizer: Tokenizer, length: int) -> int:
-    """A task's problem is never cut, however much longer it is than those of training."""
-    return max(context_of(model), length) if tokenizer.name.startswith("task:") else context_of(model)
-
-
-def choose(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
-    """One id for each row of logits (B, V). A temperature of 0 is greedy."""
-    probabilities, ids = _candidates(logits, temperature, top_k, top_p)
-    return ids[:, 0] if temperature == 0 else ids.gather(1, torch.multinomial(probabilities, 1))[:, 0]
-
-
-def _candidates(logits: Tensor, temperature: float, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:
-    """The probabilities of the ids that may be chosen, and those ids."""
-    require(0 <= temperature < math.inf, f"temperature={temperature} must be 0 or a positive number")
-    if temperature == 0:
-        best, ids = logits.max(-1, keepdim=True)
-        return torch.ones_like(best), ids
-    best, ids = logits.topk(min(top_k or logits.size(-1), logits.size(-1)))
-    scaled = (best - best[..., :1]) / max(temperature, _TINY)
-    before = scaled.softmax(-1).cumsum(-1) - scaled.softmax(-1)  # the mass of the likelier ids
-    outside = (before >= max(top_p, _TINY)) & (top_p < 1)
-    return scaled.masked_fill(outside, -math.inf).softmax(-1), ids
-
-
-class _Sampler(NamedTuple):
-    temperature: float
-    top_k: int
-    top_p: float
-    vocab_size: int | None
+    def __post_init__(self) -> None:
+        require(
+            0 <= self.temperature < math.inf and self.top_k >= 0, "temperature and top_k must not be negative or nan"
+        )
+        require(0 < self.top_p <= 1, f"top_p={self.top_p} must be above 0 and at most 1")
 
     def choose(self, logits: Tensor) -> Tensor:
-        return choose(logits[:, : self.vocab_size], self.temperature, self.top_k, self.top_p)
+        """One id for each row of logits (B, V)."""
+        probabilities, ids = self._candidates(logits)
+        return ids[:, 0] if self.temperature == 0 else ids.gather(1, torch.multinomial(probabilities, 1))[:, 0]
 
     def distribution(self, logits: Tensor) -> Tensor:
         """(..., V) what `choose` draws from."""
-        logits = logits[..., : self.vocab_size]
-        probabilities, ids = _candidates(logits, self.temperature, self.top_k, self.top_p)
+        probabilities, ids = self._candidates(logits)
         return torch.zeros_like(logits).scatter_(-1, ids, probabilities)
+
+    def _candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The probabilities of the ids that may be chosen, and those ids."""
+        logits = logits[..., : self.vocab_size]
+        if self.temperature == 0:
+            best, ids = logits.max(-1, keepdim=True)
+            return torch.ones_like(best), ids
+        best, ids = logits.topk(min(self.top_k or logits.size(-1), logits.size(-1)))
+        scaled = (best - best[..., :1]) / max(self.temperature, _TINY)
+        before = scaled.softmax(-1).cumsum(-1) - scaled.softmax(-1)  # the mass of the likelier ids
+        outside = (before >= max(self.top_p, _TINY)) & (self.top_p < 1)
+        return scaled.masked_fill(outside, -math.inf).softmax(-1), ids
 
 
 @dataclass
@@ -81,7 +79,7 @@ class Drafting:
 
     def check(self, model: LanguageModel, n_loops: int | None) -> None:
         depth = n_loops or model.config.n_loops
-        require(not model._overrides("hidden"), "draft_loops needs a model that runs the shared loop")
+        require(model.has_shared_loop(), "draft_loops needs a model that runs the shared loop")
         require(0 < self.loops < depth, f"draft_loops={self.loops} must be at least 1, and below n_loops={depth}")
         require(self.tokens > 0, f"draft_tokens={self.tokens} must be at least 1")
         cause = "tokens that are checked together would not see each other's overwritten keys, so the text would change"
@@ -94,86 +92,65 @@ class Drafting:
         )
 
 
-def _drafting(s: Any) -> Drafting | None:
-    """From a script's settings."""
-    return Drafting(s.draft_loops, s.draft_tokens) if s.draft_loops else None
+def context_of(model: LanguageModel) -> int:
+    return max(model.config.seq_len, model.config.max_positions)
 
 
 @torch.inference_mode()
 def generate(
-    model: LanguageModel,
-    tokens: Tensor | Sequence[Sequence[int]],
-    max_new_tokens: int,
-    temperature: float = 1.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    n_loops: int | None = None,
-    vocab_size: int | None = None,
-    context: int | None = None,
-    is_finished: Callable[[list[int]], bool] | None = None,
-    drafting: Drafting | None = None,
-) -> Iterator[tuple[list[int], list[int]]]:
-    """Continue the prompts in `tokens`, which may differ in length. Yields each step's ids, and the loops they took.
+    model: LanguageModel, prompts: Sequence[Sequence[int]], how: Decoding, finished: Container[int] = ()
+) -> Iterator[_Token]:
+    """Continue prompts, which may differ in length. Yields each token: its sequence, its id and its loops.
 
-    A sequence leaves the batch once `is_finished(its new ids)`; from then on it repeats the last, with 0 loops.
-    A prompt longer than the context loses its beginning. When a context is full, its older half is dropped and
-    the rest is read again. Ids from `vocab_size` on, which a model may have and its tokenizer lack, are never chosen.
+    A sequence leaves the batch once the caller adds it to `finished`. A prompt longer than the context loses its
+    beginning. When a context is full, its older half is dropped and the rest is read again.
     """
-    prompts = tokens.tolist() if isinstance(tokens, Tensor) else tokens
-    contexts = _Contexts(prompts, context or context_of(model))
-    sampler = _Sampler(temperature, top_k, top_p, vocab_size)
-    written: list[list[int]] = [[] for _ in prompts]
-    depths: list[list[int]] = [[] for _ in prompts]
+    contexts, drafting = _Contexts(prompts, how.context or context_of(model)), how.drafting
+    left = [how.max_new_tokens] * len(prompts)
     if drafting:
-        drafting.check(model, n_loops)
-        contexts.may_differ = len(prompts) == 1 or _ignores_padding(model, n_loops)
+        drafting.check(model, how.n_loops)
+        contexts.may_differ = len(prompts) == 1 or ignores_padding(model, how.n_loops)
 
-    for step in range(max_new_tokens):
-        if any(len(written[row]) == step for row in contexts.running):  # drafts may have taken them all further
-            contexts.drop_overflow()
-            n_drafts = min(drafting.tokens, contexts.room(), max_new_tokens - step - 1) if drafting else 0
-            if drafting and n_drafts > 0:
-                new = _drafted_tokens(model, contexts, sampler, n_loops, drafting, n_drafts)
-            else:
-                new = _next_tokens(model, contexts, sampler, n_loops)
-            for row, token, loops in new:
-                if row in contexts.running:
-                    written[row].append(token)
-                    depths[row].append(loops)
-                    contexts.running[row].append(token)
-                    if (is_finished and is_finished(written[row])) or len(written[row]) == max_new_tokens:
-                        del contexts.running[row]
-        if all(len(ids) <= step for ids in written):
-            return
-        ids_now = [ids[step] if step < len(ids) else ids[-1] for ids in written]
-        yield ids_now, [loops[step] if step < len(loops) else 0 for loops in depths]
+    while contexts.running and how.max_new_tokens > 0:
+        contexts.drop_overflow()
+        n_drafts = (
+            min(drafting.tokens, contexts.room(), max(left[row] for row in contexts.running) - 1) if drafting else 0
+        )
+        new = _drafted_tokens(model, contexts, how, n_drafts) if n_drafts > 0 else _next_tokens(model, contexts, how)
+        for row, token, loops in new:
+            if row in contexts.running:
+                yield row, token, loops
+                contexts.running[row].append(token)
+                left[row] -= 1
+                if row in finished or not left[row]:
+                    del contexts.running[row]
 
 
-def _next_tokens(model: LanguageModel, contexts: _Contexts, sampler: _Sampler, n_loops: int | None) -> list[_Token]:
+def _next_tokens(model: LanguageModel, contexts: _Contexts, how: Decoding) -> list[_Token]:
     """Plain decoding: one token for each sequence."""
     passes, device = contexts.passes(), model.head.device
-    outputs = [model.logits(torch.tensor(new, device=device), n_loops, cache, last=1) for _, new, cache in passes]
+    outputs = [model.logits(torch.tensor(new, device=device), how.n_loops, cache, last=1) for _, new, cache in passes]
     contexts.join(passes, device)
     logits, depth = (torch.cat(parts)[:, 0] for parts in zip(*outputs, strict=True))  # (B, V) and (B,)
-    return list(zip(contexts.cached, sampler.choose(logits).tolist(), depth.long().tolist(), strict=True))
+    return list(zip(contexts.cached, how.choose(logits).tolist(), depth.long().tolist(), strict=True))
 
 
-def _drafted_tokens(
-    model: LanguageModel, contexts: _Contexts, sampler: _Sampler, n_loops: int | None, drafting: Drafting, n: int
-) -> list[_Token]:
+def _drafted_tokens(model: LanguageModel, contexts: _Contexts, how: Decoding, n: int) -> list[_Token]:
     """Draft n tokens with few loops, and check them in one pass with all. Each sequence gains 1 to n + 1 tokens."""
+    drafting = how.drafting
+    assert drafting
     [(rows, latest, cache)] = contexts.passes()
     tokens = torch.tensor(latest, device=model.head.device)  # (B, 1), and then the drafts
 
     # The draft has no cache of its own to fill: it reads the keys and values that the full model left in its loops
-    scratch, q = cache._scratch(), []
+    scratch, q = cache.scratch(), []
     for _ in range(n):
         logits, _ = model.logits(tokens[:, -1:], drafting.loops, scratch)
-        q.append(sampler.distribution(logits[:, 0]))
+        q.append(how.distribution(logits[:, 0]))
         tokens = torch.cat([tokens, torch.multinomial(q[-1], 1)], dim=1)
 
-    logits, depth = model.logits(tokens, n_loops, cache)  # (B, n + 1, V) and (B, n + 1)
-    kept, following = _accept(tokens[:, 1:], torch.stack(q, dim=1), sampler.distribution(logits))
+    logits, depth = model.logits(tokens, how.n_loops, cache)  # (B, n + 1, V) and (B, n + 1)
+    kept, following = _accept(tokens[:, 1:], torch.stack(q, dim=1), how.distribution(logits))
     ids = tokens.roll(-1, dims=1).scatter(1, kept, following)  # (B, n + 1) of which the first kept + 1 count
     counts = (kept if contexts.may_differ else kept.min().expand_as(kept))[:, 0].tolist()
     cache.rewind([n - count for count in counts])
@@ -218,7 +195,7 @@ class _Contexts:
         self.running |= {row: self.running[row][-math.ceil(self._limit / 2) :] for row in full}
         staying = [i for i, row in enumerate(self.cached) if row in self.running and row not in full]
         if len(staying) < len(self.cached):
-            self._cache, self.cached = _select(self._cache, staying), [self.cached[i] for i in staying]
+            self._cache, self.cached = select(self._cache, staying), [self.cached[i] for i in staying]
 
     def room(self) -> int:
         """For drafts, without any context overflowing. There is none until all have been read."""
@@ -234,7 +211,7 @@ class _Contexts:
         return [_Pass(self.cached, latest, self._cache), *prefills] if self.cached else prefills
 
     def join(self, passes: list[_Pass], device: torch.device) -> None:
-        self._cache = _join([each.cache for each in passes], [len(each.rows) for each in passes], device)
+        self._cache = join([each.cache for each in passes], [len(each.rows) for each in passes], device)
         self.cached = [row for each in passes for row in each.rows]
 
 
@@ -242,17 +219,33 @@ class _Contexts:
 # From ids to text
 
 
-@dataclass
-class Decoding:
-    max_new_tokens: int = 256
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    n_loops: int | None = None
-    until: Sequence[str] = ()  # texts that end a completion as a stop token does, and are no part of it
-    spells_special: bool = True  # whether other special tokens appear in the text
-    continues_prompt: bool = True  # false: decode the new ids alone, as lm-eval does, which may drop a first space
-    drafting: Drafting | None = None
+def stream_text(
+    model: LanguageModel, tokenizer: Tokenizer, prompts: Sequence[list[int]], how: Decoding
+) -> Iterator[tuple[int, str, int | None]]:
+    """Yields the sequence, the text and the loops of each token, up to a stop token or a text of `until`.
+
+    A sequence that max_new_tokens has cut off ends with what was still held back, and with no loops.
+    """
+    if tokenizer.answers_in_place:
+        puzzle_tokenizer: Any = tokenizer
+        for row, prompt in enumerate(prompts):
+            yield from ((row, char, loops) for char, loops in puzzle_tokenizer.fill_in(model, prompt, how))
+        return
+    how = replace(how, vocab_size=tokenizer.vocab_size, context=context_for(model, tokenizer, prompts, how))
+    streams = [Stream(tokenizer, prompt if how.continues_prompt else [], how.until) for prompt in prompts]
+    stop_ids, finished = tokenizer.stop_ids, set[int]()
+    for row, token, loops in generate(model, prompts, how, finished):
+        is_spelled = how.spells_special or tokenizer.pieces[token]
+        text = streams[row].add(None) if token in stop_ids else streams[row].add(token) if is_spelled else ""
+        if token in stop_ids or streams[row].has_ended:
+            finished.add(row)
+        yield row, text, loops
+    yield from ((row, stream.add(None), None) for row, stream in enumerate(streams) if row not in finished)
+
+
+def context_for(model: LanguageModel, tokenizer: Tokenizer, prompts: Sequence[list[int]], how: Decoding) -> int:
+    """A puzzle is never cut, however much longer it is than those of training."""
+    return max(context_of(model), max(map(len, prompts)) + how.max_new_tokens if tokenizer.is_for_puzzles else 0)
 
 
 class Completion(NamedTuple):
@@ -265,51 +258,27 @@ def complete_all(
     model: LanguageModel, tokenizer: Tokenizer, prompts: Sequence[list[int]], how: Decoding, micro_batch: int
 ) -> list[Completion]:
     """What follows each prompt, in the prompts' order. Those of similar length are decoded together."""
-    stop_ids, until = tokenizer.stop_ids, [text for text in how.until if text]
-
-    def text_of(prompt: list[int], ids: list[int]) -> str:
-        ids = [i for i in ids if i not in stop_ids and (how.spells_special or tokenizer.pieces[i])]
-        return _text_after(tokenizer, prompt if how.continues_prompt else [], ids)
-
-    def is_finished(ids: list[int]) -> bool:
-        # Any id will do for the prompt here: it is only there so that the first space is kept
-        return ids[-1] in stop_ids or any(text in text_of([0], ids) for text in until)
-
-    def completion(row: int, steps: Iterable[tuple[int, int]]) -> Completion:
-        ids, depths = map(list, zip(*((token, loops) for token, loops in steps if loops), strict=True))
-        return Completion(_before_any(text_of(prompts[row], ids), until), depths, cut_off=not is_finished(ids))
-
-    context = context_for(model, tokenizer, max(map(len, prompts)) + how.max_new_tokens)
+    context = context_for(model, tokenizer, prompts, how)
     if too_long := sum(len(prompt) > context for prompt in prompts):
         note(f"{too_long:,} prompts are longer than the context; the model reads their last {context:,} tokens")
-    if micro_batch > 1 and len(set(map(len, prompts))) > 1 and not _ignores_padding(model, how.n_loops):
+    are_padded = micro_batch > 1 and len(set(map(len, prompts))) > 1 and not tokenizer.answers_in_place
+    if are_padded and not ignores_padding(model, how.n_loops):
         note("decoding one prompt at a time, since this model's attention does not pass pos.mask on")
         micro_batch = 1
-    settings = how.max_new_tokens, how.temperature, how.top_k, how.top_p, how.n_loops, tokenizer.vocab_size, context
-    decode = partial(generate, drafting=how.drafting) if how.drafting else generate
+
     order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))  # if memory runs out, it does so at once
-    done: dict[int, Completion] = {}
+    texts, depths = [""] * len(prompts), [list[Any]() for _ in prompts]
     with tqdm(desc="generating", total=len(prompts), unit="row") as bar:
         for start in range(0, len(order), micro_batch):
-            batch, steps = order[start : start + micro_batch], []
-            for ids, loops in decode(model, [prompts[i] for i in batch], *settings, is_finished):
-                steps.append(zip(ids, loops, strict=True))
-                bar.update(start + loops.count(0) - bar.n)
-            done |= zip(batch, map(completion, batch, zip(*steps, strict=True)), strict=True)
-            bar.update(len(done) - bar.n)
-    return [done[i] for i in range(len(prompts))]
+            batch = order[start : start + micro_batch]
+            for row, text, loops in stream_text(model, tokenizer, [prompts[i] for i in batch], how):
+                texts[batch[row]] += text
+                depths[batch[row]].append(loops)
+            bar.update(len(batch))
+    return [Completion(text, [*filter(None, loops)], None in loops) for text, loops in zip(texts, depths, strict=True)]
 
 
-def _text_after(tokenizer: Tokenizer, before: list[int], ids: list[int]) -> str:
-    """Some tokenizers spell a token by what precedes it: SentencePiece drops the space at the start of a text."""
-    return tokenizer.decode(before + ids)[len(tokenizer.decode(before)) :]
-
-
-def _before_any(text: str, stops: Iterable[str]) -> str:
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
-
-
-def _unescaped(text: str) -> str:
+def unescaped(text: str) -> str:
     """The `until` of a command line, on which a newline is typed as \\n."""
     return re.sub(r"\\([nrt\\])", lambda escape: {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}[escape[1]], text)
 
@@ -317,49 +286,27 @@ def _unescaped(text: str) -> str:
 class Stream:
     """Text from ids as they come. What a later id could still change, such as half a character, is held back."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], until: str = "") -> None:
-        self._tokenizer, self._until = tokenizer, until
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], until: Sequence[str]) -> None:
+        self._tokenizer, self._until = tokenizer, [text for text in until if text]
         self._before, self._held = list(prompt), list[int]()
-        self._unsaid = ""  # may turn out to be the start of `until`
-        self._has_ended = False  # at `until`
+        self._unsaid = ""  # may turn out to be the start of a text of `until`
+        self.has_ended = False  # at such a text
 
     def add(self, token: int | None) -> str:
         """The text that this token completes. None ends the stream, and gives up what was held back."""
-        text = self._unsaid + self._decoded(token)
-        if self._until and self._until in text:
-            self._has_ended, self._unsaid = True, ""
-            return _before_any(text, [self._until])
-        overlaps = (n for n in range(len(self._until)) if text.endswith(self._until[:n]))
-        said = len(text) - (0 if token is None else max(overlaps, default=0))
-        self._unsaid = text[said:]
-        return text[:said]
-
-    def _decoded(self, token: int | None) -> str:
         self._held += [] if token is None else [token]
-        text = _text_after(self._tokenizer, self._before, self._held)
+        # Some tokenizers spell a token by what precedes it: SentencePiece drops the space at the start of a text
+        decode = self._tokenizer.decode
+        new = decode(self._before + self._held)[len(decode(self._before)) :]
+        text = self._unsaid + new
+        if ends := [text.index(stop) for stop in self._until if stop in text]:
+            self.has_ended = True
+            return text[: min(ends)]
+        if token is None:
+            return text
         # One invalid byte turns a whole run of fallback bytes into U+FFFD, so such a run is decoded only once it ends
-        may_change = not text or text.endswith("\ufffd") or token in self._tokenizer._fallback_ids
-        if token is not None and may_change and not (self._until and self._until in self._unsaid + text):
+        if not new or new.endswith("\ufffd") or token in self._tokenizer.fallback_ids:
             return ""
-        self._before, self._held = self._held, []
-        return text
-
-
-def as_text(
-    steps: Iterable[tuple[list[int], list[int]]], tokenizer: Tokenizer, prompt: list[int], rows: int, until: str = ""
-) -> Iterator[tuple[int, str, int | None]]:
-    """From `generate`'s steps to (sequence, text, loops) for each token, up to a stop token or the text `until`.
-
-    What a sequence still holds back when the steps run out comes last, with no loops.
-    """
-    running = {row: Stream(tokenizer, prompt, until) for row in range(rows)}
-    for ids, loops in steps:
-        for row, stream in list(running.items()):
-            stops = ids[row] in tokenizer.stop_ids
-            yield row, stream.add(None if stops else ids[row]), loops[row]
-            if stops or stream._has_ended:
-                del running[row]
-        if not running:
-            return
-    for row, stream in running.items():
-        yield row, stream.add(None), None
+        overlap = max((n for stop in self._until for n in range(len(stop)) if text.endswith(stop[:n])), default=0)
+        self._before, self._held, self._unsaid = self._held, [], text[len(text) - overlap :]
+        return text[: len(text) - overlap]

@@ -1,7 +1,10 @@
 """Our models as lm-eval sees a language model. Imported only when tasks are asked for."""
 
+from __future__ import annotations
+
+import contextlib
 import itertools
-from collections.abc import Sequence
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,25 +18,25 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from model import LanguageModel
-from support.batches import Layout
-from support.errors import UserError, note
-from support.generate import Decoding, complete_all
+from support.chat.rendering import Chat
+from support.chat.templates import Rejected
+from support.data.tokenizer import Tokenizer
+from support.errors import UserError, blaming, note
+from support.generate import Decoding, complete_all, context_of
+from support.hardware import World
 
 if TYPE_CHECKING:
-    from support.data.chat import Chat
-    from support.data.tokenizer import Tokenizer
+    from eval import Settings
 
 
 class _Harness(TemplateLM):
     tokenizer_name = "looplab"  # lm-eval asks for it in chats, to name a cache that we don't use
 
-    def __init__(
-        self, model: LanguageModel, tokenizer: "Tokenizer", layout: Layout, n_loops: int, chat: "Chat | None"
-    ) -> None:
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, world: World, s: Settings, n_loops: int) -> None:
         super().__init__()
-        self._model, self._tokenizer, self._layout, self._n_loops = model, tokenizer, layout, n_loops
-        self._chat = chat
-        self.max_new_tokens: int | None = None  # the user's, in place of each task's own
+        self._model, self._tokenizer, self._world, self._s, self._n_loops = model, tokenizer, world, s, n_loops
+        self._context = s.seq_len or context_of(model)
+        self._chat = Chat(tokenizer) if s.chat else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         assert self._chat
@@ -53,7 +56,7 @@ class _Harness(TemplateLM):
     def _loglikelihood_tokens(
         self, requests: list[Any], disable_tqdm: bool = False, **_: Any
     ) -> list[tuple[float, bool]]:
-        world, size, limit = self._layout.world, self._layout.micro_batch, self._layout.seq_len
+        world, size, limit = self._world, self._s.micro_batch or 4, self._context
         rows = [(torch.tensor((context + ending)[-limit - 1 :]), len(ending)) for _, context, ending in requests]
         if any(n > limit for _, n in rows):
             raise UserError(f"a task has an answer of more tokens than the context of {limit}; raise seq_len")
@@ -74,7 +77,7 @@ class _Harness(TemplateLM):
         totals = []
         for request in requests:
             ids = self.tok_encode(request.args[0])
-            windows = get_rolling_token_windows(ids, self.eot_token_id, self._layout.seq_len, 1)
+            windows = get_rolling_token_windows(ids, self.eot_token_id, self._context, 1)
             parts = self._loglikelihood_tokens([(None, *make_disjoint_window(w)) for w in windows], disable_tqdm=True)
             totals.append(sum(log_p for log_p, _ in parts))
         return totals
@@ -85,14 +88,14 @@ class _Harness(TemplateLM):
             how = self._decoding(normalize_gen_kwargs(options))
             prompts = [self.tok_encode(request.args[0]) or [self.eot_token_id] for request in alike]
             prompts = self._with_room(prompts, how.max_new_tokens)
-            with self._layout.world.autocast():
-                answers = complete_all(self._model, self._tokenizer, prompts, how, self._layout.micro_batch)
+            with self._world.autocast():
+                answers = complete_all(self._model, self._tokenizer, prompts, how, self._s.micro_batch or 4)
             texts += [answer.text for answer in answers]
         return texts
 
     def _with_room(self, prompts: list[list[int]], for_the_answer: int) -> list[list[int]]:
         """As in lm-eval's own back end, a prompt loses its beginning so that the longest answer fits after it."""
-        if (room := self._layout.seq_len - for_the_answer) <= 0:
+        if (room := self._context - for_the_answer) <= 0:
             note(f"an answer of {for_the_answer:,} tokens leaves no room for a prompt; give a lower max_new_tokens")
             return prompts
         if too_long := sum(len(prompt) > room for prompt in prompts):
@@ -101,26 +104,24 @@ class _Harness(TemplateLM):
 
     def _decoding(self, options: Any) -> Decoding:
         temperature = options.get("temperature", 1.0) if options["do_sample"] else 0
-        drawing = temperature, options.get("top_k", 0), options.get("top_p", 1.0)
-        length = self.max_new_tokens or options["max_gen_toks"]
-        return Decoding(length, *drawing, self._n_loops, options["until"], spells_special=False, continues_prompt=False)
+        return Decoding(
+            self._s.max_new_tokens or options["max_gen_toks"],
+            temperature,
+            top_k=options.get("top_k", 0),
+            top_p=options.get("top_p", 1.0),
+            n_loops=self._n_loops,
+            until=options["until"],
+            spells_special=False,
+            continues_prompt=False,
+        )
 
 
-def run_tasks(
-    model: LanguageModel,
-    tokenizer: "Tokenizer",
-    layout: Layout,
-    n_loops: int,
-    tasks: Sequence[str],
-    limit: int | None,
-    chat: "Chat | None" = None,
-    max_new_tokens: int | None = None,
-    seed: int = 1234,
-) -> Any:
-    manager = TaskManager(include_defaults=not all(Path(task).is_file() for task in tasks))
-    if unknown := [task for task in tasks if task not in manager.all_tasks and not Path(task).is_file()]:
+def run_tasks(model: LanguageModel, tokenizer: Tokenizer, world: World, s: Settings, n_loops: int) -> dict[str, Any]:
+    """What lm-eval returns: the metrics of each task are under "results"."""
+    manager = TaskManager(include_defaults=not all(Path(task).is_file() for task in s.tasks))
+    if unknown := [task for task in s.tasks if task not in manager.all_tasks and not Path(task).is_file()]:
         raise UserError(f"tasks: lm-eval has no task {unknown[0]}; `lm-eval ls tasks` lists them")
-    harness = _Harness(model, tokenizer, layout, n_loops, chat)
-    harness.max_new_tokens = max_new_tokens
-    options = {"limit": limit, "bootstrap_iters": 1000, "apply_chat_template": bool(chat), "torch_random_seed": seed}
-    return lm_eval.simple_evaluate(harness, tasks=list(tasks), task_manager=manager, **options)
+    harness = _Harness(model, tokenizer, world, s, n_loops)
+    options = {"limit": s.limit, "bootstrap_iters": 1000, "apply_chat_template": s.chat, "torch_random_seed": s.seed}
+    with blaming("the chat template refuses a task's conversation: ", Rejected), contextlib.redirect_stdout(sys.stderr):
+        return lm_eval.simple_evaluate(harness, tasks=list(s.tasks), task_manager=manager, **options)

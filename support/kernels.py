@@ -5,30 +5,23 @@ and under torch.func, the plain form is used.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache, partial
-from typing import Any, ClassVar, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import varlen_attn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from support.board_attention import _attend_on_board, _Permutation
-from support.cpu_kernels import _faster_matmul, _rms_norm_on_cpu
-from support.positions import _Mask
+from support.cpu_kernels import faster_matmul, rms_norm_on_cpu
+from support.errors import require
 
-_State = TypeVar("_State")
-_16_BITS = (torch.bfloat16, torch.float16)
+SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**24}
 _WIDE_LOGITS = 16  # times the model's width
-_SHORT_EXAMPLE = 64  # positions; up to here, starting an example's attention takes longer than doing it
-_FEW_QUERIES = 32
-_BANDED_FROM = 128  # positions; in a shorter sequence, the full square under a mask is cheaper than the band's copies
 
 
 # Precision and derivatives
@@ -41,62 +34,63 @@ def upcast(x: Tensor) -> Tensor:
 
 def autocast_for(weight: Tensor) -> AbstractContextManager[Any]:
     """A model with 16-bit matrices keeps parts of its work in float32, so it needs autocast. The caller's own wins."""
-    if weight.dtype in _16_BITS and not torch.is_autocast_enabled(weight.device.type):
+    if weight.dtype in SIXTEEN_BITS and not torch.is_autocast_enabled(weight.device.type):
         return torch.autocast(weight.device.type, weight.dtype)
     return nullcontext()
 
 
-def _matmul_dtype(x: Tensor) -> torch.dtype:
+def matmul_dtype(x: Tensor) -> torch.dtype:
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
-def _under_torch_func() -> bool:
+def under_torch_func() -> bool:
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
 def _plain_gradients(formula: Callable[..., Tensor], inputs: list[Tensor], upstream: Tensor) -> list[Tensor | None]:
-    """Autograd's own gradients of formula(*inputs), for a backward pass that is itself recorded (create_graph=True)."""
-    inputs = [t.view_as(t) for t in inputs]  # or autograd would also follow an earlier use of a weight, which led to x
-    wanted = [t for t in inputs if t.requires_grad]
-    grads = iter(torch.autograd.grad(formula(*inputs), wanted, upstream, create_graph=True))
+    """Autograd's own gradients of formula(*inputs), for a backward pass that a hand-written one does not cover."""
+    is_recorded = torch.is_grad_enabled()  # create_graph=True
+    with torch.enable_grad():
+        inputs = [t.view_as(t) for t in inputs]  # or autograd would also follow an earlier use of a weight
+        wanted = [t for t in inputs if t.requires_grad]
+        grads = iter(torch.autograd.grad(formula(*inputs), wanted, upstream, create_graph=is_recorded))
     return [next(grads) if t.requires_grad else None for t in inputs]
 
 
 # Linear layers
 
 
-class _Prepared:
-    """Inside the one call of support/whole_loop.py: the weights that were cast and joined before the first loop."""
+# Inside the one call of support/whole_loop.py: the weights that were cast and joined before the first loop, by the ids
+# of those that they were made from. It is filled in place, since torch 2.11 can't compile an assignment.
+PREPARED: dict[tuple[int, ...], Tensor] = {}
 
-    weights: ClassVar[dict[tuple[int, ...], Tensor]] = {}  # filled in place: torch 2.11 can't compile an assignment
 
-    @staticmethod
-    def key(group: Sequence[Tensor]) -> tuple[int, ...]:
-        return tuple(id(weight) for weight in group)
+def ids_of(weights: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple(id(weight) for weight in weights)
 
 
 def _joined(*group: Tensor) -> Tensor:
     """These weights, one below the other: as they were prepared for the whole loop, or else as they are."""
     # Look at the ids only if something was prepared, or the compiler would make a graph for each block's own weights
-    if torch.compiler.is_compiling() and _Prepared.weights and _Prepared.key(group) in _Prepared.weights:
-        return _Prepared.weights[_Prepared.key(group)]
+    if torch.compiler.is_compiling() and PREPARED and ids_of(group) in PREPARED:
+        return PREPARED[ids_of(group)]
     return group[0] if len(group) == 1 else torch.cat(group, dim=-2)
 
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return product(x, self.weight, self.bias)
+        return matmul(x, self.weight, self.bias)
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias"""
     if torch.compiler.is_compiling():
         return F.linear(x, _joined(weight), bias)
-    matmul = _faster_matmul(x, weight) if x.is_cpu else None
-    if matmul is None or _matmul_dtype(x) != torch.float32 or _under_torch_func():
+    faster = faster_matmul(x, weight) if x.is_cpu else None
+    if faster is None or matmul_dtype(x) != torch.float32 or under_torch_func():
         return F.linear(x, weight, bias)
-    return matmul(x, weight) if bias is None else matmul(x, weight) + bias
+    return faster(x, weight) if bias is None else faster(x, weight) + bias
 
 
 def apply_each(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
@@ -120,194 +114,102 @@ def _is_fusable(layer: nn.Module) -> bool:
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """weight * x / sqrt(mean(x²) + eps), computed in float32 or wider."""
     wide = upcast(x)
-    if not x.is_cpu or torch.compiler.is_compiling() or _under_torch_func():
+    if not x.is_cpu or torch.compiler.is_compiling() or under_torch_func():
         return F.rms_norm(wide, weight.shape, upcast(_joined(weight)), eps).to(x.dtype)
-    return _rms_norm_on_cpu(x, wide, weight, eps)
-
-
-# Attention
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, bounds: _Mask | Tensor | None = None) -> Tensor:
-    """softmax(q k' / sqrt(D)) v, for the last T of S positions. `bounds` takes `pos.mask`, and `window` narrows it."""
-    mask = _Mask(window, *_Mask.of(bounds)[1:])  # as `_replace`, which torch 2.11 compiles wrongly
-    if _under_torch_func():  # the fused kernels have one derivative, in reverse mode
-        with sdpa_kernel(SDPBackend.MATH):
-            return _attend(q, k, v, mask)
-    if q.is_cpu and q.dtype in _16_BITS and torch.is_grad_enabled():  # its 16-bit backward is 5 times slower
-        with torch.autocast("cpu", enabled=False):
-            return _attend(q.float(), k.float(), v.float(), mask).to(q.dtype)
-    return _attend(q, k, v, mask)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: _Mask) -> Tensor:
-    B, H, T, D = q.shape
-    S, window = k.size(2), mask.window
-    if mask.board:
-        return _attend_on_board(q, k, v, mask.board)
-    if not mask.causal:
-        is_unmasked = not window and mask.cu_seqlens is None
-        k, v = (t.repeat_interleave(H // t.size(1), dim=1) if t.is_cuda else t for t in (k, v))
-        visible = None if is_unmasked else mask.matrix(T, S, q.device)
-        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
-    flash = q.is_cuda and q.dtype == torch.bfloat16 and D % 8 == 0 and D <= 256
-    if mask.cu_seqlens is not None:
-        return (_attend_varlen if flash else _attend_each)(q, k, v, window, mask.cu_seqlens)
-    if T == 1:  # decoding: there is no future to hide, and the heads of a group become the rows of one matmul
-        first = max(S - window, 0) if window else 0
-        rows = q.reshape(B, k.size(1), H // k.size(1), -1)
-        real = None if mask.lengths is None else mask.unpadded(S - first)
-        return F.scaled_dot_product_attention(rows, k[:, :, first:], v[:, :, first:], real).reshape(B, H, 1, -1)
-    is_square = T == S and mask.lengths is None
-    is_triangle = is_square and not 0 < window < S
-    if q.is_cuda and not (flash and is_triangle):  # of CUDA's fused kernels, only flash takes grouped heads
-        k, v = (t.repeat_interleave(H // t.size(1), dim=1) for t in (k, v))
-    if is_triangle:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    if is_square and max(2 * window, _BANDED_FROM) < S:
-        return _attend_banded(q, k, v, window)
-    is_decoding = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
-    are_drafts = is_decoding and T <= _FEW_QUERIES and mask.lengths is None
-    visible = _additive_mask(window, T, S, q.dtype, q.device) if are_drafts else mask.matrix(T, S, q.device)
-    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
-
-
-@lru_cache(maxsize=4)
-def _additive_mask(window: int, T: int, S: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Made once for all the blocks and loops of a pass, since for a few queries that takes as long as attending."""
-    return _Mask(window).matrix(T, S, device).to(dtype).log()
-
-
-def _attend_banded(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-    """Cut the sequence into pieces of one window. Each sees itself and the one before, so the cost is T * 2 window."""
-    B, T = q.size(0), q.size(2)
-    first = _attend(q[:, :, :window], k[:, :, :window], v[:, :, :window], _Mask())
-    q, k, v = (F.pad(t, (0, 0, 0, -T % window)).unflatten(2, (-1, window)).transpose(1, 2) for t in (q, k, v))
-    k, v = (torch.cat([t[:, :-1], t[:, 1:]], dim=3).flatten(0, 1) for t in (k, v))  # (B * pieces, H, 2 window, D)
-    mask = _Mask(window).matrix(window, 2 * window, q.device)
-    rest = F.scaled_dot_product_attention(q[:, 1:].flatten(0, 1), k, v, mask, enable_gqa=True)
-    return torch.cat([first, rest.unflatten(0, (B, -1)).transpose(1, 2).flatten(2, 3)], dim=2)[:, :, :T]
-
-
-def _attend_varlen(q: Tensor, k: Tensor, v: Tensor, window: int, cu_seqlens: Tensor) -> Tensor:
-    H, T = q.shape[1:3]
-    q, k, v = (t[0].transpose(0, 1).repeat_interleave(H // t.size(1), dim=1) for t in (q, k, v))  # (T, H, D)
-    out: Any = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, T, T, window_size=(window - 1, 0))
-    return out.transpose(0, 1)[None]
-
-
-@torch.compiler.disable  # the lengths differ in every batch
-def _attend_each(q: Tensor, k: Tensor, v: Tensor, window: int, cu_seqlens: Tensor) -> Tensor:
-    lengths = cu_seqlens.diff().tolist()
-    if len(lengths) > 4 and max(lengths) <= _SHORT_EXAMPLE:
-        return _attend_side_by_side(q, k, v, window, cu_seqlens, max(lengths))
-    examples = zip(*(t.split(lengths, dim=2) for t in (q, k, v)), strict=True)
-    return torch.cat([_attend(q, k, v, _Mask(window)) for q, k, v in examples], dim=2)
-
-
-def _attend_side_by_side(q: Tensor, k: Tensor, v: Tensor, window: int, cu_seqlens: Tensor, longest: int) -> Tensor:
-    """Many short examples, as the sequences of one batch. Each is padded with what follows it, which it never sees."""
-    index = cu_seqlens[:-1, None] + torch.arange(longest, device=q.device)  # (examples, longest)
-    real = (index < cu_seqlens[1:, None]).flatten().nonzero()[:, 0]
-    index = index.clamp(max=q.size(2) - 1).flatten()
-    q, k, v = (t[0].transpose(0, 1).index_select(0, index).unflatten(0, (-1, longest)) for t in (q, k, v))
-    out = _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), _Mask(window))  # (examples, H, longest, D)
-    return out.transpose(1, 2).flatten(0, 1).index_select(0, real).transpose(0, 1)[None]
+    return rms_norm_on_cpu(x, wide, weight, eps)
 
 
 # The loss
 
 
 class Softmax(nn.Module):
-    """One chunk's summed loss, and its gradient with respect to the logits. A module, so that it compiles."""
+    """One chunk's losses, and their gradient with respect to the logits. A module, so that it compiles."""
 
     def forward(self, logits: Tensor, targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
         if torch.compiler.is_compiling():  # written so that it fuses into one kernel, with no float32 copy
             ids = torch.arange(logits.size(1), device=logits.device)
             log_p = logits.float().masked_fill(ids >= vocab_size, -math.inf).log_softmax(-1)
             hit = ids == targets[:, None]
-            return -torch.where(hit, log_p, 0).sum(-1).sum(), (log_p.exp() - hit.float()).to(logits.dtype)
+            return -torch.where(hit, log_p, 0).sum(-1), (log_p.exp() - hit.float()).to(logits.dtype)
         logits[:, vocab_size:] = -math.inf
         log_p = upcast(logits)
         picked = torch.log_softmax(log_p, -1, out=log_p).gather(1, targets[:, None])
-        return -picked.sum(), logits.copy_(log_p.exp_().scatter_(1, targets[:, None], picked.expm1()))
+        return -picked[:, 0], logits.copy_(log_p.exp_().scatter_(1, targets[:, None], picked.expm1()))
 
 
-def cross_entropy(x: Tensor, head: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
-    """The summed cross-entropy of the logits x @ head.T, of which only a chunk exists at a time."""
-    if _under_torch_func():
-        return _plain_cross_entropy(x, head, targets)
-    return _ChunkedLoss.apply(x, head, targets, softmax)
+def cross_entropy(
+    x: Tensor, head: Tensor, targets: Tensor, softmax: Softmax, will_be_summed: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The losses (L, N) of the logits x @ head.T, of which only a chunk exists at a time. x is (L, N, C).
 
-
-def cross_entropy_and_hits(x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The same sum without a gradient, and whether each target has the largest logit."""
-    rows = rows_a_chunk(len(head), head.device.type)
-    loss, hits = upcast(x.new_zeros(())), []
-    for chunk, wanted in zip(x.split(rows), targets.split(rows), strict=True):
-        logits = upcast(product(chunk, head))
-        loss += F.cross_entropy(logits, wanted, reduction="sum")
-        hits.append(logits.max(-1).indices == wanted)
-    return loss, torch.cat(hits)
-
-
-def _cross_entropies(x: Tensor, head: Tensor, targets: Tensor, wanted: Tensor | None) -> Tensor:
-    """(L, N) the loss of each of N targets, by each of its L states x (L, N, C); 0 where it is not `wanted`."""
-    targets = targets.expand(x.shape[:2])
-    if wanted is None:
-        return _each_cross_entropy(x.flatten(0, 1), head, targets.flatten()).view(x.shape[:2])
-    losses = _each_cross_entropy(x[wanted], head, targets[wanted])
-    return losses.new_zeros(wanted.shape).masked_scatter(wanted, losses)
-
-
-def _each_cross_entropy(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
-    """Logits that are far wider than x are not kept, but computed again for the gradient, a chunk at a time."""
-
-    def losses(chunk: Tensor, ids: Tensor) -> Tensor:
-        return F.cross_entropy(upcast(product(chunk, head)), ids, reduction="none")
-
-    if len(head) <= _WIDE_LOGITS * x.size(1) or _under_torch_func():
-        return losses(x, targets)
-    rows = rows_a_chunk(len(head), head.device.type)
-    chunks = zip(x.split(rows), targets.split(rows), strict=True)
-    return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
-
-
-def _plain_cross_entropy(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(upcast(F.linear(x.to(head.dtype), head)), targets, reduction="sum")
+    Without gradient, also whether each target has the largest of the last logits (N,). `will_be_summed` only picks
+    the kernel that is faster if all the losses get the same weight.
+    """
+    states, ids = x.flatten(0, 1), targets.expand(x.shape[:2]).flatten()
+    if not torch.is_grad_enabled():
+        losses, hits = zip(
+            *(_losses_and_hits(chunk, head, wanted) for chunk, wanted in _chunks(states, ids, head)), strict=True
+        )
+        return torch.cat(losses).view(x.shape[:2]), torch.cat(hits).view(x.shape[:2])[-1]
+    if will_be_summed and not under_torch_func():
+        return _FusedLosses.apply(states, head, ids, softmax).view(x.shape[:2]), None
+    return _recomputed_losses(states, head, ids).view(x.shape[:2]), None
 
 
 def rows_a_chunk(vocab_size: int, device_type: str) -> int:
     return max(_LOGITS_A_CHUNK.get(device_type, 2**25) // vocab_size, 1)
 
 
-class _ChunkedLoss(torch.autograd.Function):
-    """Each chunk's gradients are taken while its logits are still there."""
+def _chunks(x: Tensor, targets: Tensor, head: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    rows = rows_a_chunk(len(head), head.device.type)
+    return zip(x.split(rows), targets.split(rows), strict=True)
+
+
+def _losses_and_hits(x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    logits = upcast(matmul(x, head))
+    return F.cross_entropy(logits, targets, reduction="none"), logits.max(-1).indices == targets
+
+
+def _plain_losses(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(upcast(matmul(x.to(head.dtype), head)), targets, reduction="none")
+
+
+def _recomputed_losses(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    """Logits that are far wider than x are not kept, but computed again for the gradient."""
+    if len(head) <= _WIDE_LOGITS * x.size(1) or under_torch_func():
+        return _plain_losses(x, head, targets)
+    chunks = _chunks(x, targets, head)
+    return torch.cat([checkpoint(_plain_losses, chunk, head, ids, use_reentrant=False) for chunk, ids in chunks])
+
+
+class _FusedLosses(torch.autograd.Function):
+    """The gradients of the losses' sum are taken in the forward pass, while each chunk's logits are still there."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, head: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
-        V, rows, dtype = len(head), rows_a_chunk(len(head), head.device.type), _matmul_dtype(head)
+        V, dtype = len(head), matmul_dtype(head)
         padded = F.pad(head.to(dtype), (0, 0, 0, -V % 64)) if x.is_cuda else head.to(dtype)  # for tensor cores
-        loss, dx = upcast(x.new_zeros(())), torch.empty_like(x)
         dw = torch.zeros_like(padded, dtype=head.dtype) if ctx.needs_input_grad[1] else None
-        for start in range(0, len(x), rows):
-            chunk = x[start : start + rows].to(dtype)
-            part, d_logits = softmax(product(chunk, padded), targets[start : start + rows], V)
-            loss += part
-            dx[start : start + rows] = product(d_logits, padded.T)
+        losses, dx = [], []
+        for chunk, ids in _chunks(x.to(dtype), targets, head):
+            part, d_logits = softmax(matmul(chunk, padded), ids, V)
+            losses.append(part)
+            dx.append(matmul(d_logits, padded.T))
             if dw is not None and dw.dtype == dtype:
                 dw.addmm_(d_logits.T, chunk)
             elif dw is not None:
                 dw += d_logits.T @ chunk
-        ctx.save_for_backward(x, head, targets, dx, None if dw is None else dw[:V])
-        return loss
+            del d_logits  # before the next chunk's are made
+        ctx.save_for_backward(x, head, targets, torch.cat(dx).to(x.dtype), None if dw is None else dw[:V])
+        return torch.cat(losses)
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> Any:
+    def backward(ctx: Any, upstream: Tensor) -> Any:
         x, head, targets, dx, dw = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return *_plain_gradients(partial(_plain_cross_entropy, targets=targets), [x, head], scale), None, None
-        return dx * scale, None if dw is None else dw * scale, None, None
+        is_of_a_sum = upstream.stride() == (0,) and len(upstream) > 0  # one number, expanded
+        if torch.is_grad_enabled() or not is_of_a_sum:
+            return *_plain_gradients(partial(_recomputed_losses, targets=targets), [x, head], upstream), None, None
+        return dx * upstream[0], None if dw is None else dw * upstream[0], None, None
 
 
 # Experts
@@ -315,17 +217,17 @@ class _ChunkedLoss(torch.autograd.Function):
 
 def routed_swiglu(x: Tensor, chosen: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     """out[n, j] = down[e] (silu(gate[e] x[n]) * up[e] x[n]) with e = chosen[n, j]. From (N, C) to (N, k, C)."""
-    k, ids, dtype = chosen.size(1), chosen.flatten(), _matmul_dtype(x)
+    k, ids, dtype = chosen.size(1), chosen.flatten(), matmul_dtype(x)
     order = ids.argsort(stable=True)
     unsort = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
     counts = (ids == torch.arange(len(gate), device=x.device)[:, None]).sum(1)  # bincount would wait for a GPU
     aligned = all(n % 8 == 0 for n in up.shape[1:])  # grouped_mm needs bfloat16 and 16-byte strides
     by_expert = _matmul_by_expert(counts, dtype == torch.bfloat16 and aligned and _has_grouped_mm(x.device))
     if torch.compiler.is_compiling() and gate.requires_grad:  # fewer matmuls, and copies that fuse with the rest
-        rows = _Permutation.apply(x.to(dtype).repeat_interleave(k, dim=0), order, unsort)
+        rows = Permutation.apply(x.to(dtype).repeat_interleave(k, dim=0), order, unsort)
         gated, raised = by_expert(rows, _joined(gate, up).to(dtype).mT).chunk(2, dim=-1)
         rows = by_expert(F.silu(gated) * raised, _joined(down).to(dtype).mT)
-        return _Permutation.apply(rows, unsort, order).unflatten(0, (-1, k))
+        return Permutation.apply(rows, unsort, order).unflatten(0, (-1, k))
     rows = x.to(dtype).index_select(0, order // k)  # (N * k, C), sorted by expert
     gated, raised = by_expert(rows, gate.to(dtype).mT), by_expert(rows, up.to(dtype).mT)
     rows = by_expert(F.silu(gated) * raised, down.to(dtype).mT)
@@ -340,7 +242,7 @@ def _has_grouped_mm(device: torch.device) -> bool:
 
 def _matmul_by_expert(counts: Tensor, grouped: bool) -> Callable[[Tensor, Tensor], Tensor]:
     """A function of rows (N, I) and matrices (E, I, O), which multiplies the next counts[e] rows by matrices[e]."""
-    if _under_torch_func():
+    if under_torch_func():
         return partial(_plain_sliced_mm, counts=counts)
     if grouped:
         ends = counts.expand(len(counts), -1).tril().sum(1, dtype=torch.int32)  # a cumsum that the compiler can fuse
@@ -421,9 +323,53 @@ def to_device(numbers: Sequence[Any], device: torch.device) -> Tensor:
     return torch.tensor(numbers).to(device, non_blocking=device.type == "cuda")
 
 
-def reorder_rows(state: _State, order: list[int], device: torch.device) -> _State:
-    """state[order], for a tensor or for each tensor in nested tuples."""
-    if order == sorted(order):
+class Permutation(torch.autograd.Function):
+    """x[order]. Its gradient is one more gather, where index_select's fills with zeros and adds row by row."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return x.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.index_select(0, *ctx.saved_tensors), None, None
+
+
+# The loop's state: h, or a tuple that starts with h
+
+
+def h_of(state: Any) -> Tensor:
+    return state if isinstance(state, Tensor) else state[0]
+
+
+def take(state: Any, rows: list[int]) -> Any:
+    """tensor[rows] for each tensor in the state."""
+    if len(rows) == len(h_of(state)):
         return state
-    index = to_device(order, device)
-    return tree_map_only(Tensor, lambda t: t.index_select(0, index), state)
+    index = to_device(rows, h_of(state).device)
+    return tree_map_only(Tensor, lambda tensor: tensor.index_select(0, index), state)
+
+
+def put(state: Any, rows: list[int], before: Any, after: Any) -> Any:
+    """The state with `after` in these rows, which were taken from it as `before`."""
+    has_its_size = len(h_of(after)) == len(rows)
+    require(has_its_size, "a step mixed in finished sequences: put every tensor that has the batch in its state")
+    if before is state:
+        return after
+    index = to_device(rows, h_of(state).device)
+
+    def merged(whole: Any, old: Any, new: Any) -> Any:
+        if not isinstance(new, Tensor):
+            return new
+        dtype = torch.promote_types(whole.dtype, new.dtype)
+        return whole if new is old else whole.to(dtype).index_copy(0, index, new.to(dtype))
+
+    return tree_map(merged, state, before, after)
+
+
+def after_no_grad(state: Any, first_h: Tensor) -> Any:
+    """Whatever made the first h gets a gradient of zero, and not None, which DDP and FSDP would wait for."""
+    torch.clear_autocast_cache()  # the weights that were cast so far have no gradient, and must not be reused
+    (h, *others), structure = tree_flatten(state)
+    return tree_unflatten([h + 0 * first_h.flatten()[0], *others], structure) if first_h.requires_grad else state

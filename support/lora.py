@@ -9,11 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from model import LanguageModel
-from support import archs
-from support.archs import LORA_TARGETS, their_name
 from support.errors import UserError
 from support.nf4 import NF4Linear, round_trip
-from support.parallel import Weights
+from support.parallel import Weights, lazy
 
 
 @dataclass
@@ -45,13 +43,14 @@ def block_linears(model: LanguageModel) -> dict[str, nn.Linear]:
     return {name: layer for name, layer in model.named_modules() if layer in inside and isinstance(layer, nn.Linear)}
 
 
-def find_targets(model: LanguageModel, arch: str, targets: tuple[str, ...]) -> list[str]:
+def find_targets(model: LanguageModel, targets: tuple[str, ...]) -> list[str]:
     """The layers that these names mean to PEFT: whole parts at the end of a layer's Hugging Face name."""
-    names = {name: their_name(arch, name) for name in block_linears(model)}
-    usual = "|".join(LORA_TARGETS.get(archs.unlooped(arch), [r"self_attn\.\w+"]))
+    names = {name: model.hf_name(name) for name in block_linears(model)}
     found: set[str] = set()
     for target in targets or ["auto"]:
-        ending = {"auto": rf".*\.({usual})", "all-linear": ".*"}.get(target, rf"(.*\.)?{re.escape(target)}")
+        ending = {"auto": rf".*\.({model.lora_targets})", "all-linear": ".*"}.get(
+            target, rf"(.*\.)?{re.escape(target)}"
+        )
         if not (matches := {name for name, theirs in names.items() if re.fullmatch(ending, theirs)}):
             options = ", ".join(sorted({theirs.rpartition(".")[2] for theirs in names.values()}))
             raise UserError(f"lora_targets: no linear layer of the blocks is named {target}; there are {options}")
@@ -70,7 +69,10 @@ def add_lora(model: LanguageModel, lora: LoRA) -> None:
 
 
 def merge(model: LanguageModel, base: Weights, adapter: dict[str, Tensor], lora: LoRA) -> Weights:
-    """The base's weights with the adapter folded in: after 4-bit training, into the dequantised ones."""
+    """The base's weights with the adapter folded in: after 4-bit training, into the dequantised ones.
+
+    The `adapter` also has any tensors of the base that training has changed, such as a running mean.
+    """
 
     def dequantized(read: Callable[[], Tensor]) -> Tensor:
         return round_trip(read())
@@ -81,7 +83,7 @@ def merge(model: LanguageModel, base: Weights, adapter: dict[str, Tensor], lora:
             raise UserError(f"the adapter's matrices for {name} don't fit its base model at r={lora.r}")
         return torch.addmm(weight.float(), b.float(), a.float(), alpha=lora.alpha / lora.r)
 
-    weights = dict(base)
+    weights = base | lazy({name: tensor for name, tensor in adapter.items() if ".lora_" not in name})
     for name in block_linears(model) if lora.use_4bit else []:
         weights[f"{name}.weight"] = partial(dequantized, weights[f"{name}.weight"])
     for name in lora.modules:

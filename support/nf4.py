@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from support.kernels import _matmul_dtype
+from support.kernels import matmul_dtype
 
 
 def _nf4_levels() -> Tensor:
@@ -67,7 +67,7 @@ class NF4Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling():  # the compiler would keep the dequantised weight after all, unless told
             return checkpoint(lambda x: F.linear(x, self.dequantize().to(x.dtype), self.bias), x, use_reentrant=False)
-        out = _FrozenProduct.apply(x.to(_matmul_dtype(x)), self)
+        out = _FrozenProduct.apply(x.to(matmul_dtype(x)), self)
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
 

@@ -1,4 +1,4 @@
-"""The update: loss scaling, clipping, fused AdamW and Muon. A step never waits for the device."""
+"""Muon, the guard against updates that are not finite, and optimizers' state in files. None waits for the device."""
 
 from collections import defaultdict
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from support.errors import UserError
 from support.hardware import World
 from support.parallel import gathered, local, placed_like
 
-_MOMENTUM = 0.9
 _SCALE_GROWS_AFTER = 2000  # float16 updates without an overflow
+_MAX_SKIPPED = 25  # consecutive updates that may be skipped as not finite; float16 needs a few to find its scale
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -24,104 +25,109 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.mT if tall else x).float()
 
 
-class Optimizer:
-    """Matrices (any `...weight` of two or more dimensions) get weight decay, and Muon unless they are embeddings.
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum, orthogonalized. Unlike torch's own, it takes stacked experts and sharded matrices."""
 
-    Norms, biases, gates and all other parameters get AdamW without decay. An update whose loss or gradient is not
-    finite changes nothing.
-    """
+    found_inf: Any = 0  # 1: the step changes nothing, as in torch's fused optimizers
 
-    def __init__(self, model: nn.Module, settings: Any, world: World) -> None:
-        self.settings, self.world = settings, world
-        self.params = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        tables = {m.weight for name, m in model.named_modules() if isinstance(m, nn.Embedding) or name == "lm_head"}
-        decayed: list[Tensor] = []
-        undecayed: list[Tensor] = []
-        self.muon: dict[Any, list[Tensor]] = defaultdict(list)  # by shape, to be orthogonalized together
-        for name, p in self.params.items():
-            if p.ndim < 2 or not name.endswith("weight"):
-                undecayed.append(p)
-            elif settings.optimizer == "muon" and p not in tables:
-                self.muon[p.shape].append(p)
-            else:
-                decayed.append(p)
-        groups: list[dict[str, Any]] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
-        options = {"betas": (settings.beta1, settings.beta2), "eps": settings.eps, "fused": True}
-        self.adamw: Any = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, **options)
-        self.state = self.adamw.state  # Muon's momentum stands beside AdamW's moments
-        self.scaled = world.dtype == torch.float16
-        self.scale = torch.tensor(2.0**16 if self.scaled else 1.0, device=world.device)
-        self.streak = torch.zeros((), device=world.device)  # consecutive applied updates; negative: skipped ones
-        self._skipped = torch.zeros((), device=world.device)
+    def __init__(self, matrices: list[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.9})
+        self.dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32  # of the Newton-Schulz steps
 
     @torch.no_grad()
-    def step(self, loss: Tensor, lr: float) -> tuple[Tensor, Tensor]:
-        """Apply and clear the gradients. Returns their norm, and whether they were applied."""
-        for p in self.params.values():
-            p.grad = torch.zeros_like(p) if p.grad is None else p.grad
-        grads: list[Any] = [p.grad for p in self.params.values()]
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            by_shape = defaultdict(list)  # to be orthogonalized together
+            for p in group["params"]:
+                by_shape[p.shape].append(p)
+            for params in by_shape.values():
+                size = max(2**27 // params[0].numel(), 1)  # bounds the memory of a batch
+                for start in range(0, len(params), size):
+                    self._update(params[start : start + size], group)
+
+    def _update(self, params: list[Any], group: dict[str, Any]) -> None:
+        for p in params:
+            if not self.state[p]:
+                self.state[p]["momentum"] = torch.zeros_like(p)
+        momenta = [self.state[p]["momentum"] for p in params]
+        old = torch.stack([gathered(m) for m in momenta])
+        applies = torch.as_tensor(self.found_inf, device=old.device) == 0
+        grads = torch.where(applies, torch.stack([gathered(p.grad) for p in params]), old)
+        new = old.lerp_(grads, 1 - group["momentum"])
+        nesterov = grads.lerp_(new, group["momentum"])
+
+        rows, columns = new.shape[-2:]  # stacked experts are a batch of matrices like any other
+        update = orthogonalize(nesterov.view(-1, rows, columns), self.dtype).reshape(new.shape)
+        update *= -group["lr"] * max(1, rows / columns) ** 0.5 * applies
+        weights = [local(p) for p in params]
+        torch._foreach_copy_([local(m) for m in momenta], [local(placed_like(m, params[0])) for m in new])
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"] * applies)
+        torch._foreach_add_(weights, [local(placed_like(u, params[0])) for u in update])
+
+
+class Scaler:
+    """As torch's GradScaler, but in every dtype an update whose loss or gradient is not finite changes nothing."""
+
+    def __init__(self, world: World) -> None:
+        self.is_scaling = world.dtype == torch.float16
+        self.scale = torch.tensor(2.0**16 if self.is_scaling else 1.0, device=world.device)  # of the loss
+        self.streak = torch.zeros_like(self.scale)  # consecutive applied updates; negative: skipped ones
+        self._skipped = torch.zeros_like(self.scale)
+
+    @torch.no_grad()
+    def clip(self, model: nn.Module, loss: Tensor, max_norm: float) -> tuple[Tensor, Tensor]:
+        """Unscale and clip the gradients, once an update. Returns their norm, and whether the update is finite."""
+        params = [p for p in model.parameters() if p.requires_grad]
+        for p in params:
+            p.grad = torch.zeros_like(p) if p.grad is None else p.grad  # an idle weight decays like any other
+        grads: list[Any] = [p.grad for p in params]
         norm = gathered(nn.utils.get_total_norm(grads)) / self.scale
-        good = (norm + loss).isfinite()
-        clip = (self.settings.grad_clip / (norm + 1e-6)).clamp(max=1) if self.settings.grad_clip else 1
+        clip = (max_norm / (norm + 1e-6)).clamp(max=1) if max_norm else 1
         torch._foreach_mul_([local(grad) for grad in grads], clip / self.scale)
-        for group in self.adamw.param_groups:
-            group["lr"] = lr
-        if self.world.device.type != "mps":
-            self.adamw.found_inf = (~good).float()  # the fused kernel then skips the update by itself
-        if self.world.device.type != "mps" or good:
-            self.adamw.step()
-        for params in self.muon.values():
-            size = max(2**27 // params[0].numel(), 1)  # bounds the memory of a batch
-            for start in range(0, len(params), size):
-                self._muon(params[start : start + size], good, lr * self.settings.muon_lr / self.settings.lr)
-        for p in self.params.values():
-            p.grad = None
-        self.streak = torch.where(good, self.streak.clamp(min=0) + 1, self.streak.clamp(max=0) - 1)
-        self._skipped += ~good
-        if self.scaled:
-            self.scale *= torch.where(good, 1 + (self.streak % _SCALE_GROWS_AFTER == 0), 0.5)
-        return norm, good
 
-    def skipped_in_a_row(self) -> int:
-        """The latest updates that were not applied. Waits for the device."""
-        return max(-int(self.streak), 0)
+        is_finite = (norm + loss).isfinite()
+        self.streak = torch.where(is_finite, self.streak.clamp(min=0) + 1, self.streak.clamp(max=0) - 1)
+        self._skipped += ~is_finite
+        if self.is_scaling:
+            self.scale *= torch.where(is_finite, 1 + (self.streak % _SCALE_GROWS_AFTER == 0), 0.5)
+        return norm, is_finite
 
-    def newly_skipped(self) -> int:
-        """All those since the last call. Waits for the device."""
+    def step(self, optimizer: Any, is_finite: Tensor) -> None:
+        """`if is_finite: optimizer.step()`, but that would wait for the GPU, so fused kernels are left to decide."""
+        decides = isinstance(optimizer, Muon) or (optimizer.defaults.get("fused") and not is_finite.is_mps)
+        if decides:
+            optimizer.found_inf = (~is_finite).float()
+        if decides or is_finite:
+            optimizer.step()
+
+    def newly_skipped(self, steps: int) -> int:
+        """Updates since the last call. Ends a run of so many steps if too many in a row were. Waits for the device."""
+        if (in_a_row := -int(self.streak)) >= min(_MAX_SKIPPED, steps):
+            raise UserError(
+                f"the loss or its gradient was not finite in the last {in_a_row} updates, none of which reached the "
+                "weights; try a lower lr, or another dtype"
+            )
         count = int(self._skipped)
         self._skipped.zero_()
         return count
 
-    def _muon(self, params: list[Any], good: Tensor, lr: float) -> None:
-        for p in params:
-            if "momentum" not in self.state[p]:
-                self.state[p]["momentum"] = torch.zeros_like(p)
-        momenta = [self.state[p]["momentum"] for p in params]
-        old = torch.stack([gathered(m) for m in momenta])
-        grads = torch.where(good, torch.stack([gathered(p.grad) for p in params]), old)
-        new = old.lerp_(grads, 1 - _MOMENTUM)
-        rows, columns = new.shape[-2:]  # stacked experts are a batch of matrices like any other
-        dtype = torch.bfloat16 if self.world.dtype == torch.bfloat16 else torch.float32
-        nesterov = grads.lerp_(new, _MOMENTUM)
-        update = orthogonalize(nesterov.view(-1, rows, columns), dtype).reshape(new.shape)
-        update *= -lr * max(1, rows / columns) ** 0.5 * good
-        weights = [local(p) for p in params]
-        torch._foreach_copy_([local(m) for m in momenta], [local(placed_like(m, params[0])) for m in new])
-        torch._foreach_mul_(weights, 1 - lr * self.settings.weight_decay * good)
-        torch._foreach_add_(weights, [local(placed_like(u, params[0])) for u in update])
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """By parameter name, so that it does not depend on how the run was laid out."""
-        state = {f"{name}:{key}": value for name, p in self.params.items() for key, value in self.state[p].items()}
-        return state | {"scale": self.scale, "streak": self.streak}
+def state_of(model: nn.Module, optimizers: list[torch.optim.Optimizer], scaler: Scaler) -> dict[str, Tensor]:
+    """By parameter name, so that it does not depend on how the run was laid out."""
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+    states = [(names[p], state) for optimizer in optimizers for p, state in optimizer.state.items()]
+    tensors = {f"{name}:{key}": value for name, state in states for key, value in state.items()}
+    return tensors | {"scale": scaler.scale, "streak": scaler.streak}
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.streak = state["streak"].to(self.world.device, copy=True)
-        if self.scaled and state["scale"] != 1:
-            self.scale = state["scale"].to(self.world.device, copy=True)
-        for full_name, value in state.items():
-            name, _, key = full_name.partition(":")
-            if key:
-                p = self.params[name]
-                value = value.clone()  # out of the mapped file
-                self.state[p][key] = placed_like(value, p) if value.ndim else value.to(self.world.device)
+
+def load_state(
+    tensors: dict[str, Tensor], model: nn.Module, optimizers: list[torch.optim.Optimizer], scaler: Scaler
+) -> None:
+    scaler.streak.copy_(tensors.pop("streak"))
+    if (scale := tensors.pop("scale")) != 1 and scaler.is_scaling:  # the run may have begun in another dtype
+        scaler.scale.copy_(scale)
+    owners = {p: optimizer for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+    for full_name, value in tensors.items():
+        name, key = full_name.split(":")
+        p, value = model.get_parameter(name), value.clone()  # out of the mapped file
+        owners[p].state[p][key] = placed_like(value, p) if value.ndim else value.to(p.device)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,10 @@ from support.nf4 import NF4Linear
 Weights = dict[str, Callable[[], Tensor]]  # each tensor is read when it is asked for
 
 
+def lazy(tensors: dict[str, Tensor]) -> Weights:
+    return {name: partial(tensors.__getitem__, name) for name in tensors}
+
+
 def dtype_for(name: str, tensor: Tensor, world: World) -> torch.dtype:
     """Frozen matrices take the dtype of the matmuls, other real numbers float32 or wider. Integers stay."""
     if not tensor.is_floating_point():
@@ -25,6 +30,11 @@ def dtype_for(name: str, tensor: Tensor, world: World) -> torch.dtype:
     if name.endswith("weight") and tensor.ndim > 1 and not tensor.requires_grad:
         return world.dtype
     return torch.promote_types(world.dtype, torch.float32)
+
+
+def stored_name(name: str) -> str:
+    """In files, a layer keeps its name under LoRA."""
+    return name.replace(".base_layer.", ".")
 
 
 def _fill(module: nn.Module, prefix: str, weights: Weights, world: World, placed: WeakIdKeyDictionary) -> None:
@@ -37,7 +47,7 @@ def _fill(module: nn.Module, prefix: str, weights: Weights, world: World, placed
         if old is None or old in placed:
             setattr(module, name, None if old is None else placed[old])
             continue
-        key = f"{prefix}.{name}".lstrip(".").replace(".base_layer.", ".")  # layers keep their names under LoRA
+        key = stored_name(f"{prefix}.{name}".lstrip("."))
         value = weights[key]() if key in weights else old.detach()
         if value.is_meta or value.shape != old.shape:
             found = "is missing" if value.is_meta else f"has shape {tuple(value.shape)}, not {tuple(old.shape)}"
@@ -68,7 +78,7 @@ def place(model: LanguageModel, weights: Weights, world: World, shard: bool = Fa
         keep_freed_memory()  # only now, so that what loading needed has gone back
 
 
-def _for_training(compiled: Callable[..., Any], dynamic_batch: bool) -> Callable[..., Any]:
+def for_training(compiled: Callable[..., Any], dynamic_batch: bool) -> Callable[..., Any]:
     """Sets the compiler up. A batch size that will vary is marked so, or the first would get graphs of its own."""
     settings: Any = torch._dynamo.config
     settings.recompile_limit = 64  # counted over all kinds of block, since they share one function

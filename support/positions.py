@@ -1,120 +1,74 @@
-"""Where the tokens of a batch stand, and which of them may attend to which."""
+"""Where the tokens of a batch stand: their rotary angles, and which of them may attend to which."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from support.board import _shape
-from support.board_attention import _board_plan, _BoardPlan
+from support import board
+from support.attention import Mask
+from support.board_attention import board_plan
 from support.cache import KVCache
-from support.model_config import require
+from support.errors import require
+
+if TYPE_CHECKING:
+    from model import ModelConfig
 
 
-class _Mask(NamedTuple):
-    """Who may attend to whom. `matrix` is the definition, and kernels.attend has a fast path for each usual case."""
-
-    window: int = 0  # a query sees this many last positions, its own included; 0: all that are not later
-    cu_seqlens: Tensor | None = None  # int32: where each packed example starts, and then T. None sees another
-    lengths: Tensor | None = None  # (B, 1) real positions at the end of each sequence; before them is padding
-    causal: bool = True  # false: later positions are seen too, and a window reaches both ways
-    board: _BoardPlan | None = None  # with attend_to, the cells that each head sees, in place of all the above
-
-    def matrix(self, T: int, S: int, device: torch.device) -> Tensor:
-        """(T, S), or (B, 1, T, S): whether each of the last T of S positions sees each position."""
-        keys = torch.arange(S, device=device)
-        distance = keys[S - T :, None] - keys
-        visible = (distance.abs() < (self.window or S)) & ((distance >= 0) | (not self.causal))
-        if self.cu_seqlens is not None:
-            example = torch.searchsorted(self.cu_seqlens, keys, right=True)
-            visible = visible & (example[S - T :, None] == example)
-        if self.lengths is not None:
-            visible = visible & self.unpadded(S)
-        return visible
-
-    def unpadded(self, S: int) -> Tensor:
-        """(B, 1, 1, S) which of the last S positions are real."""
-        assert self.lengths is not None
-        return (torch.arange(S, device=self.lengths.device) >= S - self.lengths)[:, None, None]
-
-    # Releases 0.1 and 0.2 had one tensor, `bounds`, for either of the two. Users' models still read it and pass it on.
-
-    @property
-    def bounds(self) -> Any:
-        if self.board or not self.causal:  # no tensor says that
-            return self
-        return self.lengths if self.cu_seqlens is None else self.cu_seqlens
-
-    @staticmethod
-    def of(bounds: "_Mask | Tensor | None") -> "_Mask":
-        if not isinstance(bounds, Tensor):
-            return _Mask() if bounds is None else bounds
-        return _Mask(cu_seqlens=bounds) if bounds.ndim == 1 else _Mask(lengths=bounds)
-
-
+@dataclass
 class Positions:
-    def __init__(self, cos: Tensor, sin: Tensor, bounds: _Mask | Tensor | None) -> None:
-        self.cos = cos  # (T, D) of the rotary angles
-        self.sin = sin  # (T, D), negated in the first half
-        self.mask = _Mask.of(bounds)  # for `attend`
-        self.padding: Tensor | None = None  # (B, T) the Batch's
-        self.rotates = True  # false if all the angles are 0
+    index: Tensor  # (T,), or (B, T) if the cache's sequences differ in length
+    rotation: tuple[Tensor, Tensor] | None  # (T, D) each: cos, and sin negated in its first half; None: rope_theta=0
+    mask: Mask  # for `attend`
+    padding: Tensor | None  # (B, T) the Batch's
 
     def real(self, x: Tensor) -> Tensor:
         """(B, T) which of the positions of x are not padding."""
         return x.new_ones(x.shape[:2], dtype=torch.bool) if self.padding is None else ~self.padding
 
-    # In releases 0.1 and 0.2 this was a named tuple of (cos, sin, bounds), and it can still be used as one.
 
-    @property
-    def bounds(self) -> Tensor | None:
-        return self.mask.bounds
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.cos, self.sin, self.bounds))
-
-    def __getitem__(self, index: Any) -> Any:
-        return tuple(self)[index]
-
-    def _replace(self, **changes: Any) -> "Positions":
-        fields: dict[str, Any] = {"cos": self.cos, "sin": self.sin, "bounds": self.mask}
-        return type(self)(**fields | changes)
-
-
-def _position_ids(tokens: Tensor, cache: KVCache | None, cu_seqlens: Tensor | None) -> Tensor:
-    """(T,), or (B, T) if the cache's sequences differ in length."""
-    index = torch.arange(tokens.size(1), device=tokens.device)
+def positions_of(
+    tokens: Tensor, config: ModelConfig, cache: KVCache | None, cu_seqlens: Tensor | None, padding: Tensor | None
+) -> Positions:
+    """They restart in each packed example, and follow those in the cache, which is told of the new ones."""
+    index, lengths = torch.arange(tokens.size(1), device=tokens.device), None
     if cu_seqlens is not None:
         index = index - cu_seqlens[torch.searchsorted(cu_seqlens, index, right=True) - 1]
-    return index if cache is None else index + cache.length
-
-
-def _mask_for(config: Any, tokens: Tensor, cache: KVCache | None, mask: _Mask, padding: Tensor | None) -> _Mask:
-    """`mask`, with all that the config and the cache add to it."""
-    if cache is not None and isinstance(cache.length, Tensor):
-        mask = mask._replace(lengths=cache.length)
-    if config.causal and not config.grid:
-        return mask
-    require(cache is None, "a model with causal=False or a grid reads its whole input at once, and can't generate")
-    require(padding is None, "with causal=False or a grid, the sequences of a batch must be equally long")
+    if cache is not None:
+        index = index + cache.length
+        cache.advance(tokens, config.kv_slots)
+        lengths = cache.length if isinstance(cache.length, Tensor) else None
+    if not config.can_decode():
+        require(cache is None, "a model with causal=False or a grid reads its whole input at once, and can't generate")
+        require(padding is None, "with causal=False or a grid, the sequences of a batch must be equally long")
     if config.grid:
-        cells = math.prod(_shape(config.grid))
-        is_one_board = tokens.size(1) == cells and mask.cu_seqlens is None
-        require(is_one_board, f"grid={config.grid} has {cells} cells, but got {tokens.size(1)} tokens")
-    return mask._replace(causal=config.causal, board=_board_plan(config, tokens.device))
+        is_one_board = len(index) == board.cells(config.grid) and cu_seqlens is None
+        require(is_one_board, f"grid={config.grid} has {board.cells(config.grid)} cells, but got {len(index)} tokens")
+    mask = Mask(0, cu_seqlens, lengths, config.causal, board_plan(config, tokens.device))
+    return Positions(index, _rotation(index, config) if config.rope_theta else None, mask, padding)
 
 
-def _angles(index: Tensor, frequencies: Tensor, grid: str) -> Tensor:
-    """(..., T, D / 2). On a board, the pairs of channels turn alternately by a cell's row and by its column."""
-    if not grid:
-        return index[..., None] * frequencies
-    columns, pair = _shape(grid)[1], torch.arange(len(frequencies), device=index.device)
-    return torch.where(pair % 2 == 0, index[:, None] // columns, index[:, None] % columns) * frequencies[pair // 2 * 2]
+def _rotation(index: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
+    D = config.head_dim
+    frequencies = 1 / config.rope_theta ** (torch.arange(0, D, 2, device=index.device).float() / D)  # (D / 2,)
+    frequencies = _scaled_frequencies(frequencies, config)
+    steps = index[..., None]
+    if config.grid:  # the pairs of channels turn alternately by a cell's row and by its column
+        columns, pair = board.shape(config.grid)[1], torch.arange(D // 2, device=index.device)
+        steps, frequencies = torch.where(pair % 2 == 0, steps // columns, steps % columns), frequencies[pair // 2 * 2]
+    angles = steps * frequencies
+    angles = torch.cat([-angles, angles], dim=-1)  # (T, D)
+    return _cos_and_sin(angles[:, None] if index.ndim == 2 else angles, config)
 
 
-def _scaled_frequencies(frequencies: Tensor, config: Any) -> Tensor:
+# How some pretrained models stretch their context
+
+
+def _scaled_frequencies(frequencies: Tensor, config: ModelConfig) -> Tensor:
     """For a longer context: divide the low frequencies by `factor`, keep the high ones, and blend in between."""
     if not (scaling := config.rope_scaling):
         return frequencies
@@ -137,15 +91,15 @@ def _is_yarn(scaling: dict[str, Any]) -> bool:
     return "low_freq_factor" not in scaling
 
 
-def _yarn_gain(yarn: dict[str, Any], strength: float) -> float:
+def yarn_gain(yarn: dict[str, Any], strength: float) -> float:
     return 1 + 0.1 * strength * math.log(max(yarn["factor"], 1))
 
 
-def _cos_and_sin(angles: Tensor, config: Any) -> tuple[Tensor, Tensor]:
+def _cos_and_sin(angles: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
     """YaRN also makes the rotated channels a little longer, which sharpens the attention."""
     if not ((yarn := config.rope_scaling) and _is_yarn(yarn)):
         return angles.cos(), angles.sin()
     rotated, everywhere = yarn.get("mscale"), yarn.get("mscale_all_dim")
-    gain = _yarn_gain(yarn, rotated) / _yarn_gain(yarn, everywhere) if rotated and everywhere else _yarn_gain(yarn, 1)
+    gain = yarn_gain(yarn, rotated) / yarn_gain(yarn, everywhere) if rotated and everywhere else yarn_gain(yarn, 1)
     gain = yarn.get("attention_factor") or gain
     return gain * angles.cos(), gain * angles.sin()

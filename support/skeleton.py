@@ -42,7 +42,7 @@ def skeleton(arch: str, config: Any, seed: int = 0) -> LanguageModel:
     return model
 
 
-def _initial_values(arch: str, config: Any, seed: int, names: Collection[str]) -> dict[str, Tensor]:
+def initial_values(arch: str, config: Any, seed: int, names: Collection[str]) -> dict[str, Tensor]:
     """These tensors as a new model has them. The whole of it is built, since they may be computed from any part."""
     tensors = _in_full(arch, config, seed)[0].state_dict()
     return {name: tensors[name] for name in names}

@@ -1,4 +1,4 @@
-"""One compiled call for a whole loop, for runs whose shapes never change. It computes what the model's own step does.
+"""One compiled call for a whole loop of Ultron, for runs whose shapes never change. It computes what the step does.
 
 Compiled block by block, every loop casts and joins the core's weights again, and autograd adds up each weight's
 gradients one loop at a time. Here the weights are cast and joined before the first loop, into one flat tensor for
@@ -7,57 +7,48 @@ under autocast without compilation).
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from model import Block, LanguageModel, RMSNorm
+from model import LanguageModel, Loop, RMSNorm, State, Step
 from support import kernels
-from support.loop import Loop, Recurrence
-from ultron import Experts, _State
+from ultron import Experts, Ultron
 
 _MOST_BLOCKS = 8  # compile time grows with the core, and what one call saves on each block does not
 _Group = tuple[Tensor, ...]  # weights that a kernel asks for together
 
-# In torch 2.11, the result of `_replace` leaves a compiled graph as an empty tuple, unless the constructor builds it
-_State._make = classmethod(lambda cls, values: cls(*values))  # type: ignore[assignment, method-assign]
+
+def pays_for(model: LanguageModel) -> bool:
+    is_small = isinstance(model, Ultron) and len(model.core) <= _MOST_BLOCKS
+    return is_small and model.has_one_depth() and model.config.loop_loss == "last"
 
 
-def _is_worth_compiling(model: LanguageModel) -> bool:
-    return 0 < sum(isinstance(part, Block) for part in model._looped_parts()) <= _MOST_BLOCKS
-
-
-def _one_loop(step: Callable[..., Any], state: Any, loop: Loop, flats: list[Tensor], places: list[list[_Group]]) -> Any:
-    """The function to compile. `places` has the groups that each flat tensor holds, in their order."""
-    prepared = kernels._Prepared.weights
-    for flat, groups in zip(flats, places, strict=True):
+def one_loop(step: Step, state: State, loop: Loop, flats: list[Tensor], layouts: list[list[_Group]]) -> State:
+    """The function to compile. `layouts` has the groups that each flat tensor holds, in their order."""
+    for flat, groups in zip(flats, layouts, strict=True):
         parts = flat.split([sum(weight.numel() for weight in group) for group in groups])
         for group, part in zip(groups, parts, strict=True):
             shape = group[0].shape  # matrices are joined along their rows
-            prepared[kernels._Prepared.key(group)] = part.view(*shape[:-2], -1, shape[-1]) if len(shape) > 1 else part
+            kernels.PREPARED[kernels.ids_of(group)] = part.view(*shape[:-2], -1, shape[-1]) if len(shape) > 1 else part
     state = step(state, loop)
-    prepared.clear()
+    kernels.PREPARED.clear()
     return state
 
 
-def _use_for_training(model: LanguageModel, compiled: Callable[..., Any]) -> None:
-    """From now on the model trains through `compiled`, which is `_one_loop` after torch.compile."""
-    own_recurrence = model.recurrence
-    modules = list(nn.ModuleList(model._looped_parts()).modules())
+def step_compiler(model: LanguageModel, compiled: Callable[..., State]) -> Callable[[Step], Step]:
+    """The model's `compile_step`. `compiled` is `one_loop` after torch.compile."""
+    modules = list(nn.ModuleList(model.prelude_core_coda()[1]).modules())
     matrices = _trained(group for module in modules for group in _matrices_of(module))
     uncast = _trained((weight,) for module in modules for weight in _float32_weights_of(module))
 
-    def recurrence(*inputs: Any) -> Recurrence:
-        start, step, finish = own_recurrence(*inputs)
-        if model.training and torch.is_grad_enabled() and not model._has_loss_at_every_loop():
-            dtypes = [(matrices, kernels._matmul_dtype(model.head)), (uncast, None)]
-            flats = [_flattened(groups, dtype) for groups, dtype in dtypes if groups]
-            places = [groups for groups, _ in dtypes if groups]
-            return Recurrence(start, lambda state, loop: compiled(step, state, loop, flats, places), finish)
-        return Recurrence(start, step, finish)
+    def compile_step(step: Step) -> Step:
+        dtypes = [(matrices, kernels.matmul_dtype(model.head)), (uncast, None)]
+        flats = [_flattened(groups, dtype) for groups, dtype in dtypes if groups]
+        layouts = [groups for groups, _ in dtypes if groups]
+        return lambda state, loop: compiled(step, state, loop, flats, layouts)
 
-    model.recurrence = recurrence  # type: ignore[method-assign, assignment]
+    return compile_step
 
 
 def _matrices_of(module: nn.Module) -> Iterator[_Group]:

@@ -54,7 +54,7 @@ def with_signals_as_in_a_terminal():
 
 @pytest.fixture
 def few_validation_problems(monkeypatch):
-    monkeypatch.setattr("support.data.dataset._VAL_PROBLEMS", 16)
+    monkeypatch.setattr("support.puzzles.opening._VAL_PROBLEMS", 16)
 
 
 @pytest.fixture(scope="session")

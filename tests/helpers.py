@@ -5,6 +5,7 @@ import io
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,10 +18,11 @@ import sft_lora
 import train
 from model import Batch
 from support import archs
+from support.generate import Decoding, generate
 from support.hardware import World
+from support.loading import open_model
 from support.runs import checkpoint
-from support.runs.loading import open_model
-from support.runs.run_folder import read_metrics
+from support.runs.run_files import read_metrics
 
 ROOT = Path(__file__).parents[1]
 VOCAB = 61
@@ -91,7 +93,7 @@ def ids(rows, length, seed=1, vocab=VOCAB):
 
 
 def batch_of(tokens, depths=None):
-    return Batch(tokens[:, :-1], tokens[:, 1:].flatten(), None, depths)
+    return Batch(tokens[:, :-1], tokens[:, 1:].flatten(), depths or [2] * len(tokens))
 
 
 def gradients(model, *batches):
@@ -177,3 +179,42 @@ def scores(place, *flags):
     with contextlib.redirect_stdout(io.StringIO()) as out:
         evaluation.main([f"--model={place}", "--json=True", "--device=cpu", *flags])
     return [json.loads(line) for line in out.getvalue().splitlines()]
+
+
+def stop_after(monkeypatch, step):
+    """The run gets SIGTERM during this step."""
+
+    def signalled(*arguments, update=train.update):
+        if arguments[-1].step + 1 == step:
+            signal.raise_signal(signal.SIGTERM)
+        return update(*arguments)
+
+    monkeypatch.setattr(train, "update", signalled)
+
+
+def decode(model, prompts, n, is_finished=None, **how):
+    """Each sequence's (id, loops), for as long as it ran."""
+    rows, finished = [[] for _ in prompts], set()
+    for row, token, loops in generate(model, prompts, Decoding(n, **how), finished):
+        rows[row].append((token, loops))
+        if is_finished and is_finished([token for token, _ in rows[row]]):
+            finished.add(row)
+    return rows
+
+
+def saying(ids):
+    """In place of `generate`: a model that says these ids to every prompt."""
+
+    def scripted(model, prompts, how, finished):
+        for token in ids[: how.max_new_tokens]:
+            yield from ((row, token, 1) for row in range(len(prompts)) if row not in finished)
+
+    return scripted
+
+
+def lm_eval_of(place, files, **options):
+    from support.harness import run_tasks  # lm-eval is slow to import
+
+    stored, world = open_model(place), World.detect("cpu")
+    s = evaluation.Settings(place, tasks=tuple(files), **options)
+    return run_tasks(stored.load(world), stored.read_tokenizer(), world, s, 1)

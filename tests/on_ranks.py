@@ -10,25 +10,29 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import sft_lora
 import train
-from support.data import dataset
+from support import optim
 from support.hardware import World
 from support.parallel import local
+from support.puzzles import opening
 
 update = train.update
 
 
-def watched(run, steps, layout, module, optimizer):
-    values = update(run, steps, layout, module, optimizer)
-    held = {"parameters": module.parameters(), "state": optimizer.state_dict().values()}
+def watched(module, optimizers, scaler, plan, layout, progress):
+    values = update(module, optimizers, scaler, plan, layout, progress)
+    held = {
+        "parameters": module.parameters(),
+        "state": optim.state_of(plan.experiment.model, optimizers, scaler).values(),
+    }
     sizes = {key: sum(local(t).numel() for t in tensors if t.ndim) for key, tensors in held.items()}
-    (run.folder / f"held{run.world.rank}.json").write_text(json.dumps(sizes))
-    if run.progress.step == stop and run.world.rank == run.world.size - 1:
+    (plan.s.folder / f"held{layout.world.rank}.json").write_text(json.dumps(sizes))
+    if progress.step == stop and layout.world.rank == layout.world.size - 1:
         signal.raise_signal(signal.SIGTERM)
     return values
 
 
 train.update = watched
-dataset._VAL_PROBLEMS = 16  # as the fixture few_validation_problems does
+opening._VAL_PROBLEMS = 16  # as the fixture few_validation_problems does
 with World.detect("cpu").connected():
     World.connected = lambda _: contextlib.nullcontext()
     for script, flags, stop in json.loads(Path("runs.json").read_text()):

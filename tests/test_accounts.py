@@ -16,11 +16,13 @@ from helpers import pretrain, prose, write_jsonl
 from published import publish
 from test_chat import CALL, TOOL, chat_with, turns
 
+from support.chat import examples
+from support.chat.examples import Chats, Encoder
+from support.chat.rendering import Chat
 from support.data import shards, splits
-from support.data.chat import Chat
-from support.data.conversations import Columns
-from support.data.examples import FineTuningData
-from support.data.preparation import CorpusSettings, prepare
+from support.data.preparation import prepare
+from support.data.rows import Columns
+from support.data.settings import DataSettings
 from support.data.sources import open_source
 from support.data.tokenizer import load_tokenizer
 from support.errors import UserError
@@ -35,14 +37,15 @@ ONLY_THE_ANSWER = (
 def read(data, chat=None, train_all=False):
     """Each example with its trained spans marked, and the report."""
     path = data if isinstance(data, str) else str(write_jsonl("rows.jsonl", data))
-    readers = open_source(path, Columns().names(), None, "data").splits()
-    found = FineTuningData(readers, chat or Chat(load_tokenizer("bytes")), Columns(), {}, 0, 9999, train_all)
-    return [found.show(example) for example in found.splits["train"]], found.report()
+    encoder = Encoder(chat or Chat(load_tokenizer("bytes")), Columns(), 9999, train_all)
+    found = encoder.encode_all(open_source(DataSettings(path), Columns().names()).splits()["train"]())
+    shown = [Chats(found).show(i, encoder.chat.tokenizer) for i in range(len(found))]
+    return shown, examples._account(encoder, {"train": found, "val": [], "test": []})[0]
 
 
 def prepared(data, **keys):
     """The text of each split of a corpus."""
-    found = shards.open_shards(prepare(CorpusSettings(str(data), tokenizer="bytes", **keys)))
+    found = shards.open_shards(prepare(DataSettings(str(data), tokenizer="bytes", **keys)))
     return [bytes(split[:].astype(np.uint8)).decode(errors="replace") for split in (found.train, found.val)]
 
 
@@ -108,7 +111,7 @@ def test_a_row_that_is_marked_as_bad_is_dropped_and_counted(mark):
         [{"prompt": "a", "completion": "good", "label": True}, {"prompt": "a", "completion": "bad"} | mark]
     )
     assert len(shown) == 1 and "good" in shown[0] and "not used" not in report
-    assert "dropped 1 rows that are marked as bad, or as not to be trained; the first is rows.jsonl, line 2" in report
+    assert "dropped 1 rows that are marked as bad, or as not to be trained, first at rows.jsonl, line 2" in report
 
 
 def test_what_is_not_used_is_named_with_its_count_and_first_place():

@@ -15,6 +15,7 @@ from helpers import (
     ULTRON,
     chat_rows,
     fine_tune,
+    lm_eval_of,
     losses,
     pretrain,
     scores,
@@ -26,17 +27,16 @@ from published import publish
 import export
 import sample
 import sft_lora
-from support.batches import Layout
-from support.data.chat import Chat
-from support.data.conversations import Columns, Conversation
-from support.data.grading import Grader
-from support.data.questions import Question, encode_prompts, read_questions
-from support.data.rows import Row
+from model import ModelConfig
+from support.chat.conversations import Conversation
+from support.chat.grading import Grader
+from support.chat.questions import Question, encode_prompts, read_questions
+from support.chat.rendering import Chat
+from support.data.rows import Columns, Row
 from support.data.tokenizer import load_tokenizer, read_tokenizer
 from support.errors import UserError
 from support.generate import Completion
-from support.hardware import World
-from support.runs.loading import Stored, open_model
+from support.loading import Stored
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 ROWS = [{"Prompt": f"{n}=", "Answer": str(n)[-1] * (1 + n % 2), "Odd": n % 2} for n in range(200)]
@@ -167,7 +167,7 @@ def test_tool_calls_in_a_reference_and_in_a_prompt_are_not_lost():
     assert question.reference == '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     later = read_questions([Row("here", {"messages": [USER, call, USER]})], Columns(), "rows")
     with pytest.raises(UserError, match="here: .*no form for tool calls"):
-        encode_prompts(later, Chat(load_tokenizer("bytes"), "raw"))
+        encode_prompts(later, Chat(load_tokenizer("bytes"), "raw"), ModelConfig())
 
 
 def test_a_template_can_keep_the_thinking_that_the_models_own_drops():
@@ -298,8 +298,6 @@ def test_lm_eval_through_the_chat_template_scores_as_through_its_own_back_end(mo
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
-    from support.harness import run_tasks
-
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").resolve())
     write_jsonl("rows.jsonl", [{"start": "the loop " * i + "runs", "end": "deep"} for i in range(5)])
     task = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}, "test_split": "test"}
@@ -309,9 +307,8 @@ def test_lm_eval_through_the_chat_template_scores_as_through_its_own_back_end(mo
     for name, own in tasks.items():
         Path(f"{name}.yaml").write_text(json.dumps(task | own | {"task": name}))
     publish("llama3")
-    stored, world, files = open_model("base"), World.detect("cpu"), [f"{name}.yaml" for name in tasks]
-    tokenizer = stored.read_tokenizer()
-    ours = run_tasks(stored.load(world), tokenizer, Layout(world, 3, 128), 1, files, None, Chat(tokenizer))
+    files = [f"{name}.yaml" for name in tasks]
+    ours = lm_eval_of("base", files, micro_batch=3, seq_len=128, chat=True)
     manager = TaskManager(include_defaults=False)
     theirs = lm_eval.simple_evaluate(
         HFLM("base", device="cpu"), tasks=files, task_manager=manager, apply_chat_template=True

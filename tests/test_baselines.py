@@ -29,9 +29,9 @@ import train
 from model import Hidden, Recurrence, Transformer, TransformerConfig, run_blocks
 from support import archs
 from support.errors import UserError
-from support.runs.flop_check import _counted_flops
-from support.runs.loading import open_model
-from support.runs.plan import Cost
+from support.loading import open_model
+from support.plan import flop_counter
+from support.runs.flop_check import claimed_and_counted
 
 
 @dataclass
@@ -82,8 +82,13 @@ def test_the_same_command_scores_a_random_model_the_same(noisy, corpus):
 @pytest.mark.slow
 def test_our_models_count_their_flops_as_torch_does(name):
     model = tiny(name)
-    depth = model.config.n_loops
-    assert Cost(model).of_row((32, 32), depth) == pytest.approx(_counted_flops(model, 32, depth), rel=0.15)
+    claimed, counted = claimed_and_counted(model, 32, model.config.n_loops)
+    assert claimed == pytest.approx(counted, rel=0.15)
+
+
+def test_a_window_counts_only_the_keys_that_it_sees():
+    whole, windowed = (tiny("transformer", sliding_window=n).flops(32, 1, backward=False) for n in (0, 4))
+    assert whole - windowed == 2 * 4 * 32 * (32 - 4)  # in two layers, two matmuls of width 32 over 28 keys
 
 
 @pytest.mark.slow
@@ -91,7 +96,7 @@ def test_our_models_count_their_flops_as_torch_does(name):
 def test_so_do_the_pretrained_ones(family):
     publish(family)
     model = open_model("base").skeleton()
-    assert Cost(model).of_row((32, 32), 1) == pytest.approx(_counted_flops(model, 32, 1), rel=0.15)
+    assert flop_counter(model)((32, 32), 1) == pytest.approx(claimed_and_counted(model, 32, 1)[1], rel=0.15)
 
 
 @pytest.mark.parametrize(("script", "flags"), [(train, []), (sweep, ["--over=seed=0,1"])])

@@ -30,19 +30,20 @@ from helpers import (
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-import configurator
 import export
 import looplab
 import plot
 import sample
 import tasks
 import train
-from support import sudoku
-from support.board_attention import _board_plan
-from support.data.problems import Problems
+from configurator import Arguments
+from support.attention import Mask, attend
+from support.board_attention import board_plan
 from support.errors import UserError
-from support.kernels import attend
-from support.positions import _Mask
+from support.experiment import open_experiment
+from support.plan import make_plan
+from support.puzzles import sudoku
+from support.puzzles.problems import Problems
 
 pytestmark = pytest.mark.usefixtures("few_validation_problems")
 SMALL = [*BOARD, "--grid=4x4"]
@@ -59,7 +60,7 @@ def sees(relation, a, b, box):
 
 def attend_on(grid, relations, q, k, v):
     config = SimpleNamespace(grid=grid, attend_to=relations, causal=False, n_heads=q.size(1))
-    return attend(q, k, v, 0, _Mask(causal=False, board=_board_plan(config, q.device)))
+    return attend(q, k, v, 0, Mask(causal=False, board=board_plan(config, q.device)))
 
 
 @pytest.mark.parametrize(
@@ -175,7 +176,9 @@ def small_sudokus(n):
 
 
 def data_of(path, *flags):
-    return train.make_job(configurator.Arguments([*SMALL, f"--data={path}", *flags]), with_weights=False)[1:3]
+    arguments = Arguments([*SMALL, f"--data={path}", *flags])
+    experiment = open_experiment(arguments.build(train.Settings), arguments, with_weights=False)
+    return make_plan(experiment, train.learning_rate), experiment.data
 
 
 def questions_in(rows, tokenizer):
@@ -218,13 +221,13 @@ def test_held_out_boards_are_never_trained_on():
     assert (len(train_), len(val), len(test), len(train_ | val | test)) == (24, 3, 3, 30)
     _, data = data_of("rows.jsonl", f"--val_data={write_jsonl('val.jsonl', rows[:5])}")
     assert not {row["question"] for row in rows[:5]} & set(questions_in(data.train, data.tokenizer))
-    assert "also in the val split: 15 boards" in data.report
+    assert "dropped 15 rows also in the val split" in data.report
 
     turned = [
         {key: "".join(np.array([*row[key]]).reshape(4, 4).T.ravel()) for key in ("question", "answer")} for row in rows
     ]
     _, data = data_of("rows.jsonl", f"--val_data={write_jsonl('val.jsonl', turned[:5])}", "--augment=square")
-    assert "also in the val split: 15 boards" in data.report
+    assert "dropped 15 rows also in the val split" in data.report
 
 
 @pytest.mark.slow
@@ -236,7 +239,7 @@ def test_nor_are_their_copies_under_sudokus_symmetries():
     write_jsonl("rows.jsonl", [{"question": q, "answer": a} for q, a, _ in rows.values()])
     _, data = data_of("rows.jsonl", "--grid=9x9", "--augment=sudoku")
     splits = [
-        {number_of[q] for q in questions_in(rows, data.tokenizer)} for rows in (data.train.rows, data.val, data.test)
+        {number_of[q] for q in questions_in(rows, data.tokenizer)} for rows in (data.train.boards, data.val, data.test)
     ]
     assert list(map(len, splits)) == [8, 1, 1] and len(set.union(*splits)) == 10
 
@@ -273,9 +276,9 @@ def test_a_bad_row_is_refused_with_its_line(change, message):
 def test_augment_and_reveal_vary_only_training_and_anew_in_each_epoch():
     rows = [{"question": "12" + "." * 14, "answer": "1234341221434321"}]
     flags = [f"--val_data={write_jsonl('val.jsonl', small_sudokus(2))}", "--test_fraction=0"]
-    job, data = data_of(write_jsonl("rows.jsonl", rows), *flags, "--augment=sudoku", "--reveal=0.5")
-    steps = train.Steps(train.LoopSettings(batch_size=50, max_steps=4), job)
-    boards = [job.train[i] for step in range(4) for i in steps.rows(step)[0]]
+    flags += ["--batch_size=50", "--max_steps=4", "--augment=sudoku", "--reveal=0.5"]
+    plan, data = data_of(write_jsonl("rows.jsonl", rows), *flags)
+    boards = [data.train[i] for step in range(4) for i in plan.batch(step)[0]]
     pairs = [(data.tokenizer.decode(board.inputs), data.tokenizer.decode(board.targets)) for board in boards]
     assert all(
         is_solved(answer) and all(q in (".", a) for q, a in zip(*pair, strict=True))
@@ -346,17 +349,17 @@ def test_a_generated_puzzle_has_exactly_one_solution(blanks):
 def test_scored_puzzles_come_from_other_solutions(monkeypatch):
     made, puzzle = [], sudoku._puzzle
     monkeypatch.setattr(sudoku, "_puzzle", lambda *which: (made.append(puzzle(*which)), made[-1])[1])
-    monkeypatch.setattr(tasks, "_SUDOKUS", 2)
+    monkeypatch.setattr(sudoku, "SUDOKUS", 2)
     solutions = []
     for seed in (0, None):
-        list(Problems("task:sudoku", range(30, 31), seed, count=20))
+        list(map(Problems("task:sudoku", range(30, 31), seed).pose, range(20)))
         solutions.append({tuple(solution) for solution, _ in made})
         made.clear()
     assert len(solutions[0]) == len(solutions[1]) == 2 and not solutions[0] & solutions[1]
 
 
 def test_the_sudoku_recipe_trains_scores_draws_and_solves(capsys, monkeypatch):
-    monkeypatch.setattr(tasks, "_SUDOKUS", 2)
+    monkeypatch.setattr(sudoku, "SUDOKUS", 2)
     run = pretrain("task:sudoku", BOARD, "--lr=0.1", "--difficulty=30")
     question, answer, _ = tasks.sudoku(9, Random(0))
     said = looplab.generate(*looplab.load(run), question)

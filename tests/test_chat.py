@@ -7,9 +7,11 @@ from helpers import chat_rows, write_jsonl
 from published import byte_level_tokenizer, publish
 
 import sft_lora
-from support.data.chat import Chat
-from support.data.conversations import Columns, Conversation, read_row
-from support.data.rows import make_row
+from model import ModelConfig
+from support.chat.conversations import Conversation, read_row
+from support.chat.rendering import Chat
+from support.data.dataset import open_data
+from support.data.rows import Columns, make_row
 from support.data.tokenizer import load_tokenizer, read_tokenizer
 from support.errors import UserError
 
@@ -185,7 +187,7 @@ def test_a_dry_run_needs_no_weights_and_counts_all_that_is_lost(capsys):
             )
             assert (
                 "dropped 2 rows with no answer" in said
-                and "no target within seq_len=50; the first is rows.jsonl, line 23" in said
+                and "no target within seq_len=50, first at rows.jsonl, line 23" in said
             )
     assert [(c["rows"], c["examples"], c["dropped"]) for c in counts] == [(25, 22, 3), (25, 23, 2)]
     assert counts[1]["trained_tokens"] == counts[1]["tokens"] - 23 and not Path("runs").exists()
@@ -198,8 +200,8 @@ def test_no_example_is_in_two_splits(own_splits):
     if own_splits:
         write_jsonl("rows/valid.jsonl", chat_rows(5))
     s = sft_lora.Settings(init_from="x", data="rows")
-    splits = sft_lora.load_examples(s, sft_lora.configurator.Arguments([]), load_tokenizer("bytes"), 99).splits
-    distinct = [{ids.tobytes() for ids, _ in split} for split in splits.values()]
+    data = open_data(s, ModelConfig(seq_len=99), load_tokenizer("bytes"))
+    distinct = [{each.inputs.tobytes() for each in split} for split in (data.train, data.val, data.test)]
     assert list(map(len, distinct)) == ([35, 5, 0] if own_splits else [32, 4, 4]) and len(set().union(*distinct)) == 40
 
 

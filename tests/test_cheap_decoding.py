@@ -7,17 +7,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import MODELS, TASK, ULTRON, assert_close, first_is_quick, ids, pretrain, scores, tiny, write_jsonl
-from test_generate import PROMPTS, by_row
+from helpers import MODELS, TASK, ULTRON, assert_close, decode, first_is_quick, ids, pretrain, scores, tiny, write_jsonl
+from test_generate import PROMPTS
 
 import looplab
 import sample
 import train
 from model import KVCache
+from support import attention
 from support import generate as decoding
+from support.attention import attend
 from support.errors import UserError
-from support.generate import Drafting, generate
-from support.kernels import _additive_mask, attend
+from support.generate import Decoding, Drafting
 
 LOOPED = [name for name in MODELS if MODELS[name][0] != "transformer"]
 
@@ -36,8 +37,8 @@ def settling(name, **changes):
 def test_greedy_drafting_gives_the_same_tokens_and_depths(name, prompts):
     model, drafting = settling(name), Drafting(loops=1, tokens=3)
     options = {"temperature": 0, "context": 17, "is_finished": lambda new: len(new) > 9 and sum(new) % 7 == 0}
-    expected = list(generate(model, prompts, 20, **options))
-    assert list(generate(model, prompts, 20, **options, drafting=drafting)) == expected
+    expected = decode(model, prompts, 20, **options)
+    assert decode(model, prompts, 20, **options, drafting=drafting) == expected
     assert drafting.drafted > 0 and (
         prompts == PROMPTS[:1] or name == "looped" or 0 < drafting.accepted < drafting.drafted
     )
@@ -49,17 +50,17 @@ def test_accepted_drafts_save_passes_at_the_full_depth():
     model.loop_lora.scales.fill_(1)
     model.coda[0].register_forward_hook(lambda _, inputs, out: passes.append(inputs[0].size(1)))
     drafting = Drafting(loops=2, tokens=4)
-    _additive_mask.cache_clear()
-    assert len(list(generate(model, [[1, 2, 3]], 9, temperature=0, drafting=drafting))) == 9
+    attention._additive_mask.cache_clear()
+    assert len(decode(model, [[1, 2, 3]], 9, drafting=drafting)[0]) == 9
     assert passes == [3, 1, 1, 1, 1, 5, 1, 1, 3] and drafting.accepted == drafting.drafted == 6
-    assert _additive_mask.cache_info()[:2] == (18, 2)  # each check made one mask for its ten blocks
+    assert attention._additive_mask.cache_info()[:2] == (18, 2)  # each check made one mask for its ten blocks
 
 
 def test_an_attention_that_ignores_the_mask_still_gets_the_same_tokens(monkeypatch):
     model, prompts = settling("ultron"), ids(6, 4).tolist()
     monkeypatch.setattr("ultron.attend", lambda q, k, v, window, mask: attend(q, k, v, window))
-    drafted = generate(model, prompts, 12, temperature=0, drafting=Drafting(1))
-    assert by_row(drafted) == by_row(generate(model, prompts, 12, temperature=0))
+    drafted = decode(model, prompts, 12, temperature=0, drafting=Drafting(1))
+    assert drafted == decode(model, prompts, 12, temperature=0)
 
 
 def chi_squared(drawing, n=3000):
@@ -67,10 +68,11 @@ def chi_squared(drawing, n=3000):
     model, texts = tiny("ultron", vocab_size=3, recurrent_layers=1).eval(), list(itertools.product(range(3), repeat=4))
     model.norm.weight.data *= 0.6
     logits = model([[0, *text] for text in texts])[:, :-1].detach()  # (texts, 4, 3)
-    p = decoding._Sampler(*drawing, None).distribution(logits).gather(2, torch.tensor(texts)[..., None]).prod(1)[:, 0]
+    p = Decoding(4, *drawing).distribution(logits).gather(2, torch.tensor(texts)[..., None]).prod(1)[:, 0]
     torch.manual_seed(0)
-    steps = generate(model, [[0]] * n, 4, *drawing, drafting=Drafting(loops=1, tokens=2))
-    seen = collections.Counter(zip(*(chosen for chosen, _ in steps), strict=True))
+    how = dict(zip(["temperature", "top_k", "top_p"], drawing, strict=True))
+    rows = decode(model, [[0]] * n, 4, **how, drafting=Drafting(loops=1, tokens=2))
+    seen = collections.Counter(tuple(token for token, _ in row) for row in rows)
     counts, is_common = torch.tensor([seen[text] for text in texts]), n * p >= 5
     if counts[p == 0].any():
         return torch.inf
@@ -138,8 +140,8 @@ def test_a_shared_slot_shows_later_tokens_the_last_loop_that_wrote_to_it(name):
 
 def test_prompts_of_unequal_length_share_their_slots_as_each_does_alone():
     model, options = tiny("local", kv_slots=1).eval(), {"temperature": 0, "context": 11}
-    alone = [by_row(generate(model, [prompt], 6, **options))[0] for prompt in PROMPTS[:3]]
-    assert by_row(generate(model, PROMPTS[:3], 6, **options)) == alone
+    alone = [decode(model, [prompt], 6, **options)[0] for prompt in PROMPTS[:3]]
+    assert decode(model, PROMPTS[:3], 6, **options) == alone
 
 
 def test_eval_prices_a_shared_cache(trained_ultron):
@@ -171,7 +173,7 @@ def test_bad_options_are_refused_with_the_reason(flags, message, trained_ultron)
 
 def test_each_is_refused_where_it_cannot_apply(trained_ultron, corpus):
     with pytest.raises(ValueError, match="draft_loops needs a model that runs the shared loop"):
-        next(generate(tiny("transformer"), [[1]], 4, drafting=Drafting(1)))
+        decode(tiny("transformer"), [[1]], 4, drafting=Drafting(1))
     for name, reason in (("transformer", "shared loop"), ("looped", "which every later pass reads")):
         with pytest.raises(ValueError, match=reason):
             tiny(name, kv_slots=1)
@@ -180,7 +182,7 @@ def test_each_is_refused_where_it_cannot_apply(trained_ultron, corpus):
     for flag in ("--trace", "--cached=False", "--tasks=any"):
         with pytest.raises(UserError, match="do not score through the cache"):
             scores(trained_ultron, "--kv_slots=1", flag)
-    with pytest.raises(UserError, match="draft_loops has no effect without generate=True"):
+    with pytest.raises(UserError, match="draft_loops has no effect with generate=False"):
         scores(trained_ultron, "--draft_loops=1")
 
 

@@ -13,12 +13,19 @@ import sft_lora
 import train
 from support import archs
 from support.errors import UserError
-from support.runs.model_keys import choose_model
+from support.experiment import read_settings
+from support.model_options import choose_model
+
+
+def parse(argv, schema, doc):
+    arguments = configurator.Arguments(argv)
+    arguments.check(doc or "a script", [schema])
+    return arguments.build(schema)
 
 
 def test_values_are_read_by_their_keys_type():
     flags = ["--data", "a=b", "--max_steps=1e4", "--compile=false", "--weight-decay=0", "--overwrite", "--min_lr=none"]
-    s = configurator.parse(flags, train.Settings, "")
+    s = parse(flags, train.Settings, "")
     assert (s.data, s.max_steps, s.compile, s.weight_decay, s.overwrite, s.min_lr) == (
         "a=b",
         10000,
@@ -27,15 +34,15 @@ def test_values_are_read_by_their_keys_type():
         True,
         None,
     )
-    assert configurator.parse(["--model=1", "--n_loops=1,2,4"], evaluation.Settings, "").n_loops == (1, 2, 4)
-    assert configurator.parse(["--model=m", "--prompt=True"], sample.Settings, "").prompt == "True"
+    assert parse(["--model=1", "--n_loops=1,2,4"], evaluation.Settings, "").n_loops == (1, 2, 4)
+    assert parse(["--model=m", "--prompt=True"], sample.Settings, "").prompt == "True"
 
 
 def test_later_overrides_earlier_and_the_last_budget_counts():
     Path("a.py").write_text(
         "from math import pi\nimport os.path\n_n = 3\nlr = pi / 1000\nepochs = _n\ndata = 'x'\nseed = 1"
     )
-    s = train.read_settings(
+    s = read_settings(
         configurator.Arguments(["--max_steps=5", "--seed=2", "a.py", "--data=y", "--max_flops=none"]),
         train.Settings,
         "",
@@ -55,7 +62,7 @@ def test_later_overrides_earlier_and_the_last_budget_counts():
 def test_mistakes_in_a_file_are_named(text, message):
     Path("a.py").write_text(text)
     with pytest.raises(UserError, match=message):
-        configurator.parse(["a.py"], train.Settings, "")
+        parse(["a.py"], train.Settings, "")
 
 
 KEYS = sorted({key for schema in (train.Settings, *archs.schemas()) for key in configurator.keys(schema)})
@@ -126,5 +133,5 @@ def test_sft_qwen_reads_its_environment(monkeypatch):
         "NUM_EPOCHS": "0.5",
     }.items():
         monkeypatch.setenv(name, value)
-    s = configurator.parse(["config/sft_qwen.py"], sft_lora.Settings, "")
+    s = parse(["config/sft_qwen.py"], sft_lora.Settings, "")
     assert (s.data, s.use_4bit, s.lr, s.batch_size, s.epochs) == ("a/b", True, 5e-5, 8, 0.5)

@@ -26,7 +26,6 @@ import train
 from model import Batch, KVCache
 from support import whole_loop
 from support.hardware import World
-from support.parallel import compile_blocks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
@@ -70,7 +69,10 @@ def test_gradients_equal_the_cpus_through_fused_kernels(name, dtype, packed):
     batch = batch_of(ids(3, 25), model.draw_depths(3, torch.Generator().manual_seed(3)))
     if packed:
         batch = Batch(
-            batch.tokens.reshape(1, -1), batch.targets, bounds=torch.tensor([0, 9, 50, 72], dtype=torch.int32)
+            batch.tokens.reshape(1, -1),
+            batch.targets,
+            [model.config.n_loops],
+            cu_seqlens=torch.tensor([0, 9, 50, 72], dtype=torch.int32),
         )
     expected = gradients(model, batch)
     with sdpa_kernel(FUSED), torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
@@ -92,9 +94,11 @@ def test_compiled_and_checkpointed_equals_eager(packed):
     model = smooth("windowed" if packed else "experts").cuda()
     batch = to_cuda(batch_of(ids(4, 25), [4, 2, 3, 1]))
     if packed:
-        batch = to_cuda(Batch(batch.tokens.reshape(1, -1), batch.targets, bounds=torch.tensor([0, 9, 96]).int()))
+        batch = to_cuda(
+            Batch(batch.tokens.reshape(1, -1), batch.targets, [1], cu_seqlens=torch.tensor([0, 9, 96]).int())
+        )
     eager = copy.deepcopy(model)
-    compile_blocks(model)
+    train.compile_model(model, use_fsdp=True)
     for block in model.blocks():
         block.checkpointed = True
     with torch.autocast("cuda", torch.bfloat16):
@@ -104,7 +108,7 @@ def test_compiled_and_checkpointed_equals_eager(packed):
 def test_a_whole_loop_in_one_call_equals_eager():
     model = smooth("experts").cuda()
     eager, batch = copy.deepcopy(model), to_cuda(batch_of(ids(4, 25), [3] * 4))
-    whole_loop._use_for_training(model, torch.compile(whole_loop._one_loop))
+    model.compile_step = whole_loop.step_compiler(model, torch.compile(whole_loop.one_loop))
     with torch.autocast("cuda", torch.bfloat16):
         actual = gradients(model, batch)
         assert mismatch(actual, gradients(eager, batch)) < 0.1
@@ -113,10 +117,10 @@ def test_a_whole_loop_in_one_call_equals_eager():
 
 @pytest.mark.parametrize("settings", [TRANSFORMER, [*TRANSFORMER, "--dtype=float16"], ULTRON_MOE, ONE_DEPTH])
 def test_an_update_never_waits_for_the_gpu(settings, corpus, monkeypatch):
-    def strict(run, *rest, update=train.update):
-        torch.cuda.set_sync_debug_mode("error" if run.progress.step else "default")
+    def strict(*arguments, update=train.update):
+        torch.cuda.set_sync_debug_mode("error" if arguments[-1].step else "default")
         try:
-            return update(run, *rest)
+            return update(*arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

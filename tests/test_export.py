@@ -9,15 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import MODELS, ROOT, ULTRON_MOE, assert_close, ids, logits_of, losses, pretrain, tiny, write_jsonl
+from helpers import MODELS, ROOT, ULTRON_MOE, assert_close, decode, ids, logits_of, losses, pretrain, tiny, write_jsonl
 
 import export
 import looplab
 import sft_lora
 from support import archs
 from support.data.tokenizer import load_tokenizer
-from support.generate import generate
-from support.runs.loading import Stored, lazy
+from support.loading import Stored
+from support.parallel import lazy
 
 TOKENS = ids(2, 9)
 WRAPPED = [name for name in MODELS if name not in ("transformer", "windowed", "repeated")]
@@ -26,7 +26,7 @@ OWN_MODEL = """
 import math, repeated
 import support.kernels as K
 import torch
-from support.kernels import LayerCache  # where release 0.2 had it
+from model import attend
 
 class Mine(repeated.Repeated):
     def __init__(self, config: repeated.RepeatedConfig):
@@ -40,7 +40,7 @@ class Odd(repeated.Repeated):
     def __init__(self, config: repeated.RepeatedConfig):
         super().__init__(config)
         attention = self.layers[0].self_attn
-        attention.mix = lambda q, kv, pos, cache, _: (K.attend(q, *(cache.extend(kv) if cache else kv)), kv)
+        attention.mix = lambda q, kv, pos, cache, _: (attend(q, *(cache.extend(kv) if cache else kv)), kv)
 
     def logits(self, *args, **kwargs):
         logits, depth = super().logits(*args, **kwargs)
@@ -58,8 +58,9 @@ def export_tiny(name, monkeypatch, *flags):
 
 
 def greedy(model, rows, n_loops):
-    steps = generate(model, rows, 6, temperature=0, n_loops=n_loops)
-    return [list(row) for row in zip(*(chosen for chosen, _ in steps), strict=True)]
+    return [
+        [token for token, _ in row] for row in decode(model, [list(map(int, row)) for row in rows], 6, n_loops=n_loops)
+    ]
 
 
 def as_we_run_it(model, n_loops):
@@ -126,14 +127,24 @@ def test_we_open_an_export_again_without_running_its_code(name, monkeypatch):
 
 def test_the_exported_code_is_our_own_files(monkeypatch):
     export_tiny("experts", monkeypatch)
-    support = ["kernels", "cpu_kernels", "cache", "loop", "tracing", "positions", "model_config", "latent_attention"]
-    support += ["board", "board_attention"]
-    ours = {"model.py": "model.py", "ultron.py": "ultron.py", "unpadding.py": "support/published/unpadding.py"}
-    ours |= {f"{name}.py": f"support/{name}.py" for name in support}
+    support = [
+        "kernels",
+        "cpu_kernels",
+        "attention",
+        "cache",
+        "tracing",
+        "positions",
+        "errors",
+        "board",
+        "board_attention",
+    ]
+    ours = {"model.py": "model.py", "ultron.py": "ultron.py", "support_hf_unpadding.py": "support/hf/unpadding.py"}
+    ours |= {f"support_{name}.py": f"support/{name}.py" for name in support}
     assert {path.name for path in Path("experts").glob("*.py")} == {*ours, "modeling_looplab.py"}
     for name, source in ours.items():
         copied, own = (
-            re.sub(r"(?m)^from \S+", "", path.read_text("utf-8")) for path in (Path("experts", name), ROOT / source)
+            re.sub(r"(?m)^ *from \S+( import [\w, ;.]+$)?", "", path.read_text("utf-8"))
+            for path in (Path("experts", name), ROOT / source)
         )
         assert copied == own
     assert "| `n_experts` | `4` |" in Path("experts/README.md").read_text()

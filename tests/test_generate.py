@@ -2,15 +2,15 @@
 
 import pytest
 import torch
-from helpers import MODELS, VOCAB, assert_close, first_is_quick, ids, tiny
+from helpers import MODELS, VOCAB, assert_close, decode, first_is_quick, ids, tiny
 from published import publish
 
-from support.cache import KVCache, _join
+from support.attention import attend
+from support.cache import KVCache, join
 from support.data.tokenizer import char_tokenizer
-from support.generate import Decoding, complete_all, generate
+from support.generate import Decoding, complete_all
 from support.hardware import World
-from support.kernels import attend
-from support.runs.loading import open_model
+from support.loading import open_model
 
 PROMPTS = [ids(1, length, seed)[0].tolist() for seed, length in enumerate([5, 1, 9, 5, 14, 2])]
 
@@ -20,12 +20,6 @@ def model_of(name, **changes):
         return tiny(name, **changes).eval()
     publish(name)
     return open_model("base").load(World.detect("cpu"))
-
-
-def by_row(steps):
-    """Each row's (id, loops), for as long as it ran."""
-    rows = zip(*(zip(*step, strict=True) for step in steps), strict=True)
-    return [[(token, loops) for token, loops in row if loops] for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -38,8 +32,8 @@ def test_a_batch_gives_the_answers_of_one_at_a_time(name):
         return len(new) > 2 and sum(new) % 7 == 0
 
     options = {"temperature": 0, "context": context, "is_finished": is_finished}
-    alone = [by_row(generate(model, [prompt], 8, **options))[0] for prompt in PROMPTS]
-    assert by_row(generate(model, PROMPTS, 8, **options)) == alone
+    alone = [decode(model, [prompt], 8, **options)[0] for prompt in PROMPTS]
+    assert decode(model, PROMPTS, 8, **options) == alone
     assert len({len(row) for row in alone}) > 1
 
 
@@ -47,7 +41,7 @@ def prefilled(model, prompts):
     caches = [KVCache() for _ in prompts]
     for prompt, cache in zip(prompts, caches, strict=True):
         model.logits(torch.tensor([prompt]), cache=cache)
-    return _join(caches, [1] * len(prompts), torch.device("cpu"))
+    return join(caches, [1] * len(prompts), torch.device("cpu"))
 
 
 @pytest.mark.parametrize("name", [*MODELS, "gpt2"])
@@ -78,15 +72,15 @@ def test_finished_rows_leave_the_batch_and_no_padding_is_read():
     model, shapes = tiny("transformer").eval(), []
     model.layers[0].register_forward_hook(lambda _, inputs, out: shapes.append(tuple(inputs[0].shape[:2])))
     ends = iter([False, True, False, False, True, True])
-    steps = list(generate(model, [[1, 2, 3], [4], [5, 6, 7]], 9, temperature=0, is_finished=lambda _: next(ends)))
+    rows = decode(model, [[1, 2, 3], [4], [5, 6, 7]], 9, is_finished=lambda _: next(ends))
     assert shapes == [(2, 3), (1, 1), (2, 1), (1, 1)]
-    assert [loops for _, loops in steps] == [[1, 1, 1], [1, 1, 0], [1, 0, 0]]
+    assert list(map(len, rows)) == [3, 2, 1]
 
 
 @torch.no_grad()
 def test_completions_keep_their_order_and_say_how_they_ended():
     model, tokenizer = tiny("windowed").eval(), char_tokenizer("".join(chr(48 + i) for i in range(VOCAB)))
-    whole = [tokenizer.decode(t for t, _ in by_row(generate(model, [p], 8, temperature=0))[0]) for p in PROMPTS]
+    whole = [tokenizer.decode(t for t, _ in decode(model, [p], 8, temperature=0)[0]) for p in PROMPTS]
     stop = whole[2][3:5]
     found = complete_all(model, tokenizer, PROMPTS, Decoding(8, until=[stop]), micro_batch=4)
     assert [each.text for each in found] == [text.partition(stop)[0] for text in whole]

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import TRANSFORMER, pretrain, scores, write_jsonl
+from helpers import TRANSFORMER, pretrain, saying, scores, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sample
-from support.data.conversations import Conversation
-from support.data.grading import Grader
-from support.data.questions import Question
+from support.chat.conversations import Conversation
+from support.chat.grading import Grader
+from support.chat.questions import Question
 from support.data.rows import Row
 from support.errors import UserError
 from support.generate import Completion
@@ -42,16 +42,12 @@ def says(monkeypatch):
     def script(text):
         prompts = []
 
-        def generate(model, tokens, max_new_tokens, *options):
+        def generate(model, tokens, *rest):
             prompts.extend(bytes(prompt).decode() for prompt in tokens)
-            ids = [*text.encode(), 255][:max_new_tokens]
-            for n, token in enumerate(ids, start=1):
-                yield [token] * len(tokens), [1] * len(tokens)
-                if options[-1](ids[:n]):
-                    return
+            return saying([*text.encode(), 255])(model, tokens, *rest)
 
         monkeypatch.setattr("support.generate.generate", generate)
-        monkeypatch.setattr("support.generate._ignores_padding", lambda *_: True)
+        monkeypatch.setattr("support.generate.ignores_padding", lambda *_: True)
         return prompts
 
     return script
@@ -195,7 +191,7 @@ def test_until_ends_an_answer(run, says, until):
 
 
 def test_until_ends_a_streamed_sample(run, monkeypatch, capsys):
-    monkeypatch.setattr(sample, "generate", lambda *_: (([byte], [1]) for byte in b"a\nb\n\nQ: c"))
+    monkeypatch.setattr("support.generate.generate", saying(b"a\nb\n\nQ: c"))
     sample.main([f"--model={run}", "--prompt=>", r"--until=\n\nQ"])
     assert capsys.readouterr().out == ">a\nb\n"
 

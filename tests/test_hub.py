@@ -22,7 +22,8 @@ import train
 from support.data.rows import numbered
 from support.data.shards import open_shards
 from support.errors import UserError
-from support.runs.loading import open_model
+from support.evaluate import Scorer
+from support.loading import open_model
 
 TOKENS = ids(1, 9)
 MIRRORED = [*TRANSFORMER, "--hub_model_id=me/run", "--save_interval=2", "--keep_last=1"]
@@ -45,7 +46,7 @@ def hub(monkeypatch, tmp_path):
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
         monkeypatch.setenv("HF_TOKEN", "hf_secret")
-        monkeypatch.setattr("support.published.hub._PAUSES", (0, 0, 0, 0))
+        monkeypatch.setattr("support.hub._PAUSES", (0, 0, 0, 0))
         stand_in.address = address
         yield stand_in
 
@@ -172,10 +173,10 @@ def test_a_busy_hub_is_asked_again_and_never_counts_as_empty(hub, corpus, capsys
 
 
 def test_a_run_that_a_signal_stops_is_pushed(hub, corpus, monkeypatch):
-    def signalled(run, *rest, update=train.update):
-        if run.progress.step == 2:
+    def signalled(*arguments, update=train.update):
+        if arguments[-1].step == 2:
             signal.raise_signal(signal.SIGTERM)
-        return update(run, *rest)
+        return update(*arguments)
 
     monkeypatch.setattr(train, "update", signalled)
     with pytest.raises(SystemExit, match="143"):
@@ -184,12 +185,12 @@ def test_a_run_that_a_signal_stops_is_pushed(hub, corpus, monkeypatch):
 
 
 def test_a_signal_in_the_last_evaluation_pushes_too(hub, corpus, monkeypatch):
-    def signalled(*arguments, evaluate=train.evaluate, **options):
-        if "max_tokens" not in options:
+    def signalled(scorer, *arguments, score=Scorer.score):
+        if scorer.max_tokens is None:
             signal.raise_signal(signal.SIGTERM)
-        return evaluate(*arguments, **options)
+        return score(scorer, *arguments)
 
-    monkeypatch.setattr(train, "evaluate", signalled)
+    monkeypatch.setattr(Scorer, "score", signalled)
     with pytest.raises(SystemExit, match="143"):
         pretrain(corpus, MIRRORED, "--eval_tokens=16")
     assert "checkpoints/step_000006/optimizer.pt" in hub.repos["me/run"]

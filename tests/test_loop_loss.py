@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 from helpers import TRANSFORMER, ULTRON, assert_close, batch_of, gradients, ids, losses, pretrain, tiny
 
+import train
 from model import Batch
 from support import kernels
 from support.errors import UserError
-from support.parallel import compile_blocks
-from support.runs.flop_check import _counted_flops
-from support.runs.plan import Cost
+from support.plan import flop_counter
+from support.runs.flop_check import claimed_and_counted
 
 
 def by_separate_runs(model, tokens, depths):
@@ -52,7 +52,7 @@ def test_it_equals_a_run_at_each_depth(name, depths):
 def test_it_takes_one_pass_and_only_the_scored_positions():
     model, tokens, calls = tiny("halting", loop_loss="every"), ids(2, 6), []
     model.core[0].register_forward_hook(lambda _, inputs, out: calls.append(len(inputs[0])))
-    sums = model(Batch(tokens, torch.tensor([1, 2, 3]), torch.tensor([0, 7, 11]), [2, 4]))
+    sums = model(Batch(tokens, torch.tensor([1, 2, 3]), [2, 4], torch.tensor([0, 7, 11])))
     assert calls == [2, 2, 1, 1] and sums["objective"].isfinite()
 
 
@@ -76,9 +76,9 @@ def test_wide_logits_are_not_kept_and_give_the_same_gradients(monkeypatch):
 @pytest.mark.parametrize("name", ["ultron", "truncated", "repeated"])
 def test_its_heads_and_codas_are_in_the_flops(name):
     every, last = (tiny(name, loop_loss=kind, vocab_size=2000) for kind in ("every", "last"))
-    claimed = Cost(every).of_row((16, 16), 4)
-    assert claimed == pytest.approx(_counted_flops(every, 16, 4), rel=0.02)
-    assert claimed > 1.3 * Cost(last).of_row((16, 16), 4)
+    claimed = flop_counter(every)((16, 16), 4)
+    assert claimed == pytest.approx(claimed_and_counted(every, 16, 4)[1], rel=0.02)
+    assert claimed > 1.3 * flop_counter(last)((16, 16), 4)
 
 
 @pytest.mark.slow
@@ -99,6 +99,6 @@ def test_it_compiles_on_a_board_with_gradient_checkpointing():
     for block in model.blocks():
         block.checkpointed = True
     with torch.compiler.set_stance(force_backend="aot_eager"):
-        compile_blocks(model)
+        train.compile_model(model, use_fsdp=True)
         assert_close(gradients(model, batch), expected, 1e-2)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and not torch._dynamo.utils.counters["graph_break"]

@@ -15,12 +15,12 @@ from test_published import edit_config
 
 import export
 import looplab
-from support.data.chat import Chat
-from support.data.conversations import Conversation
+from support.chat.conversations import Conversation
+from support.chat.rendering import Chat
 from support.data.tokenizer import read_tokenizer
 from support.errors import UserError
 from support.hardware import World
-from support.runs.loading import open_model
+from support.loading import open_model
 
 TOKENS = ids(1, 8)
 TOOL_USE = "{{ tools | tojson }}" + CHATML.replace("m.content", "m.content + (m.tool_calls or '') | string")

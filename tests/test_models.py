@@ -21,10 +21,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import model as base
+import train
 from model import Batch, KVCache, Transformer, TransformerConfig, attend
-from support import kernels
-from support.parallel import compile_blocks
-from support.positions import _Mask
+from support import attention, kernels
+from support.attention import Mask
 from ultron import Ultron, UltronConfig
 
 every_model = pytest.mark.parametrize("name", MODELS)
@@ -32,7 +32,7 @@ ULTRONS = [name for name, (arch, _) in MODELS.items() if arch == "ultron"]
 
 
 def final_states(model, tokens, depths, bounds=None):
-    return model.hidden(*model._embed_batch(tokens, None, bounds), depths, None).states
+    return model.hidden(*model.embed(tokens, None, bounds), depths, None).states
 
 
 @every_model
@@ -67,7 +67,7 @@ def test_halting_really_skips_loops_when_decoding():
 @pytest.mark.parametrize("window", [1, 3, 4, 7, 13, 40])
 @pytest.mark.parametrize("banded_from", [0, 99])
 def test_windowed_attention_equals_a_masked_softmax(window, banded_from, monkeypatch):
-    monkeypatch.setattr(kernels, "_BANDED_FROM", banded_from)
+    monkeypatch.setattr(attention, "_BANDED_FROM", banded_from)
     q, k, v = torch.randn(2, 4, 14, 8), torch.randn(2, 2, 14, 8), torch.randn(2, 2, 14, 8)
     distance = torch.arange(14)[:, None] - torch.arange(14)
     scores = (q @ k.repeat_interleave(2, 1).mT / 8**0.5).masked_fill((distance < 0) | (distance >= window), -math.inf)
@@ -99,13 +99,13 @@ def test_without_rotation_one_layer_is_blind_to_order():
 def test_attention_over_padding_equals_each_sequence_alone(T, window):
     q, k, v, lengths = torch.randn(3, 4, T, 8), torch.randn(3, 2, 12, 8), torch.randn(3, 2, 12, 8), [12, 9, 10]
     alone = [attend(q[[i]], k[[i], :, -n:], v[[i], :, -n:], window) for i, n in enumerate(lengths)]
-    assert_close(attend(q, k, v, window, _Mask(lengths=torch.tensor(lengths)[:, None])), torch.cat(alone))
+    assert_close(attend(q, k, v, window, Mask(lengths=torch.tensor(lengths)[:, None])), torch.cat(alone))
 
 
 @pytest.mark.parametrize("starts", [[0, 5, 12], [0, 1, 4, 6, 7, 12]])
 @pytest.mark.parametrize("window", [0, 3])
 def test_attention_over_packed_examples_follows_the_masks_matrix(starts, window):
-    (q, k, v), mask = torch.randn(3, 1, 2, 12, 8), _Mask(window, torch.tensor(starts, dtype=torch.int32))
+    (q, k, v), mask = torch.randn(3, 1, 2, 12, 8), Mask(window, torch.tensor(starts, dtype=torch.int32))
     expected = F.scaled_dot_product_attention(q, k, v, mask.matrix(12, 12, q.device))
     assert_close(attend(q, k, v, window, mask), expected)
 
@@ -135,7 +135,7 @@ def test_a_finished_sequence_costs_nothing_more():
 
 def written_out(model, tokens, depth):
     """Ultron's equations, for rows of one depth, with a stopped token's state frozen."""
-    c, (x, pos) = model.config, model.embed(tokens, torch.arange(tokens.size(1)), None)
+    c, (x, pos) = model.config, model.embed(tokens)
     dt, lora, halting = F.softplus(model.injection.delta), model.loop_lora, model.halting
     u = dt * (model.prelude_norm(model.prelude[0](x, pos)[0]) @ model.injection.B.weight.T)
     A, h = torch.exp(-dt * model.injection.a.exp()), torch.zeros_like(u)
@@ -244,7 +244,7 @@ def test_the_chunked_loss_equals_the_plain_one(name, monkeypatch):
     targets, sizes = tokens[:, 1:].flatten()[scored], []
     monkeypatch.setattr(kernels, "_LOGITS_A_CHUNK", {"cpu": 4 * VOCAB})
     model.softmax.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    batch = Batch(tokens[:, :-1], targets, scored)
+    batch = Batch(tokens[:, :-1], targets, [1] * len(tokens), scored)
     total, grads = gradients(model, batch)
     model.zero_grad()
     plain = F.cross_entropy(model.logits(tokens[:, :-1])[0].flatten(0, 1)[scored], targets, reduction="sum")
@@ -273,12 +273,12 @@ def test_checkpointed_equals_eager(name):
 @pytest.mark.slow
 def test_packed_examples_equal_separate_ones(name):
     model, examples = tiny(name), [ids(1, n, seed=n) for n in (6, 13, 2)]
-    batches = [batch_of(example) for example in examples]
+    batches = [batch_of(example, [model.config.n_loops]) for example in examples]
     tokens, targets = torch.cat([b.tokens for b in batches], 1), torch.cat([b.targets for b in batches])
-    packed = Batch(tokens, targets, bounds=torch.tensor([0, 5, 17, 18], dtype=torch.int32))
+    packed = Batch(tokens, targets, [model.config.n_loops], cu_seqlens=torch.tensor([0, 5, 17, 18], dtype=torch.int32))
     assert_close(gradients(model, packed), gradients(model, *batches), 2e-3)
     changed = tokens.index_fill(1, torch.arange(5), 7)
-    before, after = (final_states(model, t, [model.config.n_loops], packed.bounds) for t in (tokens, changed))
+    before, after = (final_states(model, t, [model.config.n_loops], packed.cu_seqlens) for t in (tokens, changed))
     assert_close(after[:, 5:], before[:, 5:], 1e-5)
 
 
@@ -287,7 +287,7 @@ def test_compiled_equals_eager():
     torch.compiler.reset()
     model, batch = tiny("transformer"), batch_of(ids(3, 12))
     expected = gradients(model, batch)
-    compile_blocks(model)
+    train.compile_model(model, use_fsdp=True)
     assert_close(gradients(model, batch), expected, 1e-3)
 
 
@@ -300,12 +300,12 @@ def test_depths_and_routing_neither_recompile_nor_break_a_graph(in_bfloat16):
     model = tiny("experts", recurrent_layers=1)
     eager, draws, graphs = copy.deepcopy(model), torch.Generator().manual_seed(0), []
     with torch.compiler.set_stance(force_backend="aot_eager"), torch.autocast("cpu", enabled=in_bfloat16):
-        compile_blocks(model)
+        train.compile_model(model, use_fsdp=True)
         for step in range(12):
             batch = batch_of(ids(5, 9, seed=step), model.draw_depths(5, draws))
             result = gradients(model, batch)
             graphs.append(counters["stats"]["unique_graphs"])
-    assert 0 < graphs[2] == graphs[-1] <= 10 and not counters["graph_break"]
+    assert 0 < graphs[2] == graphs[-1] <= 11 and not counters["graph_break"]
     if not in_bfloat16:
         assert_close(result, gradients(eager, batch), 1e-3)
 

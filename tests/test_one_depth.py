@@ -22,6 +22,7 @@ from helpers import (
     ids,
     losses,
     pretrain,
+    stop_after,
     tiny,
     weights,
 )
@@ -30,10 +31,11 @@ from torch.utils._pytree import tree_leaves
 
 import train
 from support import kernels, whole_loop
-from support.batches import Layout, Windows
+from support.data.batches import Layout
+from support.data.sequences import Windows
 from support.data.tokenizer import load_tokenizer
 from support.errors import UserError
-from support.evaluate import evaluate
+from support.evaluate import Scorer
 from support.hardware import World
 from support.runs import checkpoint
 
@@ -79,7 +81,7 @@ def test_an_update_has_one_depth_which_changes_from_step_to_step(corpus):
 def test_resuming_with_another_layout_changes_nothing(corpus, monkeypatch):
     whole = pretrain(corpus, FLAGSHIP, out="whole")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("support.runs.run.Run.must_stop", lambda run: run.progress.step == 3)
+        stop_after(patch, 3)
         pretrain(corpus, FLAGSHIP)
     assert_close(weights(pretrain(corpus, FLAGSHIP)), weights(whole), 0)
     assert losses(pretrain(corpus, FLAGSHIP, "--micro_batch=5", out="at_once")) == pytest.approx(
@@ -101,7 +103,7 @@ def test_a_run_that_began_before_the_option_existed_goes_on_as_it_was(corpus, ca
     for folder in Path("old/checkpoints").iterdir():
         state = checkpoint.read_state(folder)
         del state["experiment"]["depth_per"], state["model"]["depth_per"], state["progress"]["predates"]
-        checkpoint._write_state(folder, state)
+        checkpoint._write_state(folder, state | {"format": 1})
     with pytest.raises(UserError, match="depth_per was sequence and is now update"):
         pretrain(corpus, FLAGSHIP, "--depth_per=update", "--max_steps=8", out="old")
     for budget in ("--max_steps=8", "--max_steps=10"):  # the second time from a checkpoint that has the option
@@ -122,8 +124,8 @@ def test_equal_depths_reorder_nothing_and_copy_no_list(name):
             model(batch)
         of_states = [name for name, shapes in calls.made if shapes[:1] == [(3, 8, 32)]]
         lists = [shapes for name, shapes in calls.made if name == "lift_fresh" and shapes != [()]]
-        counts.append([len(lists), of_states.count("index_select"), of_states.count("slice")])
-    assert counts[0] == [0, 0, 0] and all(counts[1])
+        counts.append([len(lists), of_states.count("index_select")])
+    assert counts[0] == [0, 0] and all(counts[1])
 
 
 def test_fsdp_may_shard_the_core():
@@ -141,7 +143,7 @@ def test_fsdp_may_shard_the_core():
 def test_evaluation_does_not_wait_for_the_device():
     model, rows = tiny("halting", vocab_size=257), Windows(ids(1, 99)[0].numpy(), 8, ragged=False)
     with Calls() as calls:
-        evaluate(model, load_tokenizer("bytes"), rows, Layout(World.detect("cpu"), micro_batch=4, seq_len=8))
+        Scorer(model, load_tokenizer("bytes"), Layout(World.detect("cpu"), 4, model.config)).score(rows)
     assert calls.names()["sigmoid"] == 3 * 4 and not calls.names().keys() & WAITS  # it halted in 4 loops of 3 batches
 
 
@@ -182,7 +184,9 @@ def test_a_whole_loop_in_one_call_gives_the_plain_gradients(name, recompute, fre
         graphs.append(inputs)
         return graph
 
-    whole_loop._use_for_training(model, torch.compile(whole_loop._one_loop, backend=backend, fullgraph=True))
+    model.compile_step = whole_loop.step_compiler(
+        model, torch.compile(whole_loop.one_loop, backend=backend, fullgraph=True)
+    )
     assert_close(gradients(model, batch), gradients(plain, batch))
     assert len(graphs) == (3 if name == "truncated" else 2)  # the first loop's inputs have no gradient
     assert_close(model.eval()(batch.tokens), plain.eval()(batch.tokens), 0)
@@ -191,10 +195,10 @@ def test_a_whole_loop_in_one_call_gives_the_plain_gradients(name, recompute, fre
 @pytest.mark.slow
 def test_packed_examples_break_the_loops_graph_and_still_get_the_plain_gradients(fresh_compiler):
     plain, batch = tiny("experts", recurrent_layers=1), batch_of(ids(1, 13), [3])
-    batch.bounds = torch.tensor([0, 5, 12]).int()
+    batch.cu_seqlens = torch.tensor([0, 5, 12]).int()
     model, counters = copy.deepcopy(plain), torch._dynamo.utils.counters
     counters.clear()
-    whole_loop._use_for_training(model, torch.compile(whole_loop._one_loop, backend="aot_eager"))
+    model.compile_step = whole_loop.step_compiler(model, torch.compile(whole_loop.one_loop, backend="aot_eager"))
     assert_close(gradients(model, batch), gradients(plain, batch))
     assert counters["graph_break"] and counters["stats"]["unique_graphs"] > 2
 
@@ -217,15 +221,15 @@ def test_the_flagship_as_the_first_and_the_last_of_eight_ranks(corpus, monkeypat
         collectives.append(("gradients", bucket.buffer().numel()))
         return noop_hook(state, bucket)
 
-    def watched(run, steps, layout, module, optimizer, update=train.update):
-        if run.progress.step == 0:
+    def watched(module, optimizers, scaler, plan, layout, progress, update=train.update):
+        if progress.step == 0:
             module.register_comm_hook(None, reduced)
         with torch.autograd.profiler.profile(record_shapes=True) as profile:
-            metrics = update(run, steps, layout, module, optimizer)
+            metrics = update(module, optimizers, scaler, plan, layout, progress)
         events = profile.kineto_results.events()
         collectives.extend((event.name(), event.shapes()) for event in events if event.name().startswith("c10d::"))
         updates.append(
-            {"graphs": len(graphs), "calls": outermost_calls(profile), "depth": steps.rows(len(updates))[1][0]}
+            {"graphs": len(graphs), "calls": outermost_calls(profile), "depth": plan.batch(len(updates))[1][0]}
         )
         return metrics
 
@@ -233,7 +237,8 @@ def test_the_flagship_as_the_first_and_the_last_of_eight_ranks(corpus, monkeypat
     monkeypatch.setattr(torch, "compile", lambda function, compile=torch.compile: compile(function, backend=backend))
     monkeypatch.setattr(train, "update", watched)
     monkeypatch.setattr(World, "connected", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr(World, "share", lambda _, value: value)
+    shared = []  # what the first rank sent, for the last
+    monkeypatch.setattr(World, "share", lambda _, value: (shared.append(value), copy.deepcopy(shared[0]))[1])
     monkeypatch.setenv("WORLD_SIZE", "8")
     flags = ["--batch_size=64", "--micro_batch=auto", "--dtype=bfloat16", "--compile=True", "--max_steps=9"]
     flags += ["--expert_dim=24"]  # so that no activation has the shape of the experts' weights

@@ -37,9 +37,9 @@ import sample
 from model import Hidden, Recurrence, Transformer, TransformerConfig, run_blocks
 from support import archs
 from support.errors import UserError, printable
+from support.evaluate import Scorer
 from support.files import digest
 from support.runs import checkpoint
-from support.runs.run import Progress
 from support.skeleton import skeleton
 
 IN_THE_DOCS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-model.md").read_text("utf-8"), re.DOTALL)
@@ -186,14 +186,13 @@ class Odd(Transformer):
         self.proj = config.gain * torch.eye(config.dim)
         self.drawn = [torch.randn(config.seq_len, config.dim)]
         self.turn = torch.nn.init.orthogonal_(torch.Tensor(config.dim, config.dim))
-        self.trace = torch.nn.Identity()  # a name that release 0.1 left free
         self.register_buffer("offset", torch.linspace(-1, 1, config.dim), persistent=False)
         self.register_buffer("order", torch.randperm(config.dim))
         self.register_buffer("updates", torch.tensor(2**40))
         self.layers[1].mlp.up_proj.weight = self.layers[0].mlp.up_proj.weight
 
     def hidden(self, x, pos, depths, cache):
-        x = self.trace(x) @ self.proj @ self.turn + 0.01 * (self.drawn[0][-1] + self.offset)
+        x = x @ self.proj @ self.turn + 0.01 * (self.drawn[0][-1] + self.offset)
         return super().hidden(x[..., self.order], pos, depths, cache)
 
     def after_update(self, tally):
@@ -322,8 +321,8 @@ def test_a_run_records_its_commit_and_torchs_version(corpus, monkeypatch):
         assert expected.items() <= record.items()
 
 
-def test_a_best_loss_of_zero_is_remembered():
-    progress = Progress(steps=9)
-    for progress.step, loss in enumerate([float("nan"), 0.5, 0.0, 0.2, 0.0], start=1):
-        progress.note_loss(loss)
-    assert (progress.best_step, progress.best_loss) == (3, 0.0)
+def test_a_best_loss_of_zero_is_remembered(corpus, monkeypatch):
+    found = iter([float("nan"), 0.5, 0.0, 0.2, 0.0, 0.1])
+    monkeypatch.setattr(Scorer, "score", lambda *_: {"loss": next(found), "bpb": 0.0})
+    progress = checkpoint.latest(pretrain(corpus, TRANSFORMER, "--eval_interval=1"))[1]["progress"]
+    assert (progress["best_step"], progress["best_loss"]) == (3, 0.0)

@@ -2,7 +2,6 @@ import ast
 import graphlib
 import importlib
 import os
-import pickle
 import subprocess
 import sys
 import tomllib
@@ -14,54 +13,70 @@ from helpers import ROOT, TRANSFORMER
 
 from support.data.tokenizer import load_tokenizer
 from support.errors import UserError
+from support.hf.tokenizer import in_hf_format
 
 SCRIPTS = {"train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot", "sweep"}
 REFERENCES = {"transformers", "peft", "trl", "accelerate", "bitsandbytes"}
-WRAPPER = "support.published.in_transformers"  # runs only in the transformers of whoever loads an export
-UNDER_THE_MODELS = ["kernels", "cpu_kernels", "cache", "loop", "tracing", "positions", "model_config"]
-UNDER_THE_MODELS += ["latent_attention", "board", "board_attention", "sudoku"]
+WRAPPER = "support.hf.in_transformers"  # runs only in the transformers of whoever loads an export
+UNDER_THE_MODELS = ["kernels", "cpu_kernels", "attention", "cache", "tracing", "positions", "board", "errors"]
+UNDER_THE_MODELS += ["board_attention"]
+OPTIONAL = ("support.chat", "support.puzzles", "support.hf")
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for path in [*ROOT.glob("*.py"), *ROOT.glob("support/**/*.py")]
 }
 
 
-def imports(module):
-    """The modules that a file imports when it runs, inside functions too."""
+def imports(module, inside_functions):
+    """The modules that a file imports when it runs."""
     tree = ast.parse(FILES[module].read_bytes())
     tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
     found = set()
-    for node in ast.walk(tree):
+    for node in ast.walk(tree) if inside_functions else tree.body:
         for name in (alias.name for alias in node.names) if isinstance(node, ast.Import | ast.ImportFrom) else []:
             source = getattr(node, "module", name)
+            assert not name.startswith("_"), f"{module} imports the private name {name}"
             found.add(f"{source}.{name}" if f"{source}.{name}" in FILES else source)
     return found
 
 
-def layer(module):
-    folders = ["support.published.", "support.data.", "support.runs."]
-    return next((i for i, folder in enumerate(folders, start=1) if module.startswith(folder)), 0)
-
-
 def test_what_may_import_what():
-    graph = {module: imports(module) for module in FILES}
+    graph = {module: imports(module, inside_functions=False) for module in FILES}
     graphlib.TopologicalSorter(graph).prepare()  # raises if there is a cycle
-    for module, imported in graph.items():
-        allowed = {"transformers"} if module == WRAPPER else set()
+    for module in FILES:
+        imported, allowed = imports(module, inside_functions=True), {"transformers"} if module == WRAPPER else set()
         assert {name.partition(".")[0] for name in imported} & REFERENCES <= allowed and WRAPPER not in imported, module
-        assert imported & SCRIPTS <= ({"train"} if module in ("sft_lora", "prepare_data", "sweep") else set()), module
-        assert not module.startswith("support") or max(map(layer, imported), default=0) <= layer(module), module
-    for module in ("model", "ultron", "looped_qwen", "repeated", "tasks", *(f"support.{m}" for m in UNDER_THE_MODELS)):
-        outside = {
-            name for name in graph[module] if name.partition(".")[0] not in {"torch", "numpy", *sys.stdlib_module_names}
-        }
-        assert outside <= {"model", *(f"support.{name}" for name in UNDER_THE_MODELS)}, module
+        trains = module in ("sft_lora", "prepare_data", "sweep", "support.runs.sweep_plan")
+        assert imported & SCRIPTS <= ({"train"} if trains else set()), module
+        may_need_them = module.startswith(OPTIONAL) or module in ("sft_lora", "export", "support.harness")
+        assert may_need_them or not any(name.startswith(OPTIONAL) for name in graph[module]), module
+    under = {"model", *(f"support.{name}" for name in UNDER_THE_MODELS)}
+    for module in ("ultron", "looped_qwen", "repeated", "tasks", *under):
+        libraries = {"torch", "numpy", *sys.stdlib_module_names}
+        assert {name for name in graph[module] if name.partition(".")[0] not in libraries} <= under, module
 
 
-def test_an_old_path_and_the_packages_path_give_the_very_module():
-    chat = importlib.import_module("support.data.chat")
-    assert importlib.import_module("support.chat") is importlib.import_module("looplab.support.chat") is chat
-    assert pickle.loads(b"csupport.chat\nChat\n.") is chat.Chat and chat.__name__ == "support.data.chat"
+@pytest.mark.slow
+def test_the_quickstart_needs_none_of_the_optional_folders(corpus):
+    for path in [*FILES.values(), ROOT / "config/quickstart.py"]:
+        copy = Path("fork", path.relative_to(ROOT))
+        if copy.parent.name not in ("chat", "puzzles", "hf"):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(path.read_bytes())
+    program = f"""
+import eval, sample, train
+train.main(["config/quickstart.py", "--data={corpus}", "--max_steps=2", "--warmup_steps=1", "--seq_len=16"])
+sample.main(["--model=runs/quickstart", "--prompt=the loop", "--max_new_tokens=3"])
+eval.main(["--model=runs/quickstart", "--n_loops=1,2"])
+eval.main(["--model=runs/quickstart", "--trace=True", "--data={corpus}"])
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd="fork", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(text in done.stdout for text in ("finished runs/quickstart", "the loop", "n_loops 2 | loss", "stopped"))
+
+
+def test_the_packages_path_gives_the_very_module():
+    assert importlib.import_module("looplab.support.generate") is importlib.import_module("support.generate")
     assert importlib.import_module("looplab.ultron") is importlib.import_module("ultron")
     with pytest.raises(ModuleNotFoundError, match="looplab.nothing"):
         importlib.import_module("looplab.nothing")
@@ -70,9 +85,9 @@ def test_an_old_path_and_the_packages_path_give_the_very_module():
 def test_version_1_of_tokenizers_is_not_installed_and_is_refused_by_name(monkeypatch):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert "tokenizers<1" in extras["hf"]
-    load_tokenizer("bytes").published().save(Path("saved"))
+    in_hf_format(load_tokenizer("bytes")).save(Path("saved"))
     monkeypatch.setattr("tokenizers.__version__", "1.0.1")
-    for use in (load_tokenizer("bytes").published, lambda: load_tokenizer("saved")):
+    for use in (lambda: in_hf_format(load_tokenizer("bytes")), lambda: load_tokenizer("saved")):
         with pytest.raises(UserError, match='1.0.1 is installed: pip install "tokenizers<1"'):
             use()
 
@@ -109,7 +124,7 @@ assert Ultron is ultron.Ultron
 try:
     looplab.load("runs/shakespeare_cpu", lr=1)
 except Exception as error:
-    assert "an option of train.py" in str(error)
+    assert "unknown option 'lr'" in str(error)
 """
     done = python("-c", program)
     assert (done.returncode, done.stdout) == (0, "(1, 1, 3, 256) 5\nmy own train.py\n"), done.stderr

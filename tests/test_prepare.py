@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from published import byte_level_tokenizer
 
 import prepare_data
-from support.batches import Windows, shuffled
 from support.data import corpus, shards
+from support.data.sequences import Windows, shuffled
 from support.errors import UserError
+from support.hf.tokenizer import in_hf_format
 
 ON_SHARDS = [flag for flag in TRANSFORMER if not flag.startswith(("--tokenizer", "--val_fraction"))]
 
@@ -77,7 +78,7 @@ def test_text_survives_and_pieces_give_the_ids_of_the_whole(vocabularies, kind, 
     assert tokens == found.tokenizer.encode(text).tolist() and found.tokenizer.decode(tokens) == text
     assert not set(tokens) & found.tokenizer.stop_ids
     assert found.tokenizer.n_bytes[tokens].sum() == len(text.encode()) + (kind == "pieces")
-    assert found.tokenizer.published().encode(text).tolist() == tokens
+    assert in_hf_format(found.tokenizer).encode(text).tolist() == tokens
 
 
 def test_a_single_text_gives_its_tail(corpus):
@@ -109,9 +110,9 @@ def test_an_epoch_visits_each_window_once_across_shards(monkeypatch):
         np.concatenate([np.fromfile(file, "<u2") for file in files]),
         Windows(found.train, 7, ragged=False),
     )
-    seen = {i: windows[i][0] for i in (shuffled(position, len(windows), 3) for position in range(len(windows)))}
+    seen = {i: windows[i] for i in (shuffled(position, len(windows), 3) for position in range(len(windows)))}
     assert len(files) > 10 and len(seen) == (len(tokens) - 1) // 7
-    assert all(np.array_equal(ids, tokens[7 * i : 7 * i + 8]) for i, ids in seen.items())
+    assert all(np.array_equal(each[:2], [tokens[7 * i + n :][:7] for n in (0, 1)]) for i, each in seen.items())
 
 
 def test_an_interrupted_preparation_carries_on_from_its_last_whole_shard(monkeypatch):

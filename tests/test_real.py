@@ -8,19 +8,20 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import TRANSFORMER, pretrain, scores
+from helpers import TRANSFORMER, lm_eval_of, pretrain, scores
 
 import export
 import sample
 import sft_lora
-from support.data.chat import Chat
-from support.data.conversations import Columns, read_row
-from support.data.grading import Grader
-from support.data.questions import read_questions
+from support.chat.conversations import read_row
+from support.chat.grading import Grader
+from support.chat.questions import read_questions
+from support.chat.rendering import Chat
 from support.data.records import read_records
+from support.data.rows import Columns
 from support.data.tokenizer import load_tokenizer
 from support.generate import Completion
-from support.runs.loading import open_model
+from support.loading import open_model
 
 pytestmark = pytest.mark.real
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -107,17 +108,13 @@ def test_lambada_scores_equal_those_of_lm_evals_own_back_end():
     import lm_eval
     from lm_eval.models.huggingface import HFLM
 
-    from support.batches import Layout
-    from support.hardware import World
-    from support.harness import run_tasks
-
     task = {"task": "lambada", "dataset_path": "json", "test_split": "test", "output_type": "loglikelihood"}
     task |= {"dataset_kwargs": {"data_files": {"test": str(DATA / "lambada_openai.jsonl")}}}
     Path("lambada.yaml").write_text(
         json.dumps(task | {"doc_to_text": "{{context}}", "doc_to_target": " {{continuation}}"})
     )
-    stored, world, limit = open_model(GPT2), World.detect("cpu"), int(os.environ.get("LOOPLAB_TASKS", "20"))
-    ours = run_tasks(stored.load(world), stored.read_tokenizer(), Layout(world, 4, 1024), 1, ["lambada.yaml"], limit)
+    limit = int(os.environ.get("LOOPLAB_TASKS", "20"))
+    ours = lm_eval_of(GPT2, ["lambada.yaml"], seq_len=1024, limit=limit)
     manager = lm_eval.tasks.TaskManager(include_defaults=False)
     theirs = lm_eval.simple_evaluate(
         HFLM(GPT2, device="cpu"), tasks=["lambada.yaml"], task_manager=manager, limit=limit, bootstrap_iters=0

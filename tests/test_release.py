@@ -1,73 +1,30 @@
-"""What releases 0.1 and 0.2 promised: their names, programs written against them, and what they stored.
+"""What each release stored, and programs that follow the docs of the last one.
 
-The files in release_0_1/, format_1/ and release_0_2/ were made by those releases. Never make them again.
+The files in format_1/ and release_*/ were made by those releases. Never make them again.
 """
 
-import dataclasses
-import importlib
-import inspect
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, ids, logits_of, losses, scores, write_jsonl
+from helpers import ROOT, ids, logits_of, losses, pretrain, scores, write_jsonl
 
+import looplab
 import sft_lora
 import sweep
-import tasks
 import train
 from support import archs
 from support.errors import UserError
-from support.runs import sweep_folder
+from support.runs import checkpoint, sweep_folder
 
 RELEASE = ROOT / "tests/release_0_1"
-NAMES = json.loads((RELEASE / "names.json").read_text("utf-8"))
 FIGURES = json.loads((RELEASE / "figures.json").read_text("utf-8"))
 SECOND = ROOT / "tests/release_0_2"
-SECOND_NAMES = json.loads((SECOND / "names.json").read_text("utf-8"))
+THIRD = ROOT / "tests/release_0_3"
+THIRD_FIGURES = json.loads((THIRD / "figures.json").read_text("utf-8"))
 SECOND_FIGURES = json.loads((SECOND / "figures.json").read_text("utf-8"))
-
-
-def parameters(function):
-    """Each as `name`, `name=default` or `*name`. Those after a lone `*` are keywords."""
-    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
-    found = []
-    for p in inspect.signature(function).parameters.values():
-        if p.kind == p.KEYWORD_ONLY and "*" not in found:
-            found.append("*")
-        found.append(stars.get(p.kind, "") + p.name + ("" if p.default is p.empty else f"={p.default!r}"))
-    return found
-
-
-@pytest.mark.parametrize("module", NAMES)
-def test_every_public_name_is_there_and_takes_the_same_arguments(module):
-    assert_names_are_kept(module, NAMES[module])
-
-
-@pytest.mark.parametrize("module", SECOND_NAMES)
-def test_every_public_name_of_0_2_is_there_and_takes_the_same_arguments(module):
-    assert_names_are_kept(module, SECOND_NAMES[module])
-
-
-def assert_names_are_kept(module, names):
-    for name, released in names.items():
-        found = importlib.import_module(module)
-        for part in name.split("."):
-            found = getattr(found, part)
-        if released is not None:
-            now = parameters(found)
-            assert now[: len(released)] == released, name
-            assert all("=" in added or "*" in added for added in now[len(released) :]), name
-            is_tuple = inspect.isclass(found) and issubclass(found, tuple) and not dataclasses.is_dataclass(found)
-            assert not is_tuple or now == released, f"{name} may have been unpacked"
-
-
-def test_a_program_written_against_it_gives_the_same_results(monkeypatch):
-    monkeypatch.syspath_prepend(RELEASE)
-    monkeypatch.setitem(archs.ARCHS, "echo", None)  # so that it is taken out again
-    found = importlib.import_module("own_model").main(RELEASE / "stored/prose.txt", Path("run"))
-    assert found == pytest.approx(FIGURES["own_model"], abs=1e-4)
 
 
 def open_score_and_resume(name):
@@ -84,12 +41,13 @@ def test_its_runs_open_score_and_resume_as_they_did(name, capsys):
     assert "resuming from step 4" in capsys.readouterr().out
 
 
-def test_a_run_whose_rows_are_now_read_differently_is_told_why():
+def test_a_run_whose_rows_are_now_read_differently_is_told_why(capsys):
     shutil.copytree(RELEASE / "stored", ".", dirs_exist_ok=True)
     rows = [json.loads(line) for line in Path("rows.jsonl").read_text().splitlines()]
     write_jsonl("rows.jsonl", [rows[0] | {"label": False}, *rows[1:]])  # which release 0.1 read as the same data
-    with pytest.raises(UserError, match=r"now read differently.*\n  dropped 1 rows that are marked as bad"):
+    with pytest.raises(UserError, match="now read differently"):
         sft_lora.main(["lora/config.json", "--max_steps=8"])
+    assert "dropped 1 rows that are marked as bad" in capsys.readouterr().err
     assert logits_of("lora", ids(1, 6))[0, :, 101].tolist() == pytest.approx(FIGURES["lora"]["logits"], abs=1e-4)
 
 
@@ -98,15 +56,6 @@ def test_its_adapter_opens_alone():
     assert logits_of("lora/adapter", ids(1, 6))[0, :, 101].tolist() == pytest.approx(
         FIGURES["lora"]["logits"], abs=1e-4
     )
-
-
-def test_a_program_written_against_0_2_gives_the_same_results(monkeypatch):
-    monkeypatch.syspath_prepend(SECOND)
-    monkeypatch.setitem(archs.ARCHS, "fading", None)  # so that they are taken out again
-    monkeypatch.setitem(tasks.TASKS, "parity", None)
-    found = importlib.import_module("own_research").main(Path("run"))
-    for key, expected in SECOND_FIGURES["own_research"].items():
-        assert found[key] == pytest.approx(expected, abs=1e-4), key
 
 
 def logits_of_0_2(name):
@@ -128,10 +77,65 @@ def test_an_export_of_0_2_opens():
     assert logits_of_0_2(SECOND / "stored/export") == pytest.approx(SECOND_FIGURES["export"]["logits"], abs=1e-4)
 
 
-def test_a_sweep_of_0_2_is_read_and_its_runs_are_not_repeated(monkeypatch):
-    shutil.copytree(SECOND / "stored", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize("release", ["0_2", "0_3"])
+def test_a_stored_sweep_is_read_and_its_runs_are_not_repeated(release, monkeypatch):
+    shutil.copytree(ROOT / f"tests/release_{release}/stored", ".", dirs_exist_ok=True)
     before = sweep_folder.read(Path("sweep"))
-    monkeypatch.setattr("support.runs.workers.Workers.run", None)
-    sweep.main(["sweep_settings.json"])
+    monkeypatch.setattr("support.runs.sweep_runner.Workers.run", None)
+    sweep.main(["sweep_settings.json", "--test_data=none"])
     for old, new in zip(before, sweep_folder.read(Path("sweep")), strict=True):
         assert (new.folder, new.status) == (old.folder, "finished") and old.figures.items() <= new.figures.items()
+
+
+@pytest.fixture
+def with_its_programs(monkeypatch):
+    shutil.copytree(THIRD / "stored", ".", dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(THIRD / "programs")
+    programs = {"shared_block": "SharedBlock", "exit_gate": "ExitGate", "retrofit": "Retrofit"}
+    for name, cls in programs.items():
+        monkeypatch.delitem(sys.modules, name, raising=False)  # other tests take these from today's docs
+        monkeypatch.setitem(archs.ARCHS, name, archs._from_file(name, cls))
+    for name, cls in {"fading": "Fading", "paced": "Paced", "own_loop": "OwnLoop"}.items():
+        monkeypatch.setitem(archs.ARCHS, name, archs._from_file("own_parts", cls))
+    yield
+    for name in programs:
+        del sys.modules[name]
+
+
+def logits_of_0_3(name):
+    return logits_of(name, ids(1, 16, vocab=5))[0, -6:, 3].tolist()
+
+
+@pytest.mark.parametrize("name", ["export", "lora/adapter"])
+def test_the_export_and_the_adapter_of_0_3_open(name, with_its_programs):
+    assert logits_of_0_3(name) == pytest.approx(THIRD_FIGURES[name]["logits"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["lora", "retrofit", "branch", "experts", "boards"])
+def test_the_runs_of_0_3_open_score_and_resume_as_they_did(name, with_its_programs, capsys):
+    found = {"logits": logits_of_0_3(name), "loss": scores(name)[0]["loss"]}
+    (sft_lora if name == "lora" else train).main([f"{name}/config.json", "--max_steps=8"])
+    found |= {"resumed": losses(name), "validation": losses(name, "val_loss")}
+    for key, expected in THIRD_FIGURES[name].items():
+        assert found[key] == pytest.approx(expected, abs=1e-4), key
+    out, err = capsys.readouterr()
+    assert "resuming from step" in out and "changed after" not in err
+    assert checkpoint.sound_state(checkpoint.latest(Path(name))[0])["format"] == 2
+
+
+@pytest.mark.parametrize("name", ["shared_block", "exit_gate", "fading", "paced", "own_loop"])
+def test_programs_that_follow_the_docs_of_0_3_give_its_results(name, with_its_programs):
+    flags = "--batch_size=4 --max_steps=4 --lr=2e-2 --log_interval=1 --device=cpu --dtype=float32 --warmup_steps=1"
+    flags += " --dim=8 --n_heads=2 --intermediate_dim=8 --tokenizer=char --seq_len=16 --n_loops=3"
+    run = pretrain("prose.txt", flags.split(), f"--arch={name}", *["--loop_loss=every"] * (name != "own_loop"))
+    model, tokenizer = looplab.load(run)
+    trace = model.trace(tokenizer.prompt("the loop"), n_loops=4)
+    found = {
+        "losses": losses(run),
+        "by_depth": [line["loss"] for line in scores(run, "--n_loops=1,2,5")],
+        "states": trace.states.square().mean((1, 2, 3)).tolist(),
+        "logits": trace.logits[:, 0, -1, 3].tolist(),
+        "greedy": tokenizer.encode(looplab.generate(model, tokenizer, "the", 6)).tolist(),
+    }
+    for key, expected in THIRD_FIGURES[f"program/{name}"].items():
+        assert found[key] == pytest.approx(expected, abs=1e-4), key

@@ -58,7 +58,7 @@ def test_identity_is_a_transformer_with_copied_layers():
 def test_each_kind_follows_its_equation(kind, stop):
     keys = {"inject_alpha": 0.3} if kind == "inject" else {}
     model, K = tiny("repeated", between_loops=kind, loop_layers=f"1:{stop}", **keys), 3
-    x, pos = model.embed(TOKENS, torch.arange(12), None)
+    x, pos = model.embed(TOKENS)
 
     def through(layers, x):
         return through(layers[1:], layers[0](x, pos).stream) if len(layers) else x

@@ -30,7 +30,8 @@ import model
 import sft_lora
 import train
 from support.errors import UserError
-from support.runs import checkpoint, run_folder
+from support.files import locked
+from support.runs import checkpoint
 
 NOISY = [*ULTRON_MOE, "--dropout=0.1", "--save_interval=2", "--eval_interval=3"]
 
@@ -47,10 +48,10 @@ def calm(corpus, tmp_path_factory):
 
 
 def before_step(monkeypatch, step, action):
-    def update(run, *rest, update=train.update):
-        if run.progress.step + 1 == step:
+    def update(*arguments, update=train.update):
+        if arguments[-1].step + 1 == step:
             action()
-        return update(run, *rest)
+        return update(*arguments)
 
     monkeypatch.setattr(train, "update", update)
 
@@ -170,7 +171,7 @@ def test_overwrite_removes_only_what_a_run_wrote(corpus):
 
 @pytest.mark.slow
 def test_two_runs_cannot_share_a_folder(corpus):
-    with run_folder.locked(Path("run")), pytest.raises(UserError, match="another run is using"):
+    with locked(Path("run")), pytest.raises(UserError, match="another run is using"):
         pretrain(corpus, TRANSFORMER)
 
 
@@ -211,15 +212,15 @@ def test_the_best_checkpoint_is_kept_besides_the_last_ones(corpus):
 @pytest.mark.parametrize("where", ["loss", "gradient"])
 @pytest.mark.slow
 def test_a_step_that_is_not_finite_changes_nothing(corpus, monkeypatch, where):
-    def poison(run, steps, layout, module, optimizer, update=train.update):
-        if run.progress.step == 3 and where == "loss":
+    def poison(module, optimizers, scaler, plan, layout, progress, update=train.update):
+        if progress.step == 3 and where == "loss":
             module.norm.register_forward_hook(lambda _, __, out: out * torch.nan)
-        elif run.progress.step == 3:
+        elif progress.step == 3:
             module.core[0].self_attn.q_proj.weight.register_hook(lambda grad: grad * torch.inf)
-        return update(run, steps, layout, module, optimizer)
+        return update(module, optimizers, scaler, plan, layout, progress)
 
     monkeypatch.setattr(train, "update", poison)
-    monkeypatch.setattr("support.runs.stages._MAX_SKIPPED", 4)
+    monkeypatch.setattr("support.optim._MAX_SKIPPED", 4)
     with pytest.raises(UserError, match="not finite in the last 4 updates"):
         pretrain(corpus, ULTRON_MOE, "--max_steps=50", "--save_interval=3", "--keep_last=99")
     for name in ("model", "optimizer"):

@@ -20,6 +20,7 @@ from helpers import (
     losses,
     pretrain,
     scores,
+    stop_after,
     summary,
     tiny,
     weights,
@@ -46,7 +47,7 @@ def add_retrofit(monkeypatch, source=SOURCE):
 
 def stopped_and_resumed(corpus, monkeypatch, *flags):
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("support.runs.run.Run.must_stop", lambda run: run.progress.step == 2)
+        stop_after(patch, 2)
         pretrain(corpus, RETROFIT, *flags, out="resumed")
     return pretrain(corpus, RETROFIT, *flags, out="resumed")
 
@@ -110,7 +111,7 @@ def test_repeated_layers_get_gradient_only_in_their_last_passes():
     _, found = gradients(model, batch)
 
     model.zero_grad()
-    x, pos = model._embed_batch(batch.tokens)
+    x, pos = model.embed(batch.tokens)
     for i in (0, 1, 1):
         x = model.layers[i](x, pos).stream.detach()
     for i in (1, 2):
@@ -122,3 +123,49 @@ def test_repeated_layers_get_gradient_only_in_their_last_passes():
 
     saved = tiny("repeated").flops(8, 3, True) - tiny("repeated", backprop_loops=1).flops(8, 3, True)
     assert saved == 2 * 2 * (model.flops(8, 2, False) - model.flops(8, 1, False))  # two passes' backward
+
+
+DRIFTING = """
+
+class Drifting(Retrofit):
+    def __init__(self, config: RepeatedConfig):
+        super().__init__(config)
+        self.requires_grad_(False)
+        self.adapter.requires_grad_(True)
+        self.register_buffer("shift", torch.zeros(config.dim))
+
+    def recurrence(self, x, pos, cache):
+        return super().recurrence(x + self.shift, pos, cache)
+
+    def after_update(self, tally):
+        self.shift += 0.05
+        self.gate.data += 0.1  # frozen, and moved without a gradient
+        return {}
+"""
+
+
+@pytest.mark.parametrize("second", ["frozen", "lora"])
+def test_whatever_training_changes_comes_back(second, corpus, monkeypatch):
+    publish("llama")
+    add_retrofit(monkeypatch, SOURCE + DRIFTING)
+    monkeypatch.setitem(archs.ARCHS, "retrofit", archs._from_file("retrofit", "Drifting"))
+    pretrain(corpus, RETROFIT, out="first")
+
+    def train_on(out):
+        if second == "lora":
+            return fine_tune("--init_from=first", "--seq_len=64", "--eval_interval=1", "--lr=1e-4", out=out)
+        return pretrain(corpus, RETROFIT, "--init_from=first", out=out)
+
+    run = train_on("second")
+    assert scores(run)[0]["loss"] == pytest.approx(summary(run)["val_loss"], abs=1e-5)
+    assert weights(run)["shift"].tolist() == pytest.approx([0.4] * 32) and "embed_tokens.weight" not in weights(run)
+    assert weights(run)["gate"].tolist() == pytest.approx([0.8] * 32)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        stop_after(patch, 2)
+        train_on("resumed")
+    assert_close(weights(train_on("resumed")), weights(run), 0)
+
+    export.main([f"--model={run}", "--out_dir=exported", "--dtype=float32"])
+    for other in ["exported", *[run / "adapter"] * (second == "lora")]:
+        assert_close(logits_of(other, ids(1, 6)), logits_of(run, ids(1, 6)), 1e-5)

@@ -211,10 +211,10 @@ def test_results_with_no_checkpoint_are_replaced_only_if_asked(corpus):
 
 
 def test_a_folder_that_appears_in_the_way_is_not_replaced(corpus, monkeypatch):
-    def meddling(run, *rest, update=train.update):
+    def meddling(*arguments, update=train.update):
         Path("run/checkpoints/step_000006").mkdir(parents=True, exist_ok=True)
         Path("run/checkpoints/step_000006/weights.pt").write_text("mine")
-        return update(run, *rest)
+        return update(*arguments)
 
     monkeypatch.setattr(train, "update", meddling)
     with pytest.raises(UserError, match="could not save step 6"):
@@ -265,10 +265,10 @@ def test_a_failed_plot_leaves_the_old_picture(corpus, monkeypatch):
 
 
 def test_skipped_updates_are_counted_and_a_run_that_got_worse_says_so(corpus, capsys, monkeypatch):
-    def poison(run, steps, layout, module, optimizer, update=train.update):
-        spoil = torch.nan if run.progress.step in (1, 4) else 1
+    def poison(module, optimizers, scaler, plan, layout, progress, update=train.update):
+        spoil = torch.nan if progress.step in (1, 4) else 1
         with module.norm.register_forward_hook(lambda _, __, out: out * spoil):
-            return update(run, steps, layout, module, optimizer)
+            return update(module, optimizers, scaler, plan, layout, progress)
 
     good = summary(pretrain(corpus, TRANSFORMER, out="good"))
     assert (good["skipped_updates"], good["worse_than_start"]) == (
@@ -422,10 +422,10 @@ def test_under_torchrun_a_signal_saves_without_waiting_for_an_evaluation(corpus)
 @pytest.mark.parametrize("step", [3, 6])
 @pytest.mark.usefixtures("with_signals_as_in_a_terminal")
 def test_an_evaluation_that_a_signal_cut_short_is_made_up_for(corpus, monkeypatch, capsys, step):
-    def signalled(run, *rest, update=train.update):
-        if run.progress.step + 1 == step:
+    def signalled(*arguments, update=train.update):
+        if arguments[-1].step + 1 == step:
             signal.raise_signal(signal.SIGHUP)
-        return update(run, *rest)
+        return update(*arguments)
 
     settings = [*TRANSFORMER, "--eval_interval=3"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match=str(128 + signal.SIGHUP)):

@@ -9,17 +9,14 @@ import matplotlib.figure
 import pytest
 import torch
 import transformers
-from helpers import TRANSFORMER, execute, ids, pretrain, prose, scores, summary, tiny, write_jsonl
+from helpers import TRANSFORMER, decode, execute, ids, lm_eval_of, pretrain, prose, scores, summary, tiny, write_jsonl
 from published import publish
 
 import plot
 import sample
-from support.batches import Layout
 from support.data.tokenizer import load_tokenizer
 from support.errors import UserError
-from support.generate import Stream, choose, generate
-from support.hardware import World
-from support.runs.loading import open_model
+from support.generate import Decoding, Stream
 
 
 @pytest.fixture
@@ -32,7 +29,8 @@ def trained(trained_ultron):
 def test_generation_follows_the_full_pass_and_halves_a_full_context(name):
     model, tokens = tiny(name, seq_len=8).eval(), ids(2, 11)
     window = tokens[:, -8:]
-    for chosen, _ in generate(model, tokens, 14, temperature=0):
+    for step in zip(*decode(model, tokens.tolist(), 14), strict=True):
+        chosen = [token for token, _ in step]
         window = window if window.size(1) <= 8 else window[:, -4:]
         assert chosen == model.logits(window)[0][:, -1].argmax(-1).tolist()
         window = torch.cat([window, torch.tensor(chosen)[:, None]], dim=1)
@@ -50,12 +48,12 @@ def test_generation_follows_the_full_pass_and_halves_a_full_context(name):
 )
 def test_temperature_top_k_and_top_p(settings, shares):
     torch.manual_seed(0)
-    drawn = choose(torch.tensor([0.1, 0.6, 0.3]).log().expand(9000, 3), *settings)
+    drawn = Decoding(1, *settings).choose(torch.tensor([0.1, 0.6, 0.3]).log().expand(9000, 3))
     assert (drawn.bincount(minlength=3) / 9000).tolist() == pytest.approx(shares, abs=0.02)
 
 
 def test_a_stream_never_splits_a_character():
-    stream = Stream(load_tokenizer("bytes"), list("字字字".encode()))
+    stream = Stream(load_tokenizer("bytes"), list("字字字".encode()), [])
     assert [stream.add(byte) for byte in [*"aé😀".encode(), 0xC3, None]] == [
         "a",
         "",
@@ -70,8 +68,8 @@ def test_a_stream_never_splits_a_character():
 
 
 def test_samples_come_in_a_batch_and_stop_at_end_of_text(trained, capsys, monkeypatch):
-    steps = [([97, 98], [1, 3]), ([255, 99], [1, 2]), ([100, 255], [1, 1]), ([101, 101], [1, 1])]
-    monkeypatch.setattr(sample, "generate", lambda *_: iter(steps))
+    tokens = [(0, 97, 1), (1, 98, 3), (0, 255, 1), (1, 99, 2), (0, 100, 1), (1, 255, 1), (0, 101, 1), (1, 101, 1)]
+    monkeypatch.setattr("support.generate.generate", lambda *a: (each for each in tokens if each[0] not in a[-1]))
     sample.main([f"--model={trained}", "--prompt=>", "--num_samples=2"])
     assert capsys.readouterr().out == f">a\n{'-' * 40}\n>bc\n"
     sample.main([f"--model={trained}", "--num_samples=2", "--show_depth"])
@@ -139,8 +137,6 @@ def test_lm_eval_scores_as_through_its_own_back_end(trained, monkeypatch):
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
-    from support.harness import run_tasks
-
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").resolve())
     write_jsonl("rows.jsonl", [{"start": prose(3 + 30 * i, i).strip(), "end": "deep café"} for i in range(5)])
     data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}, "test_split": "test"}
@@ -149,8 +145,8 @@ def test_lm_eval_scores_as_through_its_own_back_end(trained, monkeypatch):
     base = publish("llama")
     base.lm_head.weight.data[len(transformers.AutoTokenizer.from_pretrained("base")) :] = 0  # ids that we never choose
     base.save_pretrained("base")
-    stored, world, files = open_model("base"), World.detect("cpu"), [f"{kind}.yaml" for kind in TASKS]
-    ours = run_tasks(stored.load(world), stored.read_tokenizer(), Layout(world, 2, 128), 1, files, None)["samples"]
+    files = [f"{kind}.yaml" for kind in TASKS]
+    ours = lm_eval_of("base", files, micro_batch=2, seq_len=128)["samples"]
     theirs = lm_eval.simple_evaluate(
         HFLM("base", device="cpu"), tasks=files, task_manager=TaskManager(include_defaults=False)
     )["samples"]
@@ -158,7 +154,7 @@ def test_lm_eval_scores_as_through_its_own_back_end(trained, monkeypatch):
         for a, b in zip(ours[kind], theirs[kind], strict=True):
             a, b = a["filtered_resps"][0], b["filtered_resps"][0]
             assert a == (b if kind == "generate_until" else pytest.approx(b, rel=1e-5))
-    said = run_tasks(stored.load(world), stored.read_tokenizer(), Layout(world, 2, 128), 1, files[2:], None, None, 1)
+    said = lm_eval_of("base", files[2:], micro_batch=2, seq_len=128, max_new_tokens=1)
     short, long = ([row["filtered_resps"][0] for row in each["generate_until"]] for each in (said["samples"], ours))
     assert sum(map(len, short)) < sum(map(len, long)) / 2  # max_new_tokens=1, in place of the task's 6
     rows = scores(trained, "--tasks=loglikelihood.yaml", "--n_loops=1,3", "--limit=2", "--act_threshold=0")

@@ -28,11 +28,10 @@ import export
 import sample
 from support.errors import UserError
 from support.hardware import World
+from support.loading import open_model
 from support.lora import LoRA, add_lora, find_targets
 from support.nf4 import NF4Linear
 from support.parallel import place
-from support.published import hf
-from support.runs.loading import open_model
 
 TOKENS = ids(2, 20, vocab=300)
 CPU = World(torch.device("cpu"), torch.float32)
@@ -75,10 +74,10 @@ def test_gradients_equal_pefts(family):
     )
     stored, their_params = open_model("base"), dict(theirs.eval().named_parameters())
     model = stored.skeleton()
-    add_lora(model, LoRA(4, 12, 0.0, find_targets(model, stored.arch, ("all-linear",))))
+    add_lora(model, LoRA(4, 12, 0.0, find_targets(model, ("all-linear",))))
     place(model, stored.weights(), CPU)
     twin = {
-        name: their_params[f"base_model.model.{hf.their_name(stored.arch, name)}".replace(".weight", ".default.weight")]
+        name: their_params[f"base_model.model.{model.hf_name(name)}".replace(".weight", ".default.weight")]
         for name, p in model.named_parameters()
         if p.requires_grad
     }
@@ -261,7 +260,7 @@ def test_adapters_get_gradient_through_both_passes_whatever_the_base_trained():
     results = []
     for trainable in (("gates",), ("gates", "norms")):
         model = tiny("looped", trainable=trainable)
-        add_lora(model, LoRA(2, 2, 0.0, find_targets(model, "looped_qwen", ("auto",))))
+        add_lora(model, LoRA(2, 2, 0.0, find_targets(model, ("auto",))))
         results.append(gradients(model, batch_of(ids(2, 9))))
     assert_close(*results)
 

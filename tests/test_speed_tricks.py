@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_close, ids, tiny
 
-from model import KVCache, linear
+from model import KVCache, ModelConfig, linear
 from support import cpu_kernels, kernels
-from support.batches import Layout, Windows
+from support.data.batches import Layout
+from support.data.sequences import Windows
 from support.hardware import World
 
 
@@ -19,7 +20,7 @@ from support.hardware import World
 def test_a_product_shared_among_threads_is_the_plain_one(threads, n_out, shape, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     x, weight, bias = torch.randn(*shape, 128), torch.randn(n_out, 128), torch.randn(n_out)
-    assert_close(kernels.product(x, weight, bias), F.linear(x, weight, bias))
+    assert_close(kernels.matmul(x, weight, bias), F.linear(x, weight, bias))
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -28,11 +29,11 @@ def test_onednns_product_has_the_plain_ones_derivatives(n_out, monkeypatch):
     monkeypatch.setattr(cpu_kernels, "_MKL_SKIPS_AVX512", True)
     inputs = [torch.randn(shape).div(8).requires_grad_() for shape in ((4, 150, 128), (n_out, 128), (n_out,))]
     results = []
-    for product in (kernels.product, F.linear):
+    for product in (kernels.matmul, F.linear):
         out = product(*inputs)
         first = torch.autograd.grad(out.square().mean(), inputs, create_graph=True)
         results.append([out, first, torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)])
-    assert "OneDNN" in type(kernels.product(*inputs[:2]).grad_fn.next_functions[0][0]).__name__
+    assert "OneDNN" in type(kernels.matmul(*inputs[:2]).grad_fn.next_functions[0][0]).__name__
     assert_close(*results, 1e-5)
 
 
@@ -60,8 +61,8 @@ def test_a_lone_token_halts_as_it_does_in_the_full_pass(name):
 
 def test_ranks_get_equally_many_rows_and_the_least_uneven_work():
     depths = [15, 11, 9, 8, 7, 7, 6, 4]
-    layout = Layout(World(torch.device("cpu"), torch.float32, size=2), micro_batch=4, seq_len=4)
+    layout = Layout(World(torch.device("cpu"), torch.float32, size=2), 4, ModelConfig())
     shares = [batch for (batch,) in layout.shares(Windows(range(99), 4, ragged=False), range(8), depths)]
     best = min(max(sum(half), sum(depths) - sum(half)) for half in itertools.combinations(depths, 4))
-    assert sorted(job.row for share in shares for job in share) == list(range(8)) and len(shares[0]) == 4
+    assert sorted(job.number for share in shares for job in share) == list(range(8)) and len(shares[0]) == 4
     assert max(sum(job.depth for job in share) for share in shares) == best

@@ -7,22 +7,23 @@ from itertools import chain
 import pytest
 import tokenizers
 import torch
-from helpers import tiny
+from helpers import saying, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from published import byte_level_tokenizer
 from tokenizers import decoders
 
 import looplab
-from support.data.tokenizer import PublishedTokenizer, char_tokenizer, load_tokenizer
-from support.generate import Decoding, Stream, choose, complete_all
+from support.data.tokenizer import char_tokenizer, load_tokenizer
+from support.generate import Decoding, Stream, complete_all
+from support.hf.tokenizer import PretrainedTokenizer
 
 WORDS = ["▁", "▁a", "b", "▁b", "c", "▁猫", "▁▁"]
 TEXTS = ["猫猫猫", "😀", " b c", "é", "a", " ", "\n"]
 
 
 def from_backend(backend):
-    return PublishedTokenizer({"tokenizer.json": backend.to_str().encode()})
+    return PretrainedTokenizer({"tokenizer.json": backend.to_str().encode()})
 
 
 def sentencepiece(decoder):
@@ -56,21 +57,20 @@ def test_streamed_text_equals_decoding_at_once(kind, data):
     last = tokenizer.vocab_size - 1
     any_id = (st.integers(0, last) | st.integers(max(last - 9, 0), last)).map(lambda i: [i])
     prompt, ids = ([*chain(*data.draw(st.lists(part, max_size=8)))] for part in (text, text | any_id))
-    stream = Stream(tokenizer, prompt)
+    stream = Stream(tokenizer, prompt, [])
     streamed = "".join(stream.add(token) for token in [*ids, None])
     assert streamed == tokenizer.decode(prompt + ids)[len(tokenizer.decode(prompt)) :]
 
 
 def test_an_emoji_after_a_prompt_of_fallback_bytes():
     tokenizer = tokenizer_of("llama2")
-    stream = Stream(tokenizer, tokenizer.encode("猫猫猫").tolist())
+    stream = Stream(tokenizer, tokenizer.encode("猫猫猫").tolist(), [])
     assert "".join(map(stream.add, [*tokenizer.encode("😀 b c").tolist(), None])) == "😀 b c"
 
 
 def test_a_completion_keeps_its_first_space(monkeypatch):
     tokenizer = tokenizer_of("llama2")
-    steps = [([token], [1]) for token in tokenizer.encode(" b c").tolist()]
-    monkeypatch.setattr("support.generate.generate", lambda *_: iter(steps))
+    monkeypatch.setattr("support.generate.generate", saying(tokenizer.encode(" b c").tolist()))
     [completion] = complete_all(tiny("transformer"), tokenizer, [tokenizer.prompt("a")], Decoding(4), 1)
     assert completion.text == " b c"
 
@@ -78,7 +78,7 @@ def test_a_completion_keeps_its_first_space(monkeypatch):
 @pytest.mark.parametrize(("temperature", "top_p"), [(1e-50, 1), (5e-324, 0.9), (1, 1e-50)])
 def test_a_tiny_temperature_or_top_p_is_greedy(temperature, top_p):
     logits = torch.tensor([[0.0, 2.0, 1.9, -math.inf]]).expand(50, 4)
-    assert choose(logits, temperature, 0, top_p).tolist() == [1] * 50
+    assert Decoding(1, temperature, 0, top_p).choose(logits).tolist() == [1] * 50
 
 
 @pytest.mark.parametrize("temperature", [math.nan, math.inf])

@@ -32,8 +32,9 @@ import plot
 import sweep
 import train
 from support.errors import UserError
-from support.runs import checkpoint, run_folder
+from support.runs import checkpoint
 from support.runs.curves import read_series
+from support.runs.run_files import COMPLETE
 from support.runs.sweep_runner import Workers
 
 SHARED = [*TINY, "--max_steps=3", "--save_interval=1"]
@@ -383,7 +384,7 @@ def test_a_shallow_start_is_paid_for_as_such_and_stays_where_it_was_planned(corp
         pretrain(corpus, flags, "--max_flops=8e8")
     assert losses(run, "mean_depth").count(2) == shallow and abs(summary(run)["flops"] - 8e8) <= a_step / 2
     train.main(["run/config.json", "--out_dir=again"])
-    assert losses("again") == losses(run) and (run / run_folder.COMPLETE).exists()
+    assert losses("again") == losses(run) and (run / COMPLETE).exists()
 
 
 @pytest.mark.parametrize("sampling", ["poisson", "geometric"])

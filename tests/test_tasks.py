@@ -22,11 +22,12 @@ import prepare_data
 import sample
 import tasks
 import train
-from support.batches import NO_TARGET, Layout
-from support.data.problems import Problems
+from support.data.batches import Layout
+from support.data.sequences import NO_TARGET
 from support.errors import UserError
-from support.evaluate import evaluate
+from support.evaluate import Scorer
 from support.hardware import World
+from support.puzzles.problems import Problems
 
 pytestmark = pytest.mark.usefixtures("few_validation_problems")
 CPU = World(torch.device("cpu"), torch.float32)
@@ -94,9 +95,10 @@ def test_a_problem_is_a_function_of_seed_and_index_and_scored_ones_are_others():
 def test_a_row_runs_its_difficulty_plus_the_slack(monkeypatch):
     seen = set()
 
-    def spy(run, steps, *rest, update=train.update):
-        seen.update((run.job.train[i].difficulty, n) for i, n in zip(*steps.rows(run.progress.step), strict=True))
-        return update(run, steps, *rest)
+    def spy(module, optimizers, scaler, plan, layout, progress, update=train.update):
+        problems = plan.experiment.data.train
+        seen.update((problems[i].difficulty, n) for i, n in zip(*plan.batch(progress.step), strict=True))
+        return update(module, optimizers, scaler, plan, layout, progress)
 
     monkeypatch.setattr(train, "update", spy)
     run = pretrain("task:s3", TASK, "--difficulty=3..4", "--depth_slack=1", "--batch_size=32", "--max_flops=3e8")
@@ -118,7 +120,7 @@ def learned(tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_task_is_learned_and_a_problem_can_be_posed(learned, capsys, monkeypatch):
-    monkeypatch.setattr("support.data.dataset._VAL_PROBLEMS", 512)  # as when it was trained
+    monkeypatch.setattr("support.puzzles.opening._VAL_PROBLEMS", 512)  # as when it was trained
     assert summary(learned)["val_exact_match"] == scores(learned)[0]["exact_match"] > 0.9
     capsys.readouterr()
     sample.main([f"--model={learned}", "--prompt=31"])
@@ -165,7 +167,7 @@ def test_exact_match_counts_whole_answers(name):
         inputs, targets, answer_length = problems.pose(i)[1]
         right += looplab.generate(model, tokenizer, inputs)[-answer_length:] == targets[-answer_length:]
     for packing in (False, True):
-        found = evaluate(model, tokenizer, problems, Layout(CPU, 7, 16, packing))
+        found = Scorer(model, tokenizer, Layout(CPU, 7, model.config, packing)).score(problems)
         assert 0 < right < 80 and found["exact_match"] == pytest.approx(right / 80)
 
 

@@ -29,6 +29,7 @@ import plot
 import sample
 from model import Batch, Hidden, Recurrence, RMSNorm, Transformer, TransformerConfig, run_loops
 from support.errors import printable
+from support.evaluate import Scorer
 
 every_model = pytest.mark.parametrize("name", MODELS)
 ULTRONS = [name for name, (arch, _) in MODELS.items() if arch == "ultron"]
@@ -50,11 +51,15 @@ def test_a_traces_logits_are_those_of_a_run_at_each_depth(name):
     assert torch.equal(trace.logits, torch.stack([model(tokens, n_loops=k) for k in range(1, n + 1)]))
 
 
+def sums_by_depth(model, batch, depths):
+    return Scorer(model, None, None)._sums(batch, depths)
+
+
 @every_model
 @torch.no_grad()
 def test_one_pass_gives_the_sums_of_every_depth(name):
     model, tokens, depths = tiny(name).eval(), ids(3, 9), [MOST_LOOPS[MODELS[name][0]], 1]
-    assert_close(model.sums_by_depth(batch_of(tokens), depths), [model(batch_of(tokens, [n] * 3)) for n in depths], 0)
+    assert_close(sums_by_depth(model, batch_of(tokens), depths), [model(batch_of(tokens, [n] * 3)) for n in depths], 0)
 
 
 @pytest.mark.parametrize("name", ["ultron", "halting", "repeated"])
@@ -63,13 +68,13 @@ def test_all_depths_cost_one_pass(name):
     model, calls = tiny(name), []  # in training mode, so that halting skips no loop
     model.blocks()[1].register_forward_hook(lambda *_: calls.append(1))
     assert len(model.trace(ids(1, 5), 8).logits) == len(calls) == 8
-    assert len(model.sums_by_depth(batch_of(ids(1, 5)), range(1, 9))) == len(calls) - 8 == 8
+    assert len(sums_by_depth(model, batch_of(ids(1, 5)), range(1, 9))) == len(calls) - 8 == 8
 
 
 @pytest.mark.parametrize(
     "read",
-    [lambda loop: loop.last, lambda loop: loop.depth, lambda loop: loop[2], lambda loop: next(iter([*loop][3:]))],
-    ids=["last", "depth", "indexed", "unpacked"],
+    [lambda loop: loop.last, lambda loop: loop.depth],
+    ids=["last", "depth"],
 )
 @torch.no_grad()
 def test_a_step_that_reads_where_the_run_ends_is_still_traced_exactly(read):
@@ -80,7 +85,7 @@ def test_a_step_that_reads_where_the_run_ends_is_still_traced_exactly(read):
     model, tokens = randomize(Reader(TransformerConfig(**SHAPE, n_layers=1, n_loops=2))), ids(2, 6)
     assert torch.equal(model.trace(tokens, 3).logits, torch.stack([model(tokens, n_loops=n) for n in (1, 2, 3)]))
     expected = [model(batch_of(tokens, [n, n])) for n in (3, 1)]
-    assert_close(model.sums_by_depth(batch_of(tokens), [3, 1]), expected, 0)
+    assert_close(sums_by_depth(model, batch_of(tokens), [3, 1]), expected, 0)
 
 
 @pytest.mark.parametrize(("name", "part"), [("halting", "core.0.mlp"), ("ultron", "coda.0.mlp"), ("damped", "norm")])
@@ -207,7 +212,7 @@ def test_a_trace_keeps_the_tokens_that_it_was_given():
 def test_a_step_that_reads_finished_rows_is_refused():
     x = torch.ones(2, 1, 1)
     with pytest.raises(ValueError, match="in its state"):
-        run_loops(lambda h, loop: h + x, x, [1, 2])
+        list(run_loops(lambda h, loop: h + x, x, [1, 2], 0, set()))
 
 
 def test_the_shared_loop_takes_each_row_to_its_depth():
@@ -216,7 +221,7 @@ def test_the_shared_loop_takes_each_row_to_its_depth():
         return 2 * h + loop.done[:, None, None], lasts + loop.last
 
     x = torch.ones(4, 1, 1, requires_grad=True)
-    h, lasts = run_loops(step, (x, torch.zeros(4)), [2, 4, 1, 3], backprop_loops=2)
+    *_, (_, (h, lasts)) = run_loops(step, (x, torch.zeros(4)), [2, 4, 1, 3], backprop_loops=2, read=set())
     assert h.flatten().tolist() == [5, 27, 2, 12] and lasts.tolist() == [1] * 4
     assert torch.autograd.grad(h.sum(), x)[0].flatten().tolist() == [4, 0, 2, 0]
 
@@ -226,7 +231,13 @@ def test_a_tally_leaves_out_padding(name, keys):
     model = tiny(name, **keys)
     tokens, lengths = ids(2, 9), torch.tensor([[8], [3]])
     padding = torch.arange(8) >= lengths
-    padded = Batch(tokens[:, :-1], tokens[:, 1:][~padding], (~padding).flatten().nonzero()[:, 0], padding=padding)
+    padded = Batch(
+        tokens[:, :-1],
+        tokens[:, 1:][~padding],
+        [2, 2],
+        (~padding).flatten().nonzero()[:, 0],
+        padding=padding,
+    )
     alone = [model(batch_of(tokens[:1])), model(batch_of(tokens[1:, :4]))]
     for key, value in model(padded).items():
         assert_close(value, alone[0][key] + alone[1][key])

@@ -22,11 +22,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import train
-from support.batches import Examples, Layout, Windows, shuffled
+from model import ModelConfig
+from support.chat.examples import Chats
+from support.data.batches import Layout
+from support.data.sequences import Windows, shuffled
 from support.errors import UserError
 from support.hardware import World
-from support.optim import Optimizer, orthogonalize
-from support.runs.run_folder import read_metrics
+from support.optim import Muon, Scaler, orthogonalize
+from support.runs.run_files import read_metrics
 
 CPU = World(torch.device("cpu"), torch.float32)
 
@@ -68,12 +71,13 @@ def test_the_layout_changes_nothing(corpus, flag):
 def test_the_gradient_is_that_of_the_mean_over_all_targets(corpus, monkeypatch):
     seen = {}
 
-    def spy(run, steps, layout, module, optimizer, update=train.update):
-        rows = torch.tensor(np.stack([run.job.train[i][0] for i in steps.rows(0)[0]]).astype(int))
-        loss = torch.nn.functional.cross_entropy(module.logits(rows[:, :-1])[0].mT, rows[:, 1:])
+    def spy(module, optimizers, scaler, plan, layout, progress, update=train.update):
+        examples = [plan.experiment.data.train[i] for i in plan.batch(0)[0]]
+        inputs, targets = (torch.tensor(np.stack([each[part] for each in examples])) for part in (0, 1))
+        loss = torch.nn.functional.cross_entropy(module.logits(inputs)[0].mT, targets)
         grads = torch.autograd.grad(loss, list(module.parameters()))
         seen.update(loss=loss.item(), grad_norm=torch.nn.utils.get_total_norm(grads).item())
-        return update(run, steps, layout, module, optimizer)
+        return update(module, optimizers, scaler, plan, layout, progress)
 
     monkeypatch.setattr(train, "update", spy)
     row = read_metrics(pretrain(corpus, TRANSFORMER, "--max_steps=1", "--micro_batch=2"))[0]
@@ -152,7 +156,7 @@ def test_a_later_arch_replaces_a_config_files_model(corpus):
 
 @pytest.mark.parametrize(("schedule", "halfway"), [("cosine", 0.55), ("linear", 0.55), ("wsd", 1.0)])
 def test_schedules(schedule, halfway):
-    s = train.LoopSettings(lr=1.0, schedule=schedule, warmup_steps=0.2)
+    s = train.Settings("x", lr=1.0, schedule=schedule, warmup_steps=0.2)
     rates = [train.learning_rate(s, step, 1000) for step in (0, 199, 600, 999)]
     assert rates == pytest.approx([0.005, 1.0, halfway, 0.1], abs=0.003)
 
@@ -169,9 +173,11 @@ def test_an_epoch_visits_every_row_once(n, seed):
 @pytest.mark.parametrize("packing", [False, True])
 def test_ranks_share_every_target_once_in_equally_many_micro_batches(ranks, packing):
     windows = Windows(np.arange(43), 8, ragged=True)
-    layouts = [Layout(World(CPU.device, CPU.dtype, rank, ranks), 2, 8, packing) for rank in range(ranks)]
-    dealt = [list(layout.deal(windows, range(len(windows)), [1] * len(windows))) for layout in layouts]
-    batches = [micro.batch for share in dealt for micro in share]
+    layouts = [
+        Layout(World(CPU.device, CPU.dtype, rank, ranks), 2, ModelConfig(seq_len=8), packing) for rank in range(ranks)
+    ]
+    dealt = [list(layout.batches(windows, range(len(windows)), [1] * len(windows))) for layout in layouts]
+    batches = [batch for share in dealt for batch, _ in share]
     assert len({len(share) for share in dealt}) == 1
     assert sorted(torch.cat([batch.targets for batch in batches]).tolist()) == list(range(1, 43))
     for batch in batches:
@@ -181,8 +187,8 @@ def test_ranks_share_every_target_once_in_equally_many_micro_batches(ranks, pack
 
 @pytest.mark.parametrize("packing", [False, True])
 def test_the_targets_are_the_trained_tokens(packing):
-    rows = Examples([(np.arange(6), np.array([0, 0, 1, 1, 0, 1], bool)), (np.arange(6, 9), np.array([1, 0, 1], bool))])
-    [(batch, _, _)] = Layout(CPU, 2, 8, packing).deal(rows, [0, 1], [1, 1])
+    rows = Chats([(np.arange(6), np.array([0, 0, 1, 1, 0, 1], bool)), (np.arange(6, 9), np.array([1, 0, 1], bool))])
+    [(batch, _)] = Layout(CPU, 2, ModelConfig(seq_len=8), packing).batches(rows, [0, 1], [1, 1])
     assert batch.targets.tolist() == [2, 3, 5, 8] and batch.tokens.flatten()[batch.scored].tolist() == [1, 2, 4, 7]
     assert [rows.size(0), rows.size(1)] == [(5, 3), (2, 1)]
 
@@ -190,12 +196,12 @@ def test_the_targets_are_the_trained_tokens(packing):
 def test_muon_agrees_with_torchs():
     layer, reference = torch.nn.Linear(24, 40, bias=False), torch.nn.Linear(24, 40, bias=False)
     reference.load_state_dict(start := {"weight": layer.weight.detach().clone()})
-    ours = Optimizer(layer, train.LoopSettings(optimizer="muon", lr=0.02, grad_clip=0), CPU)
+    ours = Muon([layer.weight], lr=0.02, weight_decay=0.1, dtype=torch.float32)
     theirs = torch.optim.Muon(reference.parameters(), lr=0.02, momentum=0.9, weight_decay=0.1)
     for _ in range(4):
         reference.weight.grad = torch.randn(40, 24)
         layer.weight.grad = reference.weight.grad.clone()
-        ours.step(torch.zeros(()), 0.02)
+        ours.step()
         theirs.step()
     assert (layer.weight - reference.weight).norm() < 0.03 * (reference.weight - start["weight"]).norm()
     assert_close(torch.linalg.svdvals(orthogonalize(torch.randn(3, 8, 30), torch.float32)), torch.ones(3, 8), 0.2)
@@ -205,13 +211,17 @@ def test_muon_agrees_with_torchs():
 def test_only_matrices_decay(optimizer):
     model = tiny("experts")
     before = {name: p.detach().clone() for name, p in model.named_parameters()}
-    Optimizer(model, train.LoopSettings(optimizer=optimizer, lr=0.1), CPU).step(torch.zeros(()), 0.1)
+    Scaler(CPU).clip(model, torch.zeros(()), 1.0)  # which gives idle weights a gradient of zero
+    for each in train.make_optimizers(model, train.Settings("x", optimizer=optimizer, lr=0.1), CPU):
+        each.step()
     still = {name for name, p in model.named_parameters() if torch.equal(p, before[name])}
     others = {"injection.a", "injection.delta", "halting.w", "halting.b", "loop_lora.scales"}
     assert still == others | {name for name in before if "norm" in name or "router" in name}
 
 
 def test_only_rows_of_one_depth_are_packed_together():
-    rows = Examples([(np.full(3, i), np.ones(3, bool)) for i in range(4)])
-    dealt = [batch for batch, _, _ in Layout(CPU, 1, 8, packing=True).deal(rows, range(4), [2, 5, 2, 5])]
+    rows = Chats([(np.full(3, i), np.ones(3, bool)) for i in range(4)])
+    dealt = [
+        batch for batch, _ in Layout(CPU, 1, ModelConfig(seq_len=8), packing=True).batches(rows, range(4), [2, 5, 2, 5])
+    ]
     assert [(batch.depths, batch.tokens.unique().tolist()) for batch in dealt] == [([5], [1, 3]), ([2], [0, 2])]

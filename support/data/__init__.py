@@ -1,1 +1,1 @@
-"""From users' files to rows of tokens. May import support/published/, and never support/runs/."""
+"""From users' files to batches of tokens."""

@@ -30,6 +30,9 @@ class Ledger:
             if is_filled(value):
                 self.add(f"not used: the field `{name[:60]}` in", unit, where)
 
+    def counts(self) -> dict[str, int]:
+        return {unit: count for (_, unit), (count, _) in self._entries.items()}
+
     def lines(self) -> list[str]:
         entries = self._entries.items()
         return [f"{what} {count:,} {unit}, first at {first}".lstrip() for (what, unit), (count, first) in entries]

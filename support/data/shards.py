@@ -1,6 +1,8 @@
 """Token shards on disk: ours, nanoGPT's train.bin and val.bin, and llm.c's with their header."""
 
+import bisect
 import hashlib
+import itertools
 import pickle
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,16 +10,57 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from support import replacing
-from support.batches import Tokens, _File
-from support.data.tokenizer import PublishedTokenizer, Tokenizer, char_tokenizer, read_tokenizer
+from support import folders
+from support.data.tokenizer import Tokenizer, char_tokenizer, read_tokenizer
 from support.errors import UserError, note
 from support.files import atomic_write, digest, file_digest, read_json, with_more_files
 
 FORMAT = 1
+_CHECKED_AHEAD = 1 << 25  # tokens of each split; the rest are checked as they are read
 _DTYPES = {"uint16": "<u2", "uint32": "<u4"}
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first number of the header
 _LLMC_TOKENIZERS = {"<u2": ("GPT-2", 262), "<u4": ("Llama 3", 279)}  # what that number promises, and its id of " the"
+
+
+class _File(NamedTuple):
+    path: Path
+    dtype: str
+    offset: int  # bytes of header
+    length: int  # tokens
+
+
+class Tokens:
+    """The shards of one split, as one long sequence."""
+
+    def __init__(self, files: list[_File]) -> None:
+        self._files = [file for file in files if file.length]
+        self._starts = [0, *itertools.accumulate(file.length for file in self._files)]
+        self._limit = 2**32
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        (start, stop, _), parts = span.indices(len(self)), []
+        while start < stop:
+            index = bisect.bisect_right(self._starts, start) - 1
+            file, skip = self._files[index], start - self._starts[index]
+            count = min(stop - start, file.length - skip)
+            offset = file.offset + skip * np.dtype(file.dtype).itemsize
+            # Mapped anew for each read: a map that stays open keeps every page that it has touched.
+            parts.append(np.array(np.memmap(file.path, file.dtype, "r", offset, (count,))))
+            if (top := parts[-1].max()) >= self._limit:
+                raise UserError(
+                    f"data: {file.path} holds the id {top}, beyond the tokenizer's vocabulary of {self._limit:,}; "
+                    "name the tokenizer that made these shards"
+                )
+            start += count
+        return np.concatenate(parts)
+
+    def check(self, vocab_size: int) -> None:
+        self._limit = vocab_size
+        for start in range(0, min(len(self), _CHECKED_AHEAD), 1 << 20):
+            self[start : start + (1 << 20)]
 
 
 class Shards(NamedTuple):
@@ -81,7 +124,7 @@ def check_tokenizer(folder: Path, tokenizer: Tokenizer, is_named: bool) -> None:
     promised, the = _LLMC_TOKENIZERS[first.dtype] if first.offset else (None, 0)
     if promised and tokenizer.pieces[the : the + 1] != [b" the"]:
         clash = f"the header of {first.path} says that its ids are {promised}'s, but the tokenizer is {tokenizer.name}"
-        if not is_named and (isinstance(tokenizer, PublishedTokenizer) or promised != "GPT-2"):
+        if not is_named and (tokenizer.is_pretrained or promised != "GPT-2"):
             raise UserError(f"{clash}. Give the text itself as data, or name the shards' tokenizer with --tokenizer")
         note(f"warning: {clash}")
     elif not promised and not is_named:
@@ -94,7 +137,7 @@ def _foreign(folder: Path, split: str) -> list[Path]:
 
 def find_shards(data: str) -> Path | None:
     """The folder of shards that `data` names, if it does."""
-    folder = replacing.current(Path(data).expanduser(), "shards")
+    folder = folders.current(Path(data).expanduser(), "shards")
     if folder.suffix == ".bin" and folder.is_file():
         raise UserError(f"data: name the folder that holds the shards, {folder.parent}")
     if (folder / "progress.json").exists() and (folder / "tokenizer").is_dir() and not (folder / "meta.json").exists():
@@ -124,7 +167,7 @@ def _listed(folder: Path, entry: dict[str, Any], dtype: str) -> _File:
 
 
 def open_shards(folder: Path) -> Shards:
-    folder = replacing.current(folder, "shards")
+    folder = folders.current(folder, "shards")
     meta = read_json(folder / "meta.json") if (folder / "meta.json").exists() else {}
     if meta.get("format", FORMAT) != FORMAT:
         raise UserError(f"the shards in {folder} have format {meta['format']}; this version reads format {FORMAT}")

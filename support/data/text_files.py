@@ -13,7 +13,7 @@ import fsspec
 from support.errors import UserError
 
 MAX_RECORD = 64 << 20  # characters in one row, or in one stretch of text with no place to cut it
-_CHUNK = 1 << 18
+CHUNK = 1 << 18
 _FORMATS = dict.fromkeys([".json", ".jsonl", ".ndjson", ".jsonlines", ".ldjson"], "json")
 _FORMATS |= {".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 _COMPRESSIONS = {".bz2": "bz2", ".xz": "xz", ".lzma": "lzma", ".zst": "zstd", ".zstd": "zstd"}  # gzip: by its content
@@ -31,10 +31,14 @@ class TextFile(NamedTuple):
     path: Path
     encoding: str | None
 
+    @property
+    def where(self) -> str:
+        return str(self.path)
+
     def _named(self) -> str | None:
         """The user's encoding, unless the file is UTF-8: in a mixed folder that would be garbled without any error."""
         if self.encoding:
-            with _open(self.path) as file, suppress(UnicodeDecodeError):
+            with open_bytes(self.path) as file, suppress(UnicodeDecodeError):
                 decode = codecs.getincrementaldecoder("utf-8")().decode
                 if sum(not decode(data).isascii() for data in iter(lambda: _read(file, self.path), b"")):
                     return None
@@ -44,8 +48,8 @@ class TextFile(NamedTuple):
         """The text in pieces, with every kind of line end as \\n."""
         line, encoding = 1, self.encoding
         try:
-            with _open(self.path) as file:
-                data = _read(file, f"{self.path}, line 1", max(_CHUNK, 4096))
+            with open_bytes(self.path) as file:
+                data = _read(file, f"{self.path}, line 1", max(CHUNK, 4096))
                 if (encoding := _sniff(data, self._named())) is None:
                     raise UserError(f"{self.path} is binary or has NUL bytes; it is not text, JSON, CSV or Parquet")
                 decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
@@ -80,7 +84,7 @@ def lines_of(file: TextFile) -> Iterator[str]:
     yield "".join(started).rstrip("\x1a")
 
 
-def _open(path: Path) -> AbstractContextManager[IO[bytes]]:
+def open_bytes(path: Path) -> AbstractContextManager[IO[bytes]]:
     with path.open("rb") as file:
         compression = "gzip" if file.read(2) == b"\x1f\x8b" else _COMPRESSIONS.get(path.suffix.lower())
     if compression not in fsspec.available_compressions():
@@ -90,7 +94,7 @@ def _open(path: Path) -> AbstractContextManager[IO[bytes]]:
 
 def _read(file: IO[bytes], where: object, size: int = 0) -> bytes:
     try:
-        return file.read(size or _CHUNK)
+        return file.read(size or CHUNK)
     except Exception as error:  # each compression has errors of its own
         kind = type(file).__name__.removesuffix("File").lower()
         raise UserError(f"{where}: damaged {kind} file ({error})") from None
@@ -114,22 +118,22 @@ def without_compression(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in (".gz", *_COMPRESSIONS) else path
 
 
-def _suffix(path: Path) -> str:
+def suffix_of(path: Path) -> str:
     return without_compression(path).suffix.lower()
 
 
 def format_of(path: Path) -> str:
-    return _FORMATS.get(_suffix(path), "text")
+    return _FORMATS.get(suffix_of(path), "text")
 
 
 def is_readable(path: Path, encoding: str | None) -> bool:
     """Whether a file that was met in a folder has one of our formats."""
-    if _suffix(path) in (*_FORMATS, ".txt") or path.suffix.lower() == ".gz":
+    if suffix_of(path) in (*_FORMATS, ".txt") or path.suffix.lower() == ".gz":
         return True
-    with _open(path) as file:
+    with open_bytes(path) as file:
         return _sniff(_read(file, path, 4096), encoding) is not None
 
 
 def looks_like_json_lines(path: Path) -> bool:
-    with _open(path) as file:
+    with open_bytes(path) as file:
         return bool(re.match(rb'(\xef\xbb\xbf)?\s*\[?\s*\{\s*"[^"\n]*"\s*:', _read(file, path, 4096)))

@@ -1,13 +1,14 @@
-"""Tokenizers: bytes, characters, GPT-2 through tiktoken, and pretrained ones through `tokenizers`.
+"""Tokenizers: bytes, characters, and GPT-2's through tiktoken. support/hf/ and support/puzzles/ add theirs.
 
 A tokenizer is made from a few small files, and is saved by writing them out again. `encode` takes the spelling of a
 special token as ordinary text.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,18 +16,17 @@ from typing import Any
 import numpy as np
 import tiktoken
 
-from support.errors import UserError, _as_user_error
-from support.published import hub
-from support.published.tokenizer_config import _tokenizers, overrule
+from model import ModelConfig
+from support import hub
+from support.errors import UserError, blaming
 
-_END_OF_TEXT = "<|endoftext|>"
-_OURS = "looplab_tokenizer.json"
-_PUBLISHED = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
-_GPT2_FILES = ["vocab.json", "merges.txt"]
-_GENERATION = "generation_config.json"
-_HANDED_ON = ["tokenizer.model", *hub.THEIR_CODE]  # we use none, but an export needs them, and so a checkpoint has them
-TOKENIZER_FILES = [_OURS, *_PUBLISHED, *_GPT2_FILES, _GENERATION, *_HANDED_ON]  # all that `save` can write
-_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")  # in the config.json of older models
+END_OF_TEXT = "<|endoftext|>"
+OURS = "looplab_tokenizer.json"
+PRETRAINED_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+GPT2_FILES = ["vocab.json", "merges.txt"]
+GENERATION = "generation_config.json"
+HANDED_ON = ["tokenizer.model", *hub.THEIR_CODE]  # we use none, but an export needs them, and so a checkpoint has them
+TOKENIZER_FILES = [OURS, *PRETRAINED_FILES, *GPT2_FILES, GENERATION, *HANDED_ON]  # all that `save` can write
 _GPT2_WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
@@ -36,7 +36,7 @@ _SPELLING |= {b: chr(256 + i) for i, b in enumerate(b for b in range(256) if b n
 _UNSPELL = {ord(char): byte for byte, char in _SPELLING.items()}
 
 
-def _unspell(token: str) -> bytes:
+def unspell(token: str) -> bytes:
     return token.translate(_UNSPELL).encode("latin-1", errors="replace")
 
 
@@ -46,8 +46,9 @@ class Tokenizer:
     eos: int | None  # joins documents, and ends a sample
     bos: int | None = None  # begins every document, where the tokenizer was trained so
     chars_per_token = 4  # roughly; sizes the validation split before anything is encoded
-    marks_start = False  # whether the start of a text may be encoded unlike its middle, as by SentencePiece
-    _fallback_ids: frozenset[int] = frozenset()  # SentencePiece's single bytes, which are decoded run by run
+    is_pretrained = False  # then the start of a text may be encoded unlike its middle, as by SentencePiece
+    is_for_puzzles = False  # then a text is one problem
+    fallback_ids: frozenset[int] = frozenset()  # SentencePiece's single bytes, which are decoded run by run
 
     def __init__(self, files: dict[str, bytes]) -> None:
         self.files = files
@@ -58,9 +59,17 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self.pieces[i] for i in ids).decode(errors="replace")
 
-    def published(self) -> "PublishedTokenizer":
-        """The same tokenizer in Hugging Face's format."""
+    def vocabulary(self) -> tuple[dict[str, int], list[Any] | None]:
+        """In Hugging Face's terms: each token's id, and if they are spelled byte by byte, the merges."""
         raise NotImplementedError
+
+    def has_start_token(self, config: ModelConfig) -> bool:
+        """Whether this model's sequences begin with BOS."""
+        return self.bos is not None
+
+    def as_read(self, text: str, config: ModelConfig) -> str:
+        """A prompt as a user types it, as the model reads it."""
+        return text
 
     def prompt(self, text: str) -> list[int]:
         """The ids of a text that begins a document: after BOS if there is one, and never none."""
@@ -70,6 +79,11 @@ class Tokenizer:
     def start(self) -> list[int]:
         """The context of a sample with no prompt: what stands before a document in training."""
         return [next(i for i in (self.bos, self.eos, 0) if i is not None)]
+
+    @property
+    def answers_in_place(self) -> bool:
+        """Whether the model says its answers under a problem's inputs, in one pass, and never continues a text."""
+        return False
 
     @property
     def vocab_size(self) -> int:
@@ -103,8 +117,8 @@ class ByteTokenizer(Tokenizer):
     def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8)
 
-    def published(self) -> "PublishedTokenizer":
-        return _publish({_SPELLING[byte]: byte for byte in range(255)} | {_END_OF_TEXT: 255}, [], byte_level=True)
+    def vocabulary(self) -> tuple[dict[str, int], list[Any] | None]:
+        return {_SPELLING[byte]: byte for byte in range(255)} | {END_OF_TEXT: 255}, []
 
 
 class CharTokenizer(Tokenizer):
@@ -112,10 +126,10 @@ class CharTokenizer(Tokenizer):
 
     def __init__(self, files: dict[str, bytes]) -> None:
         super().__init__(files)
-        self._chars: str = json.loads(files[_OURS])["chars"]
-        self.pieces, self.eos = [char.encode() for char in self._chars] + [b""], len(self._chars)
-        self._ids = np.full(max(map(ord, self._chars), default=0) + 2, -1, np.int32)
-        self._ids[[ord(char) for char in self._chars]] = range(len(self._chars))
+        self.chars: str = json.loads(files[OURS])["chars"]
+        self.pieces, self.eos = [char.encode() for char in self.chars] + [b""], len(self.chars)
+        self._ids = np.full(max(map(ord, self.chars), default=0) + 2, -1, np.int32)
+        self._ids[[ord(char) for char in self.chars]] = range(len(self.chars))
 
     def encode(self, text: str) -> np.ndarray:
         ids = self._ids.take(np.frombuffer(text.encode("utf-32-le"), np.uint32), mode="clip")
@@ -125,26 +139,10 @@ class CharTokenizer(Tokenizer):
         return ids
 
     def start(self) -> list[int]:
-        return [max(self._chars.find("\n"), 0)]  # such a corpus is mostly one text, which never showed end-of-text
+        return [max(self.chars.find("\n"), 0)]  # such a corpus is mostly one text, which never showed end-of-text
 
-    def published(self) -> "PublishedTokenizer":
-        return _publish({token: i for i, token in enumerate([*self._chars, _END_OF_TEXT])}, [], byte_level=False)
-
-
-class TaskTokenizer(CharTokenizer):
-    """A task's alphabet. Its one special token starts every problem, and ends an answer that is written out."""
-
-    def __init__(self, files: dict[str, bytes]) -> None:
-        super().__init__(files)
-        self.name = json.loads(files[_OURS])["task"]
-        self.ids = {char: i for i, char in enumerate(self._chars)}
-        self.bos = self.eos
-
-    def start(self) -> list[int]:
-        return Tokenizer.start(self)
-
-    def published(self, start_token: bool = True) -> "PublishedTokenizer":
-        return _publish(self.ids | {_END_OF_TEXT: len(self.ids)}, [], byte_level=False, starts_texts=start_token)
+    def vocabulary(self) -> tuple[dict[str, int], list[Any] | None]:
+        return {token: i for i, token in enumerate([*self.chars, END_OF_TEXT])}, None
 
 
 class GPT2Tokenizer(Tokenizer):
@@ -153,155 +151,40 @@ class GPT2Tokenizer(Tokenizer):
     def __init__(self, files: dict[str, bytes]) -> None:
         super().__init__(files)
         vocab = json.loads(files["vocab.json"])  # a token's id is also the rank of its merge
-        self.eos = vocab.pop(_END_OF_TEXT)
-        ranks = {_unspell(token): i for token, i in vocab.items()}
+        self.eos = vocab.pop(END_OF_TEXT)
+        ranks = {unspell(token): i for token, i in vocab.items()}
         self.pieces = [*sorted(ranks, key=ranks.__getitem__), b""]
         self._encoding = tiktoken.Encoding("gpt2", pat_str=_GPT2_WORDS, mergeable_ranks=ranks, special_tokens={})
 
     def encode(self, text: str) -> np.ndarray:
         return self._encoding.encode_to_numpy(text, disallowed_special=())
 
-    def published(self) -> "PublishedTokenizer":
-        return _publish_gpt2(self.files)
+    def vocabulary(self) -> tuple[dict[str, int], list[Any] | None]:
+        return gpt2_vocabulary(self.files)
 
 
-class PublishedTokenizer(Tokenizer):
-    marks_start = True
-
-    def __init__(self, files: dict[str, bytes]) -> None:
-        super().__init__(files)
-        self.backend = _tokenizers("a pretrained tokenizer").Tokenizer.from_buffer(files["tokenizer.json"])
-        self.backend.no_truncation()
-        self.backend.no_padding()
-        self.backend.encode_special_tokens = True
-        self.config = json.loads(files.get("special_tokens_map.json", "{}"))
-        self.config |= {k: v for k, v in json.loads(files.get("tokenizer_config.json", "{}")).items() if v is not None}
-        self.name = self.config.get("name_or_path", "char" if self.alphabet else "published")
-        self._stops = np.ravel(json.loads(files.get(_GENERATION, "{}")).get("eos_token_id", [])).tolist()
-        named = self.backend.token_to_id(self.special("eos_token"))
-        self.eos = named if named is not None else next(iter(self._stops), None)
-        bare, full = (self.backend.encode("a", add_special_tokens=add).ids for add in (False, True))
-        self.bos = full[0] if full[: len(bare)] != bare else None
-
-    def special(self, role: str) -> str:
-        """The spelling of `bos_token`, `eos_token` and the like; empty if there is none."""
-        token = self.config.get(role) or ""
-        return token["content"] if isinstance(token, dict) else token
-
-    @cached_property
-    def pieces(self) -> list[bytes]:  # type: ignore[override]
-        vocab, byte_level = self.backend.get_vocab(), "ByteLevel" in str(self.backend.decoder)
-        pieces = [b""] * (max(vocab.values()) + 1)
-        for token, i in vocab.items():
-            if byte_level:
-                pieces[i] = _unspell(token)
-            elif len(token) == 6 and token.startswith("<0x"):  # SentencePiece's spellings of a byte and of a space
-                pieces[i] = bytes.fromhex(token[3:5])
-            else:
-                pieces[i] = token.replace("▁", " ").encode()
-        for i, token in self.backend.get_added_tokens_decoder().items():
-            pieces[i] = b"" if token.special else token.content.encode()
-        return pieces
-
-    @cached_property
-    def _fallback_ids(self) -> frozenset[int]:  # type: ignore[override]
-        ids = (self.backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
-        return frozenset(i for i in ids if i is not None)
-
-    @property
-    def stop_ids(self) -> set[int]:
-        return super().stop_ids | {i for i in self._stops if i is not None}
-
-    @property
-    def chat_template(self) -> str | None:
-        if "chat_template.jinja" in self.files:
-            return self.files["chat_template.jinja"].decode()
-        return template_in(self.config)
-
-    @property
-    def named_templates(self) -> dict[str, str]:
-        """Those besides the default, such as `tool_use`."""
-        listed = self.config.get("chat_template")
-        named = {t["name"]: t["template"] for t in listed} if isinstance(listed, list) else {}
-        return {name: template for name, template in named.items() if name != "default"}
-
-    def with_template(self, template: str, named: dict[str, str] | None = None) -> "PublishedTokenizer":
-        return PublishedTokenizer(_with_templates(self.files, self.config, {"default": template} | (named or {})))
-
-    @cached_property
-    def alphabet(self) -> set[str]:
-        """All that it can encode, if it was made from a char tokenizer; else empty."""
-        return set(self.backend.get_vocab()) if type(self.backend.decoder).__name__ == "Fuse" else set()
-
-    def check(self, text: str) -> None:
-        """The library would pass over an unknown character in silence."""
-        if self.alphabet and (unknown := set(text) - self.alphabet):
-            raise UserError(f"the character {min(unknown)!r} is not in this char tokenizer's vocabulary")
-
-    def encode(self, text: str) -> np.ndarray:
-        self.check(text)
-        return np.array(self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)
-
-    def decode(self, ids: Iterable[int]) -> str:
-        return self.backend.decode(list(ids), skip_special_tokens=False)
-
-    def published(self) -> "PublishedTokenizer":
-        return self
-
-
-def _with_templates(files: dict[str, bytes], config: dict[str, Any], templates: dict[str, str]) -> dict[str, bytes]:
-    """Several templates all go into the config, since transformers would let a .jinja file hide them."""
-    files = {name: content for name, content in files.items() if name != "chat_template.jinja"}
-    entry: Any = [{"name": name, "template": template} for name, template in templates.items()]
-    if list(templates) == ["default"]:
-        files["chat_template.jinja"], entry = templates["default"].encode(), templates["default"]
-    return files | {"tokenizer_config.json": json.dumps(config | {"chat_template": entry}, indent=2).encode()}
-
-
-def template_in(config: dict[str, Any]) -> str | None:
-    """The chat template of a tokenizer_config.json."""
-    template = config.get("chat_template")
-    return {t["name"]: t["template"] for t in template}.get("default") if isinstance(template, list) else template
-
-
-def _publish(
-    vocab: dict[str, int], merges: list[Any], byte_level: bool, starts_texts: bool = False
-) -> PublishedTokenizer:
-    tokenizers = _tokenizers("Hugging Face's tokenizer format")
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges))
-    backend.decoder = tokenizers.decoders.ByteLevel() if byte_level else tokenizers.decoders.Fuse()
-    if byte_level:
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.add_special_tokens([_END_OF_TEXT])
-    if starts_texts:
-        start = [(_END_OF_TEXT, vocab[_END_OF_TEXT])]
-        backend.post_processor = tokenizers.processors.TemplateProcessing(f"{_END_OF_TEXT} $A", special_tokens=start)
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END_OF_TEXT}
-    files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(config)}
-    return PublishedTokenizer({name: text.encode() for name, text in files.items()})
-
-
-def _publish_gpt2(files: dict[str, bytes]) -> PublishedTokenizer:
+def gpt2_vocabulary(files: dict[str, bytes]) -> tuple[dict[str, int], list[Any]]:
     lines = files["merges.txt"].decode().splitlines()
     merges = [tuple(line.split()) for line in lines if line and not line.startswith("#version")]
-    return _publish(json.loads(files["vocab.json"]), merges, byte_level=True)
+    return json.loads(files["vocab.json"]), merges
 
 
-def _read(folder: Path, names: list[str]) -> dict[str, bytes]:
+def read_files(folder: Path, names: list[str]) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
 
 
-def _ours(kind: str, files: dict[str, bytes], **more: str) -> Tokenizer:
-    classes = {"bytes": ByteTokenizer, "char": CharTokenizer, "task": TaskTokenizer, "gpt2": GPT2Tokenizer}
-    return classes[kind]({_OURS: json.dumps({"kind": kind} | more).encode()} | files)
+def make_tokenizer(kind: str, files: dict[str, bytes] | None = None, **more: str) -> Any:
+    """One of ours. Its `files` may have the description that is otherwise made from `kind` and `more`."""
+    files = {OURS: json.dumps({"kind": kind} | more).encode()} | (files or {})
+    if kind == "task":
+        from support.puzzles.tokenizer import PuzzleTokenizer
+
+        return PuzzleTokenizer(files)
+    return {"bytes": ByteTokenizer, "char": CharTokenizer, "gpt2": GPT2Tokenizer}[kind](files)
 
 
 def char_tokenizer(chars: str) -> Tokenizer:
-    return _ours("char", {}, chars=chars)
-
-
-def task_tokenizer(name: str, chars: str) -> TaskTokenizer:
-    return TaskTokenizer({_OURS: json.dumps({"kind": "task", "task": name, "chars": chars}).encode()})
+    return make_tokenizer("char", chars=chars)
 
 
 def read_tokenizer(
@@ -311,46 +194,12 @@ def read_tokenizer(
 
     An adapter's `base` has what the folder lacks. What we saved is read `as_trained`, with no other file's say.
     """
-    with _as_user_error((ValueError, KeyError), f"the tokenizer in {folder} is damaged: "):
-        if files := _read(folder, [_OURS]):
-            return _ours(json.loads(files[_OURS])["kind"], files | _read(folder, _GPT2_FILES))
-        files = _read(folder, [*_PUBLISHED, *_HANDED_ON]) | _generation_config(folder)
-        if base:
-            with suppress(UserError):
-                files = {key: value for key, value in base().files.items() if key in (_GENERATION, *_HANDED_ON)} | files
-        if "tokenizer.json" not in files:
-            if len(pair := _read(folder, _GPT2_FILES)) < 2 or _END_OF_TEXT.encode() not in pair["vocab.json"]:
-                raise UserError(f"{name or folder} has no tokenizer.json, nor GPT-2's vocab.json and merges.txt")
-            files = _publish_gpt2(pair).files | files
-        tokenizer = PublishedTokenizer(files)
-        tokenizer = tokenizer if as_trained else _as_transformers_reads(tokenizer, folder)
-    tokenizer.name = name or tokenizer.name
-    return tokenizer
+    with blaming(f"the tokenizer in {folder} is damaged: ", (json.JSONDecodeError, UnicodeError, KeyError)):
+        if files := read_files(folder, [OURS]):
+            return make_tokenizer(json.loads(files[OURS])["kind"], files | read_files(folder, GPT2_FILES))
+        from support.hf.tokenizer import read_pretrained
 
-
-def _generation_config(folder: Path) -> dict[str, bytes]:
-    """A model's stop tokens and its defaults for sampling."""
-    if files := _read(folder, [_GENERATION]):
-        return files
-    for content in _read(folder, ["config.json"]).values():
-        kept = {key: value for key, value in json.loads(content).items() if key in ("eos_token_id", *_SAMPLING)}
-        return {_GENERATION: json.dumps({key: value for key, value in kept.items() if value is not None}).encode()}
-    return {}
-
-
-def _as_transformers_reads(tokenizer: PublishedTokenizer, folder: Path) -> PublishedTokenizer:
-    """It lets the other files overrule tokenizer.json. Here that is written into the files that we keep."""
-    files, config = tokenizer.files, tokenizer.config
-    if not tokenizer.special("eos_token") and tokenizer.backend.token_to_id(_END_OF_TEXT) is not None:
-        config = config | {"eos_token": _END_OF_TEXT}  # GPT-2's files omit it
-        files = files | {"tokenizer_config.json": json.dumps(config).encode()}
-    paths = sorted(folder.glob("additional_chat_templates/*.jinja"))
-    if named := {path.stem: path.read_text("utf-8") for path in paths}:
-        files = _with_templates(files, config, ({"default": own} if (own := tokenizer.chat_template) else {}) | named)
-    added = json.loads(_read(folder, ["added_tokens.json"]).get("added_tokens.json", "{}"))
-    if mended := overrule(tokenizer.backend, config, added):
-        files = files | {"tokenizer.json": mended.encode()}
-    return tokenizer if files is tokenizer.files else PublishedTokenizer(files)
+        return read_pretrained(folder, name, base, as_trained)
 
 
 def saved_files(folder: Path, recorded: list[str] | None) -> list[str]:
@@ -358,7 +207,7 @@ def saved_files(folder: Path, recorded: list[str] | None) -> list[str]:
     if recorded is not None:
         return [name for name in TOKENIZER_FILES if name in recorded]
     try:
-        return [name for name in read_tokenizer(folder, as_trained=True).files if name not in _HANDED_ON]
+        return [name for name in read_tokenizer(folder, as_trained=True).files if name not in HANDED_ON]
     except UserError:
         return []
 
@@ -366,8 +215,10 @@ def saved_files(folder: Path, recorded: list[str] | None) -> list[str]:
 def load_tokenizer(name: str) -> Tokenizer:
     """`gpt2`, `bytes`, or a pretrained model's id or folder. (`char` is made from a corpus.)"""
     if name == "bytes":
-        return _ours("bytes", {})
+        return make_tokenizer("bytes")
     if name == "gpt2":  # tiktoken's own host is out of many clusters' reach; the Hub has the same files
-        return _ours("gpt2", _read(hub.fetch("openai-community/gpt2", _GPT2_FILES, cache_first=True), _GPT2_FILES))
-    with _as_user_error(UserError, "tokenizer takes gpt2, bytes, char or a pretrained model: "):
+        return make_tokenizer(
+            "gpt2", read_files(hub.fetch("openai-community/gpt2", GPT2_FILES, cache_first=True), GPT2_FILES)
+        )
+    with blaming("tokenizer takes gpt2, bytes, char or a pretrained model: "):
         return read_tokenizer(hub.fetch(name, hub.SMALL_FILES), name)

@@ -1,1 +1,1 @@
-"""A run: what it is to do, its folder, log and checkpoints, and opening what it left."""
+"""A run's folder, checkpoints and log, and resuming it; and when they are asked for, the mirror, sweeps and plots."""

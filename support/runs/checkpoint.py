@@ -1,36 +1,60 @@
 """One checkpoint: a folder that appears whole or not at all, and is the same under DDP, FSDP and compile.
 
 state.json      format, the model's config, progress, and a checksum of every other file
-model.pt        the tensors that train (all of them, unless there is a base model to refer to)
+model.pt        every tensor, but for those that are still as a base model has them
 optimizer.pt
 tokenizer/
 """
 
 import inspect
+import math
 import re
 import subprocess
 import sys
+import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from support import kernels, loop, positions
+from support import attention, folders, kernels, positions
 from support.data.tokenizer import TOKENIZER_FILES, Tokenizer
-from support.errors import UserError, note
+from support.errors import UserError, blaming, note
 from support.files import atomic_write, digest, read_json, read_pickled, write_json
+from support.upgrade import FORMAT, upgrade
 
-FORMAT = 1
 _ROOT = Path(__file__).parents[2]
 
 
 class _Damaged(UserError):
     pass
+
+
+@dataclass
+class Progress:
+    steps: int  # the budget
+    shallow_steps: int = 0  # that come before the looping starts, as first planned
+    step: int = 0
+    tokens: int = 0
+    flops: float = 0.0
+    train_seconds: float = 0.0
+    lr: float = 0.0
+    skipped: int = 0  # updates that were not finite, and so were not applied
+    first_loss: float | None = None  # of the first step's batch, before any update
+    best_step: int | None = None
+    best_loss: float | None = None
+    base_val_loss: list[float] | None = None  # of `init_from`: on the windows of the evaluations, and on all
+    owes_evaluation: bool = False  # a signal cut this step's short
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
+    kept_steps: list[int] = field(default_factory=list)  # all that keep_steps has ever named
+    parent: list[Any] | None = None  # of a branch: its parent's run_id, and the step at which it left it
+    departure: str = ""  # of a branch: why it is not the run that its settings would give from the start
+    predates: list[str] = field(default_factory=list)  # options that its config file did not have when it began
 
 
 def _checksum(path: Path) -> int:
@@ -58,19 +82,28 @@ def _write_state(folder: Path, state: dict[str, Any]) -> None:
     write_json(folder / "state.json", state | {"checksum": digest(state)})
 
 
-def amend(folder: Path, progress: dict[str, Any]) -> None:
+def amend(folder: Path, progress: Progress) -> None:
     """Record an evaluation that came after the save."""
-    _write_state(folder, read_state(folder) | {"progress": progress})
+    _write_state(folder, read_state(folder) | {"progress": asdict(progress)})
+
+
+def sound_state(folder: Path) -> dict[str, Any]:
+    """Without a look at the other files. Empty if it is damaged, or is not ours."""
+    state = folders.record(folder / "state.json")
+    return state if state.pop("checksum", None) == digest(state) else {}
+
+
+def peek(run: Path) -> dict[str, Any]:
+    """The state of the newest checkpoint, if any. Damage is reported once the run is opened."""
+    states = (sound_state(folder_of(run, step)) for step in reversed(steps_in(run)))
+    return next((upgrade(state) for state in states if state.get("format", math.inf) <= FORMAT), {})
 
 
 def files_of(folder: Path) -> list[Path]:
     """The files that a checkpoint's state lists, and then that itself; none, if there is no sound state."""
-    with suppress(UserError, OSError):
-        state = read_json(folder / "state.json")
-        if state.pop("checksum", None) == digest(state) and "experiment" in state:
-            there = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-            return [folder / name for name in [*state["files"], "state.json"] if name in there]
-    return []
+    state = sound_state(folder)
+    there = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    return [folder / name for name in [*state["files"], "state.json"] if name in there] if state else []
 
 
 def is_ours(folder: Path) -> bool:
@@ -86,10 +119,11 @@ def read_state(folder: Path, skip: str | None = None) -> dict[str, Any]:
         state = read_json(folder / "state.json")
     except (UserError, FileNotFoundError) as error:
         raise _Damaged(f"the checkpoint {folder} is damaged: {error}") from None
-    if state.get("format", FORMAT) != FORMAT:
-        raise UserError(f"the checkpoint {folder} has format {state['format']}; this version reads format {FORMAT}")
-    if state.pop("checksum", None) != digest(state):
+    is_known = state.get("format", 1) in range(1, FORMAT + 1)  # a later format may have another kind of checksum
+    if is_known and state.pop("checksum", None) != digest(state):
         raise _Damaged(f"the checkpoint {folder} is damaged: state.json has changed")
+    with blaming(f"the checkpoint {folder} "):
+        state = upgrade(state)
     for name, checksum in state["files"].items():
         if name != skip and not ((folder / name).is_file() and _checksum(folder / name) == checksum):
             raise _Damaged(f"the checkpoint {folder} is damaged: {name} is missing or has changed")
@@ -144,7 +178,7 @@ def final(run: Path) -> tuple[Path, dict[str, Any]]:
 def source_digests(model: nn.Module) -> dict[str, str]:
     """A hash of each file that defines a part of the model or a function that it imports, by the file's name."""
     modules = {cls.__module__ for part in model.modules() for cls in type(part).__mro__}
-    modules |= {kernels.__name__, loop.__name__, positions.__name__}
+    modules |= {kernels.__name__, attention.__name__, positions.__name__}
     ours = {name for name in modules if name.partition(".")[0] not in ("torch", *sys.stdlib_module_names)}
     ours |= {helper for name in ours for helper in _helpers_of(name)}
     files = [Path(getattr(sys.modules.get(name), "__file__", "")) for name in sorted(ours)]
@@ -161,9 +195,13 @@ def _helpers_of(name: str) -> Iterator[str]:
             yield helper.__name__
 
 
-def note_changed_source(recorded: dict[str, str], now: dict[str, str], since: str) -> None:
-    if changed := [name for name in recorded if now.get(name, recorded[name]) != recorded[name]]:
-        note(f"{' and '.join(changed)} changed after {since}")
+def edited_files(before: dict[str, str], after: dict[str, str]) -> str:
+    return " and ".join(name for name in before if after.get(name, before[name]) != before[name])
+
+
+def note_changed_source(recorded: dict[str, str], model: nn.Module, since: str) -> None:
+    if edited := edited_files(recorded, source_digests(model)):
+        note(f"{edited} changed after {since}")
 
 
 def _git(*arguments: str) -> str | None:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from support import replacing
+from support import folders
 from support.errors import UserError, note
 from support.files import read_json
 from support.runs import sweep_folder
-from support.runs.run_folder import is_ours, read_metrics
+from support.runs.run_files import is_ours, read_metrics
 from support.runs.runlog import own_metrics
 from support.runs.sweep_folder import Trial, as_number
 
@@ -120,7 +120,7 @@ def _labels_of_runs(names: dict[Path, str]) -> dict[Path, str]:
 
 
 def _why_not_seeds(runs: list[Path]) -> str:
-    if edit := sweep_folder._first_edit({run: sweep_folder._source_of(run) for run in runs}):
+    if edit := sweep_folder.first_edit({run: sweep_folder.source_of(run) for run in runs}):
         return "{} changed between {} and {}".format(*edit)
     seeds = [read_json(run / "config.json")["seed"] for run in runs if is_ours(run / "config.json")]
     return "two of them have the same seed" if len(set(seeds)) < len(seeds) else ""
@@ -134,7 +134,7 @@ def _of_sweep(folder: Path) -> list[Series]:
 
     trials = sweep_folder.read(folder)
     finished = [folder / trial.folder for trial in trials if trial.status == "finished"]
-    if edit := sweep_folder._first_edit({run: sweep_folder._source_of(run) for run in finished}):
+    if edit := sweep_folder.first_edit({run: sweep_folder.source_of(run) for run in finished}):
         note("warning: {} changed between {} and {}, so these curves mix runs of different models".format(*edit))
     arms = sweep_folder.by_arm(trials)
     settings = sweep_folder.by_setting(next(iter(arms.values()), []))
@@ -145,7 +145,7 @@ def _of_sweep(folder: Path) -> list[Series]:
 
 
 def _tables(run: Path) -> Tables:
-    run = replacing.current(run, "run")
+    run = folders.current(run, "run")
     steps: dict[int, dict[str, Any]] = {}
     own: dict[str, None] = {}
     for row in read_metrics(run):  # a step's figures and its evaluation are two lines

@@ -8,8 +8,7 @@ import copy
 import functools
 import math
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +18,11 @@ from torch.utils._pytree import tree_leaves
 
 from model import Batch, LanguageModel
 from support import kernels, parallel
-from support.batches import ENDLESS, Windows
-from support.errors import UserError, note
+from support.data.sequences import ENDLESS, Windows
+from support.errors import UserError, note, say
 from support.hardware import World
 from support.nf4 import NF4Linear
-from support.runs.job import Job
+from support.plan import Plan
 
 _USABLE = 0.85  # of a device's memory; the rest is for the allocator's gaps, and for CUDA's and NCCL's own needs
 _PROCESS = 0.45e9  # bytes of Python and torch, which count on a CPU
@@ -31,74 +30,77 @@ _HEAP = 1.25  # and there the process holds so much for a byte of tensors, since
 _NF4_BYTES = 4.127 / 8
 
 
-@dataclass
-class Fit:
+class Fit(NamedTuple):
     """The values of two options, neither of which is `auto`."""
 
     micro_batch: int
     gradient_checkpointing: bool
 
-    def describe(self, s: Any, memory: "Memory") -> str:
-        auto = {key: " (auto)" * (getattr(s, key) == "auto") for key in vars(self)}
-        chosen = ", ".join(f"{key}={value}{auto[key]}" for key, value in vars(self).items())
-        passes = math.ceil(memory.rank_rows / self.micro_batch)
-        rows = f"{memory.rows} sequence{'s' * (memory.rows > 1)}"
-        return f"batch   per rank, up to {rows} in {passes} micro-batch{'es' * (passes > 1)}: {chosen}"
+
+def fit(memory: "Memory") -> Fit:
+    """Chosen, and printed as the last line of the plan."""
+    s = memory.s
+    found = _choose(s.micro_batch, s.gradient_checkpointing, memory)
+    values = (f"{key}={value}" + " (auto)" * (getattr(s, key) == "auto") for key, value in found._asdict().items())
+    passes = math.ceil(memory.rank_rows / found.micro_batch)
+    sequences = f"{memory.rows} sequence{'s' * (memory.rows > 1)}"
+    say(f"batch   per rank, up to {sequences} in {passes} micro-batch{'es' * (passes > 1)}: {', '.join(values)}")
+    return found
 
 
-def fit(s: Any, memory: "Memory") -> Fit:
+def _choose(micro_batch: Any, recompute: Any, memory: "Memory") -> Fit:
     """As few micro-batches as fit in memory, with gradient checkpointing only if the smallest does not fit."""
-    if "auto" not in (s.micro_batch, s.gradient_checkpointing):
-        return Fit(s.micro_batch, s.gradient_checkpointing)
+    if "auto" not in (micro_batch, recompute):
+        return Fit(micro_batch, recompute)
     most = memory.rank_rows
-    least = 1 if s.micro_batch == "auto" else min(s.micro_batch, most)
-    recompute = s.gradient_checkpointing
+    least = 1 if micro_batch == "auto" else min(micro_batch, most)
     if recompute == "auto":
         recompute = memory.peak(least, False) > memory.limit
-    if memory.peak(least, recompute) > memory.limit:
-        needed = memory.peak(least, recompute) / 1e9
-        note(f"warning: micro_batch={least} needs about {needed:.3g} GB, and only {memory.limit / 1e9:.3g} may be used")
+    if (needed := memory.peak(least, recompute)) > memory.limit:
+        limit = f"only {memory.limit / 1e9:.3g} may be used"
+        note(f"warning: micro_batch={least} needs about {needed / 1e9:.3g} GB, and {limit}")
         return Fit(least, recompute)
-    if s.micro_batch != "auto":
-        return Fit(s.micro_batch, recompute)
-    passes = 1
-    while (peak := memory.peak(math.ceil(most / passes), recompute)) > memory.limit:
-        a_row = (peak - memory.peak(1, recompute)) / (math.ceil(most / passes) - 1)
-        rows = 1 + (memory.limit - memory.peak(1, recompute)) // a_row
-        passes = math.ceil(most / rows)
-    return Fit(math.ceil(most / passes), recompute)
+    if micro_batch != "auto":
+        return Fit(micro_batch, recompute)
+    size = most
+    while (peak := memory.peak(size, recompute)) > memory.limit:
+        a_sequence = (peak - needed) / (size - 1)
+        passes = math.ceil(most / (1 + (memory.limit - needed) // a_sequence))
+        size = math.ceil(most / passes)
+    return Fit(size, recompute)
 
 
 class Memory:
-    """A rank's memory in bytes, uncompiled, with every sequence as long as the longest. `depth` is the greatest."""
+    """A rank's memory in bytes, uncompiled, with every sequence as long as the longest."""
 
-    def __init__(self, s: Any, job: Job, world: World, depth: int) -> None:
-        self._s, self._job, self._world, self.depth = s, job, world, depth
-        self.rows = math.ceil(s.batch_size / world.size)
-        self._traced = functools.cache(functools.partial(_trace, job.model, world))
+    def __init__(self, plan: Plan, world: World) -> None:
+        self.s, self._experiment, self._world, self.depth = plan.s, plan.experiment, world, plan.average.greatest_depth
+        self._model, self._data = plan.experiment.model, plan.experiment.data
+        self.rows = math.ceil(plan.s.batch_size / world.size)
+        self._traced = functools.cache(functools.partial(_trace, self._model, world))
 
     @functools.cached_property
     def limit(self) -> float:
-        return self._s.max_memory_gb * 1e9 if self._s.max_memory_gb else _USABLE * self._world.memory()
+        return self.s.max_memory_gb * 1e9 if self.s.max_memory_gb else _USABLE * self._world.memory()
 
     @functools.cached_property
     def _longest(self) -> int:
         """Windows are all alike, and a task's longest problems are common."""
-        rows = self._job.train
+        rows = self._data.train
         count = 1 if isinstance(rows, Windows) else 256 if len(rows) == ENDLESS else len(rows)
         return max(rows.size(i)[0] for i in range(count))
 
     @property
     def rank_rows(self) -> int:
         """The micro_batch at which a rank's sequences always make one micro-batch."""
-        packed = math.ceil(self.rows * self._longest / self._job.model.config.seq_len)
-        return packed if self._job.packing else self.rows
+        packed = math.ceil(self.rows * self._longest / self._model.config.seq_len)
+        return packed if self._data.packing else self.rows
 
     def peak(self, micro_batch: int, recompute: bool, mean_depth: float | None = None) -> float:
         """With every sequence at the greatest depth, unless their mean is given."""
-        config, on_cpu = self._job.model.config, self._world.device.type == "cpu"
+        config, on_cpu = self._model.config, self._world.device.type == "cpu"
         rows, length = min(micro_batch, self.rows), self._longest
-        if self._job.packing:
+        if self._data.packing:
             rows, length = 1, min(micro_batch * config.seq_len, self.rows * length)
         loops = min(mean_depth or self.depth, config.backprop_loops or self.depth)  # that carry gradient
         shallow, a_loop = self._traced(rows, length, min(self.depth, 2), recompute, micro_batch < self.rank_rows)
@@ -107,26 +109,26 @@ class Memory:
 
     def _standing(self) -> float:
         """Weights, the optimizer's state, and what the ranks need to share gradients."""
-        model, world = self._job.model, self._world
+        model, world = self._model, self._world
         packed = {module.weight for module in model.modules() if isinstance(module, NF4Linear)}
         weights = sum(
             p.numel() * (_NF4_BYTES if p in packed else parallel.dtype_for(name, p, world).itemsize)
             for name, p in model.named_parameters()
         )
-        trained = 4 * self._job.params["params_trainable"]
-        moments = trained * (1 if self._s.optimizer == "muon" else 2)
+        trained = 4 * self._experiment.params["params_trainable"]
+        moments = trained * (1 if self.s.optimizer == "muon" else 2)
         if world.size == 1:
             return weights + moments
-        if self._s.parallel == "ddp":
+        if self.s.parallel == "ddp":
             return weights + moments + trained  # DDP's buckets
         # FSDP gathers two blocks at a time, and all that is in none. It shards the gradients that the trace counts.
         blocks = [sum(p.numel() for p in block.parameters()) for block in model.shardable()]
-        gathered = 1 - (sum(blocks) - sum(sorted(blocks)[-2:])) / self._job.params["params"]
+        gathered = 1 - (sum(blocks) - sum(sorted(blocks)[-2:])) / self._experiment.params["params"]
         return (weights + trained + moments) / world.size + gathered * (weights + trained) - trained
 
     def _larger_logits(self, targets: int) -> float:
         """The trace is of a CPU, whose loss takes smaller chunks."""
-        V = len(self._job.model.head)
+        V = len(self._model.head)
         here, traced = (min(targets, kernels.rows_a_chunk(V, kind)) for kind in (self._world.device.type, "cpu"))
         return (here - traced) * V * (4 + self._world.dtype.itemsize)
 
@@ -159,7 +161,7 @@ def _trace(
     """The peak of a forward and backward pass, without the weights; and what the last of its loops adds to that."""
     cpu = World(torch.device("cpu"), world.dtype)
     with torch.random.fork_rng(devices=[]), FakeTensorMode(allow_non_fake_inputs=True):
-        model = _without_data(model, cpu)
+        model = without_data(model, cpu)
         model.config.backprop_loops = 0
         for block in model.blocks():
             block.checkpointed = recompute
@@ -190,7 +192,7 @@ class CannotEstimate(UserError):
     pass
 
 
-def _without_data(model: LanguageModel, world: World) -> LanguageModel:
+def without_data(model: LanguageModel, world: World) -> LanguageModel:
     """A copy, made under FakeTensorMode, in the dtypes that the model will have. 4-bit layers act as frozen ones."""
     fakes: dict[int, Any] = {}
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:

@@ -8,21 +8,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from support import replacing
+from support import folders
 from support.data.tokenizer import TOKENIZER_FILES
-from support.errors import UserError, note
-from support.files import atomic_write, read_json, remove
-from support.published.hub import explain, retried
-from support.runs import checkpoint, run_folder
+from support.errors import UserError, blaming, note
+from support.files import atomic_write, remove
+from support.hub import explain, retried
+from support.runs import checkpoint, run_files
+from support.upgrade import upgrade
 
 _IN_A_CHECKPOINT = ["state.json", "model.pt", "optimizer.pt", *(f"tokenizer/{name}" for name in TOKENIZER_FILES)]
-_STALE = [run_folder.COMPLETE, "summary.json", *(f"checkpoints/step_*/{name}" for name in _IN_A_CHECKPOINT)]
+_STALE = [run_files.COMPLETE, "summary.json", *(f"checkpoints/step_*/{name}" for name in _IN_A_CHECKPOINT)]
 _OF_A_NEW_REPOSITORY = {".gitattributes", "README.md"}
-_OF_A_RUN = {"config.json", "metrics.jsonl", "adapter", "checkpoints", *run_folder.RESULTS}
+_OF_A_RUN = {"config.json", "metrics.jsonl", "adapter", "checkpoints", *run_files.RESULTS}
 
 
 class Mirror:
-    def __init__(self, repo: str, run: Path, differences: Callable[[Any], list[str]] = lambda state: []) -> None:
+    def __init__(self, repo: str, run: Path, differences: Callable[[Any], list[str]]) -> None:
         """`differences` compares a checkpoint's state with the run's experiment."""
         from huggingface_hub import HfApi
 
@@ -46,9 +47,10 @@ class Mirror:
             return 0
         with tempfile.TemporaryDirectory() as scratch:
             path = retried(self._api.hf_hub_download, self._repo, newest[0], revision=info.sha, local_dir=scratch)
-            if not checkpoint.files_of(Path(path).parent):
+            if not (state := checkpoint.sound_state(Path(path).parent)):
                 raise self._refusal(f"holds something that is not a run, or is damaged: {newest[0]}")
-            state = read_json(Path(path))
+        with blaming(f"the checkpoint in {self._repo} "):
+            state = upgrade(state)
         if changes := self._differences(state):
             raise self._refusal(f"holds another experiment, or one further along: {'; '.join(changes)}")
         ours = checkpoint.latest(local, skip="optimizer.pt")
@@ -78,13 +80,13 @@ class Mirror:
             note(f"{problem}. Training goes on from the local checkpoint")
 
     def _fetch(self) -> None:
-        draft = replacing.draft(self._run, "run")
-        users = [name for name in run_folder.RESULTS if (self._run / name).exists()]  # with no run here, none is ours
+        draft = folders.draft(self._run, "run")
+        users = [name for name in run_files.RESULTS if (self._run / name).exists()]  # with no run here, none is ours
         try:
             remove(draft)
             retried(self._api.snapshot_download, self._repo, local_dir=draft, ignore_patterns=users)
             checkpoint.latest(draft)  # raises unless one is sound
-            replacing.commit(self._run, "run", run_folder.written)
+            folders.commit(self._run, "run", run_files.written)
         finally:
             remove(draft)
 
@@ -97,7 +99,7 @@ class Mirror:
         scratch = self._run / ".push.partial"  # hard links, so that the run can prune while the upload goes on
         try:
             remove(scratch)
-            replacing.link_files(run_folder.written(self._run), self._run, scratch)
+            folders.link_files(run_files.written(self._run), self._run, scratch)
             with atomic_write(scratch / "metrics.jsonl") as log:  # the one file that grows in place
                 shutil.copy(self._run / "metrics.jsonl", log)
             self._thread = threading.Thread(target=self._upload, args=(scratch, wait), daemon=True)

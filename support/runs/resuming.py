@@ -1,17 +1,27 @@
-"""Whether a checkpoint belongs to this experiment: the run's own, to resume, or another run's, to branch from."""
+"""Where a run starts: at step 0, at its own newest checkpoint, or as a branch at another run's."""
+
+from __future__ import annotations
 
 import dataclasses
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from support.errors import UserError, note
+from configurator import keys
+from support import archs
+from support.errors import UserError, note, require
+from support.experiment import BUDGETS, Experiment
 from support.files import digest
-from support.runs import checkpoint, legacy
-from support.runs.checks import BUDGETS
-from support.runs.job import Job
+from support.plan import Plan
+from support.runs import checkpoint
+from support.runs.checkpoint import Progress
+from support.upgrade import same_content
+
+if TYPE_CHECKING:
+    from train import Settings
 
 _MAY_CHANGE = {  # on resuming. The data, the tokenizer and the model are compared by what they are, not by name
     *BUDGETS,
@@ -23,116 +33,153 @@ _MAY_CHANGE = {  # on resuming. The data, the tokenizer and the model are compar
     *("val_data", "data_dir", "shard_tokens", "encoding", "lora_targets", "chat_template"),
 }
 _SCHEDULE = ("lr", "muon_lr", "min_lr", "schedule", "cooldown", "warmup_steps")
-MAY_DIFFER = (*_SCHEDULE, "loops_from", "eval_tokens", "branch_from")  # between a branch and its parent
-_WAYS_OUT = "Choose another --out_dir (with --init_from={} to start from its weights), or pass --overwrite=True"
+_MAY_DIFFER = (*_SCHEDULE, "loops_from", "eval_tokens", "branch_from")  # between a branch and its parent
+_NOT_INHERITED = ("best_step", "best_loss", "run_id", "owes_evaluation", "kept_steps")  # by a branch
 _State = dict[str, Any]  # of a checkpoint
 
 
-@dataclasses.dataclass
-class _Experiment:
-    settings: Any
-    job: Job
-    folder: Path
-    shallow_steps: int  # as a run from the start would plan them
-    steps_with: Callable[[int], int]  # the budget in steps, given the number of shallow ones
+@dataclass(frozen=True)
+class Start:
+    progress: Progress
+    earlier_budgets: tuple[int, ...] = ()
+    checkpoint: Path | None = None  # its own, or on its first start a branch's parent
+    is_a_new_branch: bool = False
+    model_options: dict[str, Any] = field(default_factory=dict)  # that it began with, before its config file moved on
 
-    def identity(self) -> dict[str, Any]:
-        """All that decides what the run learns."""
-        job = self.job
-        settings = {key: value for key, value in dataclasses.asdict(self.settings).items() if key not in _MAY_CHANGE}
-        model = {key: value for key, value in dataclasses.asdict(job.model.config).items() if key != "published"}
-        found: dict[str, Any] = {"arch": job.arch, "data": job.fingerprint, "tokenizer": job.tokenizer.fingerprint}
-        if parent := self.settings.branch_from:  # however it is spelled, and wherever both have been moved
-            found["branch_from"] = os.path.relpath(Path(parent).expanduser().resolve(), self.folder.resolve())
-        if job.lora:
-            found |= {"lora_targets": digest(job.lora.modules), "lora_draws_depths": job.lora_draws_depths}
-        return settings | model | found | {"init_from": job.base and job.base.origin["revision"]}
-
-    def steps_after(self, state: _State) -> int:
-        """The budget of a run that continues from this checkpoint. Its shallow steps stay as first planned."""
-        return self.steps_with(state["progress"]["shallow_steps"])
-
-    def differences(self, state: _State) -> list[str]:
-        state = legacy._with_defaults(state, self.settings, self.job.arch)
-        return differences(state, self._identity_for(state), self.steps_after(state))
-
-    def _identity_after(self, state: _State) -> dict[str, Any]:
-        return self.identity() | legacy._kept_defaults(state, self.job._flags)
-
-    def keep_defaults(self, state: _State) -> None:
-        config = self.job.model.config
-        for key, value in legacy._kept_defaults(state, self.job._flags).items():
-            if getattr(config, key) != value:
-                note(f"this run began before the option {key} existed, so it keeps {key}={value}")
-                setattr(config, key, value)
-                self.job.model_keys[key] = value
-
-    def _identity_for(self, own: _State) -> dict[str, Any]:
-        """To compare with its own checkpoint. A branch or its parent may have been moved since."""
-        identity, was = self._identity_after(own), own["experiment"]["branch_from"]
-        is_elsewhere = was and identity["branch_from"] not in (None, was)
-        if is_elsewhere and _may_be_its_parent(self.settings.branch_from, own):
-            identity["branch_from"] = was
-        return identity
-
-    def starting_point(self, overwrite: bool, checks_data: bool = True) -> tuple[Path, _State] | None:
-        """The run's newest checkpoint, or else the one to branch from."""
-        name = self.settings.branch_from
-        if name and Path(name).expanduser().resolve().is_relative_to(self.folder.resolve()):
-            raise UserError(f"branch_from={name} lies in out_dir; a branch needs an out_dir of its own")
-        own = None if overwrite else checkpoint.latest(self.folder)
-        if not (own or name):
-            return None
-        folder, state = own or open_parent(name)
-        state = legacy._with_defaults(state, self.settings, self.job.arch)
-        identity = self._identity_for(state) if own else self._identity_after(state)
-        if not checks_data:  # a dry run has not fetched it
-            del identity["data"], identity["tokenizer"]
-        if own:
-            check_same(self.folder, state, identity, self.steps_after(state), self.job.report)
-            return folder, state
-        fixed = {key: value for key, value in identity.items() if key not in MAY_DIFFER}
-        if changes := differences(state, fixed, state["progress"]["steps"]):
-            raise UserError(f"a branch changes only the budget and the schedule of {name}, but {'; '.join(changes)}")
-        step, steps = state["progress"]["step"], self.steps_after(self.as_branched(state))
-        if step >= steps:
-            raise UserError(f"branch_from={name} is at step {step}, so a budget of {steps} steps leaves nothing to do")
-        return folder, state
-
-    def as_branched(self, parent: _State) -> _State:
-        """The parent's state, without what a branch does not inherit: its best checkpoint, its trackers' id, ..."""
-        not_inherited = ["best_step", "best_loss", "run_id", "owes_evaluation", "kept_steps"]
-        progress = {key: value for key, value in parent["progress"].items() if key not in not_inherited}
-        if not keeps_shallow_steps(self.settings, parent, self.shallow_steps):
-            progress["shallow_steps"] = self.shallow_steps
-        elif progress["shallow_steps"] >= self.steps_with(progress["shallow_steps"]):
-            progress["shallow_steps"] = progress["step"]  # by its parent's plan it would never loop, so it starts now
-        progress["parent"] = [parent["progress"]["run_id"], progress["step"]]
-        return parent | {"progress": progress}
+    def applied_to(self, plan: Plan) -> Plan:
+        experiment = plan.experiment.with_model_options(self.model_options)
+        experiment = replace(experiment, s=replace(experiment.s, earlier_budgets=self.earlier_budgets))
+        return replace(plan, experiment=experiment, shallow_steps=self.progress.shallow_steps)
 
 
-def differences(state: dict[str, Any], experiment: dict[str, Any], steps: int) -> list[str]:
-    """How a checkpoint's experiment differs from this one. A larger budget is no difference."""
-    was, now = json.loads(json.dumps([state["experiment"], experiment], default=str))  # tuples become lists
-    changes = []
-    for key in now:
-        if key in ("data", "init_from") and not legacy.same_content(was.get(key), now[key]):
-            changes.append(f"{'the data' if key == 'data' else 'the model of init_from'} has changed")
-        elif key not in ("data", "init_from") and was.get(key) != now[key]:
-            changes.append(f"{key} was {was.get(key)} and is now {now[key]}")
-    if steps < (planned := state["progress"]["steps"]) and not changes:
-        changes.append(f"the budget (max_steps, epochs or max_flops) was {planned} steps and is now {steps}")
+def find_start(plan: Plan, overwrite: bool) -> Start:
+    """Refuses a checkpoint of another experiment. It reads, and changes no folder."""
+    s = plan.s
+    if s.branch_from:
+        is_inside = _resolved(s.branch_from).is_relative_to(s.folder.resolve())
+        require(not is_inside, f"branch_from={s.branch_from} lies in out_dir; a branch needs an out_dir of its own")
+    own = None if overwrite else checkpoint.latest(s.folder)
+    if not (own or s.branch_from):
+        return Start(Progress(plan.steps, plan.shallow_steps), s.earlier_budgets)
+
+    folder, state = own or _open_parent(str(s.branch_from))
+    start = _resume(plan, state) if own else _branch(plan, state)
+    checkpoint.note_changed_source(state["source"], plan.experiment.model, "this run's last checkpoint")
+    kept = _kept_options(plan.experiment, state)
+    for key, value in kept.items():
+        if getattr(plan.experiment.model.config, key) != value:
+            note(f"this run began before the option {key} existed, so it keeps {key}={value}")
+    return replace(start, checkpoint=folder, model_options=kept)
+
+
+def _resume(plan: Plan, state: _State) -> Start:
+    if changes := differences(plan, state):
+        run, caveat = plan.s.folder, state.get("if_the_data_differs") if "the data has changed" in changes else ""
+        raise UserError(
+            f"{run} holds another experiment: {'; '.join(changes)}. Choose another --out_dir (with --init_from={run} "
+            f"to start from its weights), or pass --overwrite=True\n{caveat or ''}".strip()
+        )
+    was = Progress(**state["progress"])
+    steps = _steps_with(plan, was.shallow_steps)
+    extension = (was.step, was.steps) if was.steps < steps else ()
+    return Start(replace(was, steps=steps), (*state["earlier_budgets"], *extension))
+
+
+def _branch(plan: Plan, parent: _State) -> Start:
+    name, was = plan.s.branch_from, Progress(**parent["progress"])
+    changes = "; ".join(_changes(plan.experiment, parent, but=_MAY_DIFFER))
+    require(not changes, f"a branch changes only the budget and the schedule of {name}, but {changes}")
+
+    # The looping starts where the parent planned it only if it is too late for the branch's own plan
+    shallow_steps = plan.shallow_steps
+    if parent["experiment"].get("loops_from", 0) == plan.s.loops_from and was.step > min(
+        was.shallow_steps, shallow_steps
+    ):
+        would_never_loop = was.shallow_steps >= _steps_with(plan, was.shallow_steps)
+        shallow_steps = was.step if would_never_loop else was.shallow_steps
+    steps = _steps_with(plan, shallow_steps)
+    require(
+        was.step < steps, f"branch_from={name} is at step {was.step}, so a budget of {steps} steps leaves nothing to do"
+    )
+
+    if departure := _departure(plan, parent):
+        note(f"this branch will not end where a run with its budget would have: {departure}")
+    inherited = {key: value for key, value in parent["progress"].items() if key not in _NOT_INHERITED}
+    own: dict[str, Any] = {
+        "steps": steps,
+        "shallow_steps": shallow_steps,
+        "parent": [was.run_id, was.step],
+        "departure": departure,
+    }
+    return Start(Progress(**inherited | own), is_a_new_branch=True)
+
+
+def _steps_with(plan: Plan, shallow_steps: int) -> int:
+    return replace(plan, shallow_steps=shallow_steps).steps
+
+
+# Whether a checkpoint is of this experiment
+
+
+def identity(experiment: Experiment) -> dict[str, Any]:
+    """All that decides what the run learns, as a checkpoint records it."""
+    s, data, base = experiment.s, experiment.data, experiment.base
+    found = {key: getattr(s, key) for key in keys(type(s)) if key not in _MAY_CHANGE} | asdict(experiment.model.config)
+    found |= {"arch": experiment.arch, "init_from": base and base.origin["revision"]}
+    found |= {"data": data.fingerprint, "tokenizer": data.tokenizer.fingerprint}
+    if s.branch_from:  # however it is spelled, and wherever both have been moved
+        found["branch_from"] = os.path.relpath(_resolved(s.branch_from), s.folder.resolve())
+    if experiment.lora:
+        found |= {"lora_targets": digest(experiment.lora.modules), "lora_draws_depths": experiment.draws_depths}
+    del found["published"]
+    return found
+
+
+def differences(plan: Plan, state: _State) -> list[str]:
+    """How a checkpoint of this run differs from what is now asked for. A larger budget is no difference."""
+    was = Progress(**state["progress"])
+    has_its_parent = plan.s.branch_from and _may_be_its_parent(plan.s.branch_from, state)
+    changes = _changes(plan.experiment, state, but=["branch_from"] if has_its_parent else [])
+    if not changes and (steps := _steps_with(plan, was.shallow_steps)) < was.steps:
+        return [f"the budget (max_steps, epochs or max_flops) was {was.steps} steps and is now {steps}"]
     return changes
 
 
-def check_same(run: Path, state: dict[str, Any], experiment: dict[str, Any], steps: int, report: str = "") -> None:
-    """`report` is the one on the data, as it has just been read."""
-    if changes := differences(state, experiment, steps):
-        why = legacy._why_the_data_may_differ(state, changes, report)
-        raise UserError(f"{run} holds another experiment: {'; '.join(changes)}. {_WAYS_OUT.format(run)}{why}")
+def _changes(experiment: Experiment, state: _State, but: Collection[str]) -> list[str]:
+    wanted = identity(experiment) | _kept_options(experiment, state)
+    if not experiment.data.fingerprint:  # a dry run has not fetched it
+        del wanted["data"], wanted["tokenizer"]
+    was, now = json.loads(json.dumps([_recorded(experiment, state), wanted], default=str))  # tuples become lists
+    changes = []
+    for key in now:
+        if content := {"data": "the data", "init_from": "the model of init_from"}.get(key):
+            changes += [] if same_content(was.get(key), now[key]) else [f"{content} has changed"]
+        elif key not in but and was.get(key) != now[key]:
+            changes.append(f"{key} was {was.get(key)} and is now {now[key]}")
+    return changes
 
 
-def open_parent(name: str) -> tuple[Path, dict[str, Any]]:
+def _recorded(experiment: Experiment, state: _State) -> dict[str, Any]:
+    """A checkpoint from before an option existed was made with that option's default."""
+    defaults = {each.name: each.default for each in dataclasses.fields(experiment.s)}
+    if state["arch"] == experiment.arch:  # built, since a default may stand for a value that other options decide
+        defaults |= asdict(archs.config_from(type(experiment.model.config), state["model"]))
+    return defaults | state["experiment"]
+
+
+def _kept_options(experiment: Experiment, state: _State) -> dict[str, Any]:
+    """A run that began before its config file set an option goes on as it was. A flag gets no such leniency."""
+    return {key: _recorded(experiment, state).get(key) for key in set(state["progress"]["predates"]) - experiment.flags}
+
+
+# Branches
+
+
+def _resolved(name: str) -> Path:
+    return Path(name).expanduser().resolve()
+
+
+def _open_parent(name: str) -> tuple[Path, _State]:
     """The checkpoint and its state. Given a run's folder, that is its newest checkpoint."""
     folder = Path(name).expanduser()
     if (folder / "state.json").exists():
@@ -145,51 +192,43 @@ def open_parent(name: str) -> tuple[Path, dict[str, Any]]:
 
 
 def _may_be_its_parent(name: str, branch: _State) -> bool:
-    """A parent that is gone can't be checked, and the branch no longer needs it."""
+    """Either may have been moved. A parent that is gone can't be checked, and the branch no longer needs it."""
+    if not (path := branch["experiment"].get("branch_from")):
+        return False
     try:
-        folder, parent = open_parent(name)
+        folder, parent = _open_parent(name)
     except UserError:
         return True
-    if not (recorded := branch["progress"].get("parent")):
-        return legacy._is_named_alike(branch["experiment"]["branch_from"], Path(name).expanduser().resolve())
+    if not branch["progress"].get("parent"):  # it knows its parent only by the path
+        return str(_resolved(name)).endswith(path.lstrip("./"))
+    run_id, step = branch["progress"]["parent"]
     names_a_step = folder == Path(name).expanduser()  # a run's newest checkpoint may be a later one by now
-    run_id, step = recorded
     return parent["progress"]["run_id"] == run_id and (parent["progress"]["step"] == step or not names_a_step)
 
 
-def keeps_shallow_steps(s: Any, parent: dict[str, Any], own: int) -> bool:
-    """Whether the looping starts where the parent planned it, since it is too late for the branch's own plan."""
-    parent = legacy._upgraded(parent)
-    was = parent["progress"]
-    same_key = parent["experiment"]["loops_from"] == s.loops_from
-    return same_key and was["step"] > min(was["shallow_steps"], own)
-
-
-def departure(
-    s: Any, parent: dict[str, Any], steps: int, shallow_steps: int, learning_rate: Callable[[Any, int, int], float]
-) -> str:
+def _departure(plan: Plan, parent: _State) -> str:
     """How the parent's steps differ from those of a new run with the branch's settings. Empty if they don't."""
-    parent = legacy._upgraded(parent)
-    was = parent["progress"]
-    if was["departure"]:
-        return f"its parent is a branch too, and {was['departure']}"
-    if min(was["shallow_steps"], was["step"]) != min(shallow_steps, was["step"]):
-        began = was["shallow_steps"] if was["shallow_steps"] < steps else was["step"]
-        return f"that run would have begun to loop after step {shallow_steps}, and not {began}"
-    schedule = {key: parent["experiment"][key] for key in _SCHEDULE}
-    theirs = dataclasses.replace(s, **schedule, earlier_budgets=tuple(parent["earlier_budgets"]))
+    s, was = replace(plan.s, earlier_budgets=()), Progress(**parent["progress"])
+    if was.departure:
+        return f"its parent is a branch too, and {was.departure}"
+    if min(was.shallow_steps, was.step) != min(plan.shallow_steps, was.step):
+        began = was.shallow_steps if was.shallow_steps < plan.steps else was.step
+        return f"that run would have begun to loop after step {plan.shallow_steps}, and not {began}"
+    recorded = _recorded(plan.experiment, parent)
+    theirs = replace(s, **{key: recorded[key] for key in _SCHEDULE}, earlier_budgets=tuple(parent["earlier_budgets"]))
     if s.optimizer == "muon" and theirs.muon_lr != s.muon_lr:
         return "the steps so far had another muon_lr"
-    for step in range(was["step"]):
-        if learning_rate(theirs, step, was["steps"]) != learning_rate(s, step, steps):
-            return f"the learning rates differ from step {step + 1} on, {_cause(s, theirs, step, steps, was['steps'])}"
+    for step in range(was.step):
+        if plan.schedule(theirs, step, was.steps) != plan.schedule(s, step, plan.steps):
+            cause = _cause(s, theirs, step, max(plan.steps, was.steps))
+            return f"the learning rates differ from step {step + 1} on, {cause}"
     return ""
 
 
-def _cause(s: Any, theirs: Any, step: int, steps: int, their_steps: int) -> str:
+def _cause(s: Settings, theirs: Settings, step: int, longer_budget: int) -> str:
     if changed := [key for key in _SCHEDULE if getattr(s, key) != getattr(theirs, key) and key != "cooldown"]:
         return f"since {changed[0]} was changed"
-    if step < s.warmup_steps * max(steps, their_steps) and s.warmup_steps < 1:
+    if step < s.warmup_steps * longer_budget and s.warmup_steps < 1:
         return f"since warmup_steps={s.warmup_steps:g} is a fraction of each budget; give it in steps"
     if s.schedule != "wsd":
         return f"since schedule={s.schedule} cools from the start; wsd does not"

@@ -1,213 +1,163 @@
-"""A run's folder: which of its files are ours, its lock, and which checkpoints it keeps."""
+"""All that a run reads from its folder and writes to it. Every rank makes every call, and the first does the work."""
 
-import itertools
-import json
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from __future__ import annotations
+
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from filelock import Timeout
+from torch import Tensor
 
-from support import replacing
-from support.data.tokenizer import saved_files
-from support.errors import UserError, note
-from support.files import atomic_write, has_keys, lock_for, read_json, remove, write_json
-from support.published import adapter
-from support.runs import checkpoint
+from support import folders
+from support.errors import UserError, note, require
+from support.experiment import Experiment
+from support.files import atomic_write, flush, locked, remove, write_json
+from support.hardware import World
+from support.parallel import gathered
+from support.plan import Plan
+from support.runs import checkpoint, resuming, run_files
+from support.runs.checkpoint import Progress
+from support.runs.resuming import Start
+from support.runs.run_files import ADAPTER_FILES, COMPLETE, WHERE, read_metrics
+from support.runs.runlog import RunLog
 
-COMPLETE = "TRAINING_COMPLETE"
-_PINNED = "PINNED"
-_KEYS = {  # by which each of our JSON files is known
-    "config.json": {"out_dir", "data_dir", "muon_lr", "eval_tokens", "save_interval", "keep_last", "trackio_space"},
-    "summary.json": {"val_bpb", "train_seconds", "params_non_embedding"},
-}
-_TABLES = {"depths.json": "sweep", "trace.json": "trace", "grid.json": "grid"}  # eval.py's
-RESULTS = [COMPLETE, "summary.json", *_TABLES]
-_LOG_LINE = re.compile(rb'{"step": \d+, "tokens": \d+, "flops": [^,]+, "train_seconds": ')
-_WHERE = ("step", "tokens", "flops", "train_seconds")  # in every line of the log
+if TYPE_CHECKING:
+    from train import Settings
 
 
-def is_ours(path: Path) -> bool:
-    """For one of the files at the top of a run's folder."""
-    if not path.is_file():
-        return False
-    if path.name in _KEYS:
-        return has_keys(path, _KEYS[path.name])
-    if table := _TABLES.get(path.name):
-        rows = read_json(path)[table] if has_keys(path, {table}) else None
-        return isinstance(rows, list) and any(isinstance(row, dict) and {"n_loops", "loss"} < set(row) for row in rows)
-    with path.open("rb") as file:
-        head = file.readline(200)
-    return not head or (path.name == "metrics.jsonl" and bool(_LOG_LINE.match(head)))
+class RunFolder(ExitStack):
+    """The folder stays locked, and the trackers open, until its `with` ends."""
 
+    def __init__(self, s: Settings, world: World) -> None:
+        super().__init__()
+        self.s, self.path, self._world = s, s.folder, world
+        self._writes_to = self.path  # or a draft in it, until this run has a checkpoint to replace another's with
+        self._log: RunLog | None = None  # on the first rank
+        self._mirror: Any = None
+        self._versions = checkpoint.versions()
+        self._state: dict[str, Any] = {}  # what all its checkpoints have in common
 
-def _ours_among(folder: Path, names: list[str]) -> list[Path]:
-    return [folder / name for name in names if is_ours(folder / name)]
+    def find_start(self, plan: Plan) -> Start | None:
+        """None if the run has finished."""
+        start = self._world.share(self._claim(plan) if self._world.rank == 0 else None)
+        is_hidden = start and start.checkpoint and not start.checkpoint.is_dir()
+        require(not is_hidden, f"rank {self._world.rank} can't see {self.path}: out_dir must be on a shared disk")
+        return start
 
-
-def _checkpoints(run: Path) -> list[Path]:
-    return [checkpoint.folder_of(run, step) for step in checkpoint.steps_in(run)]
-
-
-def _adapter_files(folder: Path) -> list[Path]:
-    if folder.is_symlink() or not (record := adapter.our_record(folder)):
-        return []
-    names = [*saved_files(folder, record.get("tokenizer_files")), *adapter.FILES]
-    return [folder / name for name in names if (folder / name).exists()]
-
-
-def written(run: Path) -> list[Path]:
-    """Every file that a run wrote here. Those that show others to be ours come after them."""
-    log = _ours_among(run, ["metrics.jsonl"])
-    saved = []
-    for folder in _checkpoints(run):
-        if not folder.is_symlink() and (files := checkpoint.files_of(folder)):
-            saved += _ours_among(folder, [*_KEYS, *_TABLES]) + files
-    config = _ours_among(run, ["config.json"]) if log or saved else []  # alone, it is a user's copy of some run's
-    return _ours_among(run, RESULTS) + _adapter_files(run / "adapter") + config + saved + log
-
-
-def _others_in(folder: Path, ours: list[Path]) -> list[Path]:
-    if folder.is_symlink():  # a user made that, and what it leads to may be another run's
-        return [folder]
-    return sorted({path for path in folder.rglob("*") if not path.is_dir()} - set(ours))
-
-
-@contextmanager
-def locked(run: Path) -> Iterator[None]:
-    """The system holds the lock, so it dies with its process."""
-    try:
-        held = lock_for(run).acquire(timeout=2)
-    except Timeout:
-        raise UserError(f"another run is using {run}; choose another --out_dir") from None
-    with held:
-        yield
-
-
-def claim(run: Path, overwrite: bool, in_adapter: Iterable[str] = ()) -> None:
-    """Refuse a folder in which a user's file is in a run's way, or with `overwrite` would have to go.
-
-    `in_adapter` are the names that a fine-tune will write in its adapter's folder.
-    """
-
-    def needed() -> Iterator[Path]:
-        for folder in _checkpoints(run):
-            if folder.is_dir() and not _others_in(folder, []):  # a kill left it empty
-                remove(folder)
-        yield from (run / name for name in ("config.json", "metrics.jsonl", "summary.json", COMPLETE))
-        yield from (run / "adapter" / name for name in in_adapter)
-        yield from filter(Path.is_file, [run / "checkpoints", run / "adapter"])
-        yield from itertools.filterfalse(checkpoint.is_ours, _checkpoints(run))
-
-    ours = replacing._claim(run, "run", written, needed(), "is not a run's, or is damaged")
-    if has_results(run) and not overwrite and not _checkpoints(run):
-        raise UserError(f"{run} holds results, but no checkpoint to resume; choose another out_dir, or overwrite it")
-    for folder in _checkpoints(run) if overwrite else []:
-        check_unpinned(folder)
-        if not checkpoint.files_of(folder):
-            _set_aside(folder)
-        elif others := _others_in(folder, ours):
-            raise UserError(f"overwrite would remove {folder}, but {others[0]} is not a run's; move it away")
-
-
-def has_results(run: Path) -> bool:
-    return any(path not in (run / "config.json", run / "metrics.jsonl") for path in written(run))
-
-
-def check_unpinned(folder: Path) -> None:
-    if (folder / _PINNED).exists():
-        raise UserError(
-            f"this run would replace {folder}, which a fine-tune needs. Choose another out_dir, or if none does any "
-            f"more, delete {folder / _PINNED}"
+    def _claim(self, plan: Plan) -> Start | None:
+        s, experiment = self.s, plan.experiment
+        self.enter_context(locked(self.path))
+        # After a restart by torchrun, overwrite counts only if it has not yet happened
+        overwrite = s.overwrite and (not self._world.restarted or folders.draft(self.path, "run").exists())
+        run_files.claim(
+            self.path, overwrite, [*ADAPTER_FILES, *experiment.data.tokenizer.files] if experiment.lora else []
         )
+        if s.hub_model_id:
+            from support.runs.mirror import Mirror
 
+            self._mirror = Mirror(s.hub_model_id, self.path, partial(resuming.differences, plan))
+            self._mirror.pull(overwrite)
 
-def _set_aside(folder: Path) -> None:
-    """A damaged checkpoint is never deleted."""
-    names = (folder.with_suffix(f".damaged{n or ''}") for n in itertools.count())
-    folder.rename(next(name for name in names if not name.exists()))
+        start = resuming.find_start(plan, overwrite)
+        progress, saved = start.progress, checkpoint.steps_in(self.path)
+        progress.kept_steps = sorted({*progress.kept_steps, *s.keep_steps})
+        if missed := [n for n in s.keep_steps if n > progress.steps or (n <= progress.step and n not in saved)]:
+            note(f"keep_steps: this run has no checkpoint at step {missed[0]}, and will not come to it")
+        if progress.step == progress.steps and (self.path / COMPLETE).exists():
+            note(f"{self.path} has finished its {progress.steps} steps; a larger budget would extend it")
+            return None
+        return start
 
+    def begin(self, experiment: Experiment, start: Start) -> None:
+        if self._world.rank:
+            return
+        base, resumes = experiment.base, start.checkpoint and not start.is_a_new_branch
+        remove(folders.draft(self.path, "run"))
+        run_files.check_unpinned(self.path / "adapter")
+        if not resumes and run_files.has_results(self.path):
+            self._writes_to = folders.draft(self.path, "run")
+            note(f"the run in {self.path} stays until this one has saved its first checkpoint")
+        log = []
+        if start.checkpoint:  # a branch's curves start with its parent's
+            run = self.path if resumes else start.checkpoint.resolve().parents[1]
+            log = [row for row in read_metrics(run) if row["step"] <= start.progress.step]
+        run_files.rewind(self._writes_to, start.progress.step if resumes else 0, experiment.options(), log)
+        if base and experiment.needs_its_base and not base.origin["hub"]:
+            run_files.pin(Path(base.origin["name"]))
 
-def begin(run: Path, config: dict[str, Any], step: int) -> None:
-    """Make the folder say what it said at `step`."""
-    rows = [row for row in read_metrics(run) if row["step"] <= step] if step else []
-    if step and (run / COMPLETE).exists():
-        _keep_finished(run)
-    for path in [*_ours_among(run, RESULTS), *(run / "checkpoints").glob(".step_*.partial")]:
-        remove(path)
-    for later in checkpoint.steps_in(run):
-        if later > step:  # so it was found damaged
-            _set_aside(checkpoint.folder_of(run, later))
-    _write_log(run, rows)
-    write_json(run / "config.json", config)
+        self._log = self.enter_context(closing(RunLog(self.s, experiment.options(), start.progress.run_id)))
+        self._state = {
+            "arch": experiment.arch,
+            "origin": base and base.origin,
+            "base": base.origin if base and experiment.needs_its_base else None,
+            "lora": experiment.lora and asdict(experiment.lora),
+            "experiment": resuming.identity(experiment),
+            "source": checkpoint.source_digests(experiment.model),
+            "seed": base.seed if base else self.s.seed,
+            "earlier_budgets": list(start.earlier_budgets),
+            **self._versions,
+        }
 
+    def log(self, progress: Progress, figures: dict[str, Any]) -> None:
+        if self._log:
+            row = {key: getattr(progress, key) for key in WHERE} | figures
+            self._log.write(self._writes_to / "metrics.jsonl", row, progress.steps)
 
-def inherit_log(branch: Path, parent: Path, step: int) -> None:
-    """So that a branch's curves start at the start."""
-    _write_log(branch, [row for row in read_metrics(parent) if row["step"] <= step])
+    def save(self, plan: Plan, progress: Progress, push: bool, **files: dict[str, Tensor]) -> None:
+        """`files` are the model's tensors and the optimizer's. With `push`, the mirror gets them in the background."""
+        on_host: dict[str, dict[str, Tensor]] = {file: {} for file in files}
+        for file, tensors in files.items():
+            for name, tensor in tensors.items():
+                whole = gathered(tensor.detach())
+                cause = f"{name} is not finite at step {progress.step}"
+                require(whole.isfinite().all(), f"{cause}; nothing was saved. Try a lower lr")
+                if self._log:
+                    on_host[file][name] = whole.cpu()
+        if self._log:
+            self._write_checkpoint(plan.experiment, progress, on_host)
+            interval = plan.every(self.s.save_interval)
+            run_files.prune(self.path, self.s.keep_last, interval, progress.best_step, progress.kept_steps)
+            if self._mirror and push:
+                self._mirror.push()
+        self._world.wait()  # no rank goes on, or leaves, before the checkpoint is complete
 
+    def _write_checkpoint(self, experiment: Experiment, progress: Progress, files: dict[str, Any]) -> None:
+        state = self._state | {"model": asdict(experiment.model.config), "progress": asdict(progress)}
+        try:
+            flush(self._writes_to / "metrics.jsonl")  # the lines that lead up to it must be on the disk too
+            checkpoint.save(
+                checkpoint.folder_of(self._writes_to, progress.step), state, files, experiment.data.tokenizer
+            )
+            if self._writes_to != self.path:
+                folders.commit(self.path, "run", run_files.written)
+                self._writes_to = self.path
+        except OSError as error:
+            raise UserError(
+                f"could not save step {progress.step} in {self.path}: {error.strerror}. The earlier checkpoints are "
+                "intact; make room, and run the same command again, without overwrite"
+            ) from None
 
-def _write_log(run: Path, rows: list[dict[str, Any]]) -> None:
-    with atomic_write(run / "metrics.jsonl") as scratch:
-        scratch.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    def amend(self, progress: Progress) -> None:
+        """Put an evaluation that was made up for into the checkpoint that lacked it."""
+        if self._log:
+            checkpoint.amend(checkpoint.folder_of(self.path, progress.step), progress)
 
+    def best(self) -> tuple[int, dict[str, Tensor]]:
+        """The step of the best checkpoint, and its tensors."""
+        found = None
+        if self._log:
+            folder, state = checkpoint.best(self.path)
+            found = state["progress"]["step"], checkpoint.read_tensors(folder, "model")
+        return self._world.share(found)
 
-def _keep_finished(run: Path) -> None:
-    """Before a finished run goes on, its model gets the settings and the results. That also keeps it from pruning."""
-    folder, _ = checkpoint.final(run)
-    files = [path for path in _ours_among(run, [*_KEYS, *_TABLES]) if not (folder / path.name).exists()]
-    replacing.link_files(files, run, folder)
-    note(f"the finished model stays in {folder}, with its config.json and its results")
+    def finish(self, summary: dict[str, Any]) -> None:
+        if self._log:
+            write_json(self.path / "summary.json", summary | self._versions)
+            with atomic_write(self.path / COMPLETE) as scratch:
+                scratch.touch()
 
-
-def read_metrics(run: Path) -> list[dict[str, Any]]:
-    """The whole lines of metrics.jsonl; a kill may have torn the last one."""
-    path, rows = run / "metrics.jsonl", []
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], start=1):
-        row = None
-        with suppress(ValueError, RecursionError):
-            row = json.loads(line)
-        if isinstance(row, dict) and all(isinstance(row.get(key), int | float) for key in _WHERE):
-            rows.append(row)
-        elif line.strip():
-            raise UserError(f"{path} is damaged in line {number}; delete that line, or move the file away")
-    return rows
-
-
-def prune(run: Path, keep_last: int, save_interval: int, best_step: int | None, named: Iterable[int] = ()) -> None:
-    """Keep the named, the best and the last `keep_last`. A save between the regular ones counts only while newest.
-
-    A checkpoint that has gained a file stays too, be that PINNED, a finished run's results, or a user's.
-    """
-    *older, newest = checkpoint.steps_in(run)
-    regular = [step for step in older if step % save_interval == 0]
-    for step in set(older) - {*named, best_step, *[*(regular or older[-1:]), newest][-keep_last:]}:
-        folder = checkpoint.folder_of(run, step)
-        if not _others_in(folder, checkpoint.files_of(folder)):
-            remove(folder)
-
-
-def pin(base: Path) -> None:
-    """Keep a checkpoint or an adapter from being pruned or replaced, because a fine-tune refers to it."""
-    if (base / "state.json").exists() or adapter.our_record(base):
-        with suppress(OSError):  # a folder that can't be written to is not being pruned either
-            (base / _PINNED).touch()
-
-
-def keep_result(run: Path, name: str, result: dict[str, Any]) -> None:
-    """For eval.py's tables. A run that can't be written to can still be scored."""
-    if (run / name).exists() and not is_ours(run / name):
-        note(f"not kept for plot.py, since {run / name} is not a run's")
-        return
-    try:
-        write_json(run / name, result)
-    except OSError as error:
-        note(f"not kept for plot.py: {error}")
-
-
-def finish(run: Path, summary: dict[str, Any]) -> None:
-    write_json(run / "summary.json", summary)
-    with atomic_write(run / COMPLETE) as scratch:
-        scratch.touch()
+    def publish(self) -> None:
+        if self._mirror:
+            self._mirror.push(wait=True)

@@ -6,16 +6,16 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from support import replacing
-from support.errors import UserError, _as_user_error
-from support.files import atomic_write, digest, has_keys, read_json, write_json
-from support.runs import checkpoint, legacy
+from support import folders
+from support.errors import blaming
+from support.files import atomic_write, digest, read_json, write_json
+from support.runs import checkpoint
+from support.upgrade import FORMAT, upgrade
 
 _LIST, TABLE = "sweep.json", "results.csv"
 _LONGEST_NAME = 120  # of a folder
@@ -33,7 +33,7 @@ class Trial:
     def folder(self) -> Path:
         """Within the sweep's. It is the same in whatever order and spelling the grid is given."""
         keys = sorted(self.swept, key=lambda key: (key == "seed", key))
-        name = ",".join(f"{key}={_in_a_name(self.swept[key])}" for key in keys) or "run"
+        name = ",".join(f"{key}={in_a_name(self.swept[key])}" for key in keys) or "run"
         return Path(self.arm, name if len(name) <= _LONGEST_NAME else f"{name[:100]}-{digest(name)}")
 
     @property
@@ -52,7 +52,7 @@ def as_number(text: str) -> float | None:
         return None
 
 
-def _in_a_name(value: str) -> str:
+def in_a_name(value: str) -> str:
     return quote(value, safe="") if (number := as_number(value)) is None else f"{number:.15g}"
 
 
@@ -102,25 +102,22 @@ def best(arm: list[Trial]) -> list[Trial]:
     return [trial for trial in winner if trial.status == "finished"] if loss(winner) < math.inf else []
 
 
-def _source_of(run: Path) -> dict[str, str]:
+def source_of(run: Path) -> dict[str, str]:
     """The hashes of the model's files when the run last saved; empty if it has not."""
-    for step in checkpoint.steps_in(run)[-1:]:
-        with suppress(UserError, OSError, KeyError):
-            return read_json(checkpoint.folder_of(run, step) / "state.json")["source"]
-    return {}
+    return checkpoint.peek(run).get("source", {})
 
 
-def _first_edit(sources: dict[Path, dict[str, str]]) -> tuple[str, Path, Path] | None:
+def first_edit(sources: dict[Path, dict[str, str]]) -> tuple[str, Path, Path] | None:
     """Some files of the model, and two runs between which they were edited. The empty path, for today, comes last."""
     distinct = {digest(source): run for run, source in sources.items() if run != Path()}
     for a, b in itertools.combinations([*distinct.values(), *({Path()} & sources.keys())], 2):
-        if files := legacy._edited_files(sources[a], sources[b]):
-            return " and ".join(files), a, b
+        if files := checkpoint.edited_files(sources[a], sources[b]):
+            return files, a, b
     return None
 
 
 @dataclass
-class _Test:
+class TestLosses:
     """The losses on test_data. They are kept apart from the runs' summaries, so that a rerun does not lose them."""
 
     data: str = ""
@@ -135,36 +132,32 @@ class _Test:
         return figures if loss is None else figures | {"test_loss": loss, "test_data": self.data}
 
 
-def _read_test(folder: Path) -> _Test:
-    if not is_sweep(folder):
-        return _Test()
-    if stored := read_json(folder / _LIST).get("test"):
-        return _Test(**stored)
-    losses = {}  # release 0.2 wrote them over the runs' own, and did not record the data
-    for trial in read(folder):
-        summary, loss = folder / trial.folder / "summary.json", trial.figures.get("test_loss")
-        if loss is not None and summary.exists() and loss != read_json(summary).get("test_loss"):
-            losses[trial.folder.as_posix()] = loss
-    return _Test("", losses)
+def read_test(folder: Path) -> TestLosses:
+    return TestLosses(**_read_list(folder)["test"]) if is_sweep(folder) else TestLosses()
+
+
+def _read_list(folder: Path) -> dict[str, Any]:
+    with blaming(f"{folder / _LIST} "), blaming("is damaged: ", TypeError):
+        return upgrade(read_json(folder / _LIST))
 
 
 def is_sweep(folder: Path) -> bool:
-    return has_keys(folder / _LIST, {"trials", "keys"})
+    return bool(folders.record(folder / _LIST))
 
 
 def claim(folder: Path) -> None:
     """A table is ours only beside our list, which is written first."""
     paths = [folder / name for name in (_LIST, TABLE, "config.json")]
-    replacing._claim(folder, "sweep", lambda _: paths if is_sweep(folder) else [], paths, "is not a sweep's")
+    folders.claim(folder, "sweep", lambda _: paths if is_sweep(folder) else [], paths, "is not a sweep's")
 
 
 def read(folder: Path) -> list[Trial]:
-    with _as_user_error(TypeError, f"{folder / _LIST} is damaged: "):
-        return [Trial(**trial) for trial in read_json(folder / _LIST)["trials"]]
+    with blaming(f"{folder / _LIST} is damaged: ", TypeError):
+        return [Trial(**trial) for trial in _read_list(folder)["trials"]]
 
 
-def write(folder: Path, keys: list[str], trials: list[Trial], test: _Test | None = None) -> None:
-    write_json(folder / _LIST, {"keys": keys, "trials": list(map(vars, trials)), "test": test and vars(test)})
+def write(folder: Path, keys: list[str], trials: list[Trial], test: TestLosses) -> None:
+    write_json(folder / _LIST, {"format": FORMAT, "keys": keys, "trials": list(map(vars, trials)), "test": vars(test)})
     figures = list(dict.fromkeys(name for trial in trials for name in trial.figures if name not in keys))
     with atomic_write(folder / TABLE) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file)

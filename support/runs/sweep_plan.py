@@ -1,5 +1,24 @@
 """From a sweep's settings to those of each run. All that train.py would refuse is refused here, before any run."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import train
+from support import archs
+from support.data.dataset import Data
+from support.data.sequences import NO_TARGET
+from support.errors import blaming, require
+from support.experiment import BUDGETS, open_experiment, read_settings
+from support.hardware import World
+from support.plan import Plan, make_plan
+from support.runs.resuming import Start, find_start
+from support.runs.run_files import COMPLETE
+
+if TYPE_CHECKING:
+    from sweep import Settings
+
+
 import bisect
 import contextlib
 import hashlib
@@ -7,28 +26,23 @@ import io
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from configurator import Arguments, NoEffect, _is_none
+from configurator import Arguments, NoEffect, is_none
 from model import LanguageModel
-from support.batches import NO_TARGET, Windows, as_row
-from support.data.problems import Problems
-from support.errors import UserError, _as_user_error, note
+from support.errors import UserError, note
 from support.files import digest
-from support.runs import checkpoint, run_folder
-from support.runs.checks import BUDGETS
-from support.runs.flop_check import _warn_if_flops_are_off
-from support.runs.job import Job
-from support.runs.run import Run
-from support.runs.sweep_folder import Trial, _first_edit, _source_of
-from support.runs.sweep_grid import _option_names, _read_arms, _read_grid, _read_match
+from support.runs import checkpoint
+from support.runs.flop_check import warn_if_flops_are_off
+from support.runs.sweep_folder import Trial, first_edit, source_of
+from support.runs.sweep_grid import option_names, read_arms, read_grid, read_match
 
 
 @dataclass
-class Plan:
+class Planned:
     trial: Trial
     config: dict[str, Any]  # all of train.py's settings
     cost: dict[str, float]  # params, steps and flops
@@ -37,14 +51,12 @@ class Plan:
 
 
 class Planner:
-    def __init__(
-        self, s: Any, shared: Arguments, folder: Path, open_run: Callable[[Arguments], tuple[Run, float]]
-    ) -> None:
-        """`s` is sweep.py's settings, and `shared` the arguments for train.py. `open_run` also gives a run's FLOPs."""
-        self.s, self.shared, self.folder, self._open_run = s, shared, folder, open_run
-        self.arms, self.over = _read_arms(s.arms), _read_grid(s)
-        self.controls = _read_match(s.match, list(self.arms))
-        budgets = [key for key, given in shared.given.items() if key in BUDGETS and not _is_none(given.value)]
+    def __init__(self, s: Settings, shared: Arguments, folder: Path) -> None:
+        """`shared` are the arguments for train.py."""
+        self.s, self.shared, self.folder = s, shared, folder
+        self.arms, self.over = read_arms(s.arms), read_grid(s)
+        self.controls = read_match(s.match, list(self.arms))
+        budgets = [key for key, given in shared.given.items() if key in BUDGETS and not is_none(given.value)]
         self._budget = budgets[-1] if budgets else ""  # the shared one
         self._unused: dict[str, dict[Path, NoEffect]] = {}  # by option, and by run
         self._said: set[str] = set()
@@ -52,7 +64,7 @@ class Planner:
         self._sources: dict[Path, dict[str, str]] = {}  # the code that each run was, or will be, trained with
         self._sizing_keys: dict[str, list[str]] = {}  # that a control lacks, but that change the size of its variant
 
-    def grid(self) -> list[Plan]:
+    def grid(self) -> list[Planned]:
         points = [dict(zip(self.over, values, strict=True)) for values in itertools.product(*self.over.values())]
         plans = [self.plan(arm, point) for arm in self.arms for point in points]
         by_folder = {plan.trial.folder: plan for plan in plans}  # a variant that ignores an option is run once for it
@@ -66,34 +78,37 @@ class Planner:
                     f"--{key} has no effect: every variant's file sets it. Put it in --over to override them"
                 )
         self._say_what_is_overridden()
-        swept = {key for keys in self.over for key in _option_names(keys)}
+        swept = {key for keys in self.over for key in option_names(keys)}
         ignoring = {folder for key in swept for folder in self._unused.get(key, ())}  # may well be alike
         _refuse_repeats([plan for folder, plan in by_folder.items() if folder not in ignoring])
         with self._saying_once():
             for model, length in self._models.values():
-                _warn_if_flops_are_off(model, length)
+                warn_if_flops_are_off(model, length)
         return list(by_folder.values())
 
-    def plan(self, arm: str, point: dict[str, str]) -> Plan:
+    def plan(self, arm: str, point: dict[str, str]) -> Planned:
         trial = Trial(arm, dict(point))
-        with _as_user_error(UserError, f"{trial.folder}: "):
-            sized = self._size(trial) if arm in self.controls else {}
-            run, flops = self._open(trial, sized)
-            finished = _has_finished(run)
-        job, now = run.job, checkpoint.source_digests(run.job.model)
-        trial.validation = _validation_digest(job)
+        with blaming(f"{trial.folder}: "):
+            plan = self._open(trial, self._size(trial) if arm in self.controls else {})
+            with contextlib.redirect_stderr(io.StringIO()):  # its notes are for the run's own log
+                start = _start_of(plan)
+        plan = start.applied_to(plan)
+        experiment, model = plan.experiment, plan.experiment.model
+        finished = start.progress.step == plan.steps and (plan.s.folder / COMPLETE).exists()
+        now, trial.validation = checkpoint.source_digests(model), _validation_digest(experiment.data)
         self._refuse_edited_code(trial, now, runs_again=not finished or bool(self.s.test_data))
-        self._models[f"{job.arch} {job.model.config}"] = job.model, job.train.size(0)[0]
-        cost = {"params": job.params["params"], "steps": run.progress.steps, "flops": flops}
-        return Plan(trial, run.config(), cost, finished, now)
+        self._models[f"{experiment.arch} {model.config}"] = model, experiment.data.train.size(0)[0]
+        flops = plan.flops(start.progress.step if plan.s.branch_from else 0)
+        cost = {"params": experiment.params["params"], "steps": plan.steps, "flops": flops}
+        return Planned(trial, experiment.options(), cost, finished, now)
 
     def _refuse_edited_code(self, trial: Trial, now: dict[str, str], runs_again: bool) -> None:
         """Runs from before and after an edit are of different models, and must not be averaged or compared."""
-        if was := _source_of(self.folder / trial.folder):
+        if was := source_of(self.folder / trial.folder):
             self._sources[trial.folder] = was
         if runs_again:
             self._sources[Path()] = self._sources.get(Path(), {}) | now
-        if found := _first_edit(self._sources):
+        if found := first_edit(self._sources):
             files, older, newer = found
             between = f"since {older} was trained" if newer == Path() else f"between the runs {older} and {newer}"
             raise UserError(
@@ -107,7 +122,7 @@ class Planner:
         return self.arms[arm].without(set(BUDGETS) - {self._budget} if is_a_flag else ())
 
     def _say_what_is_overridden(self) -> None:
-        swept = {key for keys in self.over for key in _option_names(keys)}
+        swept = {key for keys in self.over for key in option_names(keys)}
         budget = self._budget
         for key in filter(self.shared.is_flag, self.shared.given):
             if key in swept or (key == budget and swept & set(BUDGETS)):
@@ -128,7 +143,7 @@ class Planner:
         for line in notes.getvalue().splitlines():
             self._say(line)
 
-    def _open(self, trial: Trial, more: dict[str, int]) -> tuple[Run, float]:
+    def _open(self, trial: Trial, more: dict[str, int]) -> Plan:
         """Try again without each option that the run has no use for, which also leaves `trial.swept`."""
         left_out: list[NoEffect] = []
         while True:
@@ -138,7 +153,7 @@ class Planner:
             arguments = self.shared.then(self._variant(trial.arm)).then(on_top)
             try:
                 with self._saying_once():
-                    opened = self._open_run(arguments.without([error.key for error in left_out]))
+                    opened = _open_run(arguments.without([error.key for error in left_out]))
             except NoEffect as error:
                 if error.key in more or (error.key not in swept and error.key in self.arms[trial.arm].given):
                     raise
@@ -151,7 +166,7 @@ class Planner:
                 return opened
 
     def _params(self, arm: str, point: dict[str, str], **more: int) -> int:
-        return self._open(Trial(arm, dict(point)), more)[0].job.params["params"]
+        return self._open(Trial(arm, dict(point)), more).experiment.params["params"]
 
     def _size(self, control: Trial) -> dict[str, int]:
         """The value of match_key at which the control's parameters are nearest to those of its variant."""
@@ -159,7 +174,7 @@ class Planner:
         if control.arm not in self._sizing_keys:
             sizes = {k: {self._params(arm, point | {k: value}) for value in self.over[k]} for k in self.over}
             self._sizing_keys[control.arm] = [k for k in sizes if len(sizes[k]) > 1]
-        wanted, config = self._params(arm, point), self._open(control, {})[0].job.model.config
+        wanted, config = self._params(arm, point), self._open(control, {}).experiment.model.config
         if not isinstance(getattr(config, key, None), int) or key in self.over:
             raise UserError(f"match_key={key} must be a size of this model, and one that is not swept")
         unit = 2 * config.n_heads if key == "dim" else 1  # heads need an even number of channels
@@ -189,38 +204,37 @@ class Planner:
             note(line)
 
 
-def _has_finished(run: Run) -> bool:
-    s = run.settings
-    if s.hub_model_id:
-        raise UserError("hub_model_id names one run's mirror, so a sweep can't have it")
-    if s.overwrite:
-        raise UserError("a sweep has no overwrite, since it could not be resumed then; choose another out_dir")
-    if not run.job.fingerprint or not (progress := run.own_progress()):  # a dry run has not fetched remote data
-        return False
-    if progress.steps != run.progress.steps:
+def _open_run(arguments: Arguments) -> Plan:
+    """As train.py would plan it, but with no weights."""
+    arguments.check(__doc__, [train.Settings, *archs.schemas()])
+    s = read_settings(arguments, train.Settings, "train")
+    require(not s.hub_model_id, "hub_model_id names one run's mirror, so a sweep can't have it")
+    require(not s.overwrite, "a sweep has no overwrite, since it could not be resumed then; choose another out_dir")
+    World.detect("cpu" if s.dry_run else s.device, s.dtype)  # to refuse a device that is not there
+    return make_plan(open_experiment(s, arguments, with_weights=False), train.learning_rate)
+
+
+def _start_of(plan: Plan) -> Start:
+    start = find_start(plan, overwrite=False)
+    if start.earlier_budgets != plan.s.earlier_budgets:
         raise UserError(
-            f"it has a budget of {progress.steps} steps. Extended, it would have cooled twice, unlike a new run; "
-            "choose another out_dir, or sweep the budget"
+            f"it has a budget of {start.earlier_budgets[-1]} steps. Extended, it would have cooled twice, unlike a new "
+            "run; choose another out_dir, or sweep the budget"
         )
-    return progress.step == progress.steps and (run.folder / run_folder.COMPLETE).exists()
+    return start
 
 
-def _validation_digest(job: Job) -> str:
+def _validation_digest(data: Data) -> str:
     """Equal for two runs if their validation losses are over the same targets. The length of a window may differ."""
-    val = job.val
-    if isinstance(val, Problems) or not job.fingerprint:
-        return job.fingerprint
+    if not data.fingerprint:  # a dry run has not fetched it
+        return ""
     state = hashlib.sha256()
-    if isinstance(val, Windows):
-        state.update(val.tokens[:].astype("uint32").tobytes())
-    else:
-        for i in range(len(val)):
-            targets = as_row(val[i]).targets
-            state.update(targets[targets != NO_TARGET].tobytes())
-    return digest([job.tokenizer.fingerprint, state.hexdigest()])
+    for _, targets, *_ in data.val:
+        state.update(targets[targets != NO_TARGET].tobytes())
+    return digest([data.tokenizer.fingerprint, state.hexdigest()])
 
 
-def _refuse_repeats(plans: list[Plan]) -> None:
+def _refuse_repeats(plans: list[Planned]) -> None:
     """Two spellings of one value, such as true and 1, would be one run counted twice."""
     seen: dict[str, Trial] = {}
     for plan in plans:

@@ -16,11 +16,12 @@ from typing import Any
 
 import torch
 
-from support.errors import _handling, note, show
+from support.errors import note, show
 from support.files import lock_for, read_json, write_json
-from support.runs import legacy, sweep_folder
+from support.runs import checkpoint, sweep_folder
 from support.runs.sweep_folder import Trial, by_arm
-from support.runs.sweep_plan import Plan
+from support.runs.sweep_plan import Planned
+from support.script import handling
 
 _ROOT = Path(__file__).parents[2]
 
@@ -64,7 +65,7 @@ class Workers:
             for process in list(self._running):
                 process.terminate()
 
-        return _handling([signal.SIGTERM, signal.SIGINT], handle)
+        return handling([signal.SIGTERM, signal.SIGINT], handle)
 
 
 def last_line(log: Path) -> str:
@@ -75,12 +76,12 @@ class Runner:
     def __init__(self, folder: Path, keys: list[str], workers: Workers) -> None:
         self.folder, self.keys, self.workers = folder, keys, workers
         self.trials: list[Trial] = []
-        self._test = sweep_folder._read_test(folder)
+        self._test = sweep_folder.read_test(folder)
         self._scored: dict[str, float] = {}
-        self._test_failures: list[str] = []
+        self.test_failures: list[str] = []
         self._lock = threading.Lock()
 
-    def run(self, plans: list[Plan]) -> None:
+    def run(self, plans: list[Planned]) -> None:
         self.trials += [plan.trial for plan in plans]
         for plan in plans:
             if plan.finished:
@@ -114,7 +115,7 @@ class Runner:
             note("stopped; the same command resumes")
             sys.exit(128 + self.workers.signal)
 
-    def _train(self, plan: Plan) -> str | None:
+    def _train(self, plan: Planned) -> str | None:
         trial, run = plan.trial, self.folder / plan.trial.folder
         if self.workers.signal:
             return None
@@ -125,8 +126,8 @@ class Runner:
             failure = self.workers.run("train.py", [str(config)], run / "train.log")
         if failure and self.workers.signal:
             return None
-        if not failure and (edited := legacy._edited_files(plan.source, sweep_folder._source_of(run))):
-            failure = f"{' and '.join(edited)} changed while the sweep was running"
+        if not failure and (edited := checkpoint.edited_files(plan.source, sweep_folder.source_of(run))):
+            failure = f"{edited} changed while the sweep was running"
         self._record(trial, failure)
         return f"{trial.folder}: {trial.status}" + ("" if failure else f", val_loss {trial.figures['val_loss']:.4f}")
 
@@ -139,10 +140,10 @@ class Runner:
         if self.workers.signal:
             return None
         if failure := self.workers.run("eval.py", [f"--model={run}", *flags], run / "train.log"):
-            self._test_failures.append(f"{trial.folder}: {failure}")
+            self.test_failures.append(f"{trial.folder}: {failure}")
             return f"{trial.folder}: test_data could not be scored"
         loss = json.loads(last_line(run / "train.log"))["loss"]
         with self._lock:
             self._scored[trial.folder.as_posix()] = loss
-            self._test = sweep_folder._Test(data, dict(self._scored))  # earlier losses may be of other content
+            self._test = sweep_folder.TestLosses(data, dict(self._scored))  # earlier losses may be of other content
         return f"{trial.folder}: test_loss {loss:.4f}"

@@ -1,0 +1,1 @@
+"""Optional: conversations, chat templates, fine-tuning examples, and grading answers."""

@@ -1,0 +1,114 @@
+"""Rows to be answered: each as a prompt, with the reference answer that it may bring."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from model import ModelConfig
+from support.chat.conversations import Conversation, read_row
+from support.chat.references import Posed, pose
+from support.chat.rendering import Chat
+from support.chat.templates import Rejected
+from support.chat.turns import Message
+from support.data.records import Record
+from support.data.rows import RESPONSES, Columns, Row, normalized_name
+from support.data.text_files import lines_of
+from support.data.tokenizer import Tokenizer
+from support.errors import UserError, note, require
+
+
+class Question(NamedTuple):
+    row: Row
+    prompt: Conversation  # up to the assistant's last turn
+    reference: str  # what that turn says
+    accepted: tuple[str, ...] = ()  # every right answer, if there are several
+    has_choices: bool = False
+
+    def is_one_turn(self) -> bool:
+        return len(self.prompt.messages) == 1 and not self.prompt.tools
+
+
+def read_questions(
+    records: Iterable[Record], columns: Columns, name: str, grade_with: Chat | None = None, as_trained: bool = False
+) -> list[Question]:
+    """A row is one question, and so is each line of a text file. References are read only if they will be graded.
+
+    A run's own held-out rows are read `as_trained`: with no choices shown, and with the answer that training took.
+    """
+    rows, questions = list(_rows(records)), list[Question]()
+    all_posed = map(Posed, rows) if as_trained else pose(rows, columns, graded=bool(grade_with))
+    for row, posed in zip(rows, all_posed, strict=True):
+        prompt, answer = _split(posed.row if grade_with else _without_answer(posed.row, columns), columns)
+        with _blaming(row):
+            if grade_with and not answer["content"] and row.fields.keys() - posed.row.fields.keys() >= {"response"}:
+                raise UserError("this row has no reference answer: its `response` is what a model said")
+            reference = _reference(prompt, answer, grade_with) if grade_with else ""
+        questions.append(Question(row, prompt, reference, posed.accepted, posed.has_choices))
+    require(questions, f"{name} has no rows")
+    return questions
+
+
+def encode_prompts(questions: Iterable[Question], encoder: Chat | Tokenizer, config: ModelConfig) -> list[list[int]]:
+    """Through a chat template, or each as the start of a text."""
+    prompts = []
+    for question in questions:
+        with _blaming(question.row):
+            if isinstance(encoder, Chat):
+                prompts.append(encoder.prompt(*question.prompt))
+            elif question.is_one_turn():
+                prompts.append(encoder.prompt(encoder.as_read(question.prompt.messages[0]["content"], config)))
+            else:
+                raise UserError("a row with several turns, a system prompt or tools needs chat=True")
+    if isinstance(encoder, Chat):
+        for line in [*encoder.notes, *(f"among the prompts: {n:,} {remark}" for remark, n in encoder.remarks.items())]:
+            note(line)
+    return prompts
+
+
+@contextmanager
+def _blaming(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except Rejected as error:
+        raise UserError(f"{row.where}: the chat template can't render this row ({error})") from None
+    except UserError as error:
+        raise UserError(f"{row.where}: {error}") from None
+
+
+def _rows(records: Iterable[Record]) -> Iterator[Row]:
+    for record in records:
+        if isinstance(record, Row):
+            yield record
+            continue
+        lines = list(enumerate(filter(None, lines_of(record)), start=1))
+        if blank := sum(not line.strip() for _, line in lines):
+            note(f"{record.path}: left out {blank:,} empty lines")
+        yield from (Row(f"{record.path}, line {n}", {"prompt": line.rstrip("\n")}) for n, line in lines if line.strip())
+
+
+def _without_answer(row: Row, columns: Columns) -> Row:
+    answers = set(RESPONSES) - {normalized_name(columns.prompt)}
+    return Row(row.where, {name: value for name, value in row.fields.items() if name not in answers})
+
+
+def _split(row: Row, columns: Columns) -> tuple[Conversation, Message]:
+    """The last turn of the assistant, and all that precedes it."""
+    content = read_row(row, columns, may_lack_answer=True)
+    messages, tools = content if isinstance(content, Conversation) else ([{"role": "user", "content": content}], None)
+    answer = messages.pop() if messages and messages[-1]["role"] == "assistant" else {"content": ""}
+    if not any(message["content"].strip() for message in messages if message["role"] != "system"):
+        raise UserError(f"{row.where}: the prompt is empty")
+    try:
+        json.dumps([messages, tools], ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        raise UserError(f"{row.where}: the prompt has half of a surrogate pair") from None
+    return Conversation(messages, tools), answer
+
+
+def _reference(prompt: Conversation, answer: Message, chat: Chat) -> str:
+    """A tool call is spelled as the template has the model spell it."""
+    text = chat.spelling(prompt, answer) if "tool_calls" in answer else answer["content"]
+    if not text.strip():
+        raise UserError("this row has no reference answer to compare with")
+    return text.strip()

@@ -1,0 +1,180 @@
+"""What a row asks and what it accepts as right: one reference answer, several, or one of its `choices`."""
+
+import string
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from support.chat.turns import TurnReader, listed
+from support.data.ledger import Ledger, Unread
+from support.data.rows import (
+    PROMPTS,
+    RESPONSES,
+    TURNS,
+    Columns,
+    Row,
+    as_text,
+    normalized_name,
+    parsed,
+    without_our_columns,
+)
+from support.errors import UserError
+
+_LETTERS = string.ascii_uppercase
+
+
+class Posed(NamedTuple):
+    """A row as the readers of conversations can take it: its choices are in its prompt, and its answer is one text."""
+
+    row: Row
+    accepted: tuple[str, ...] = ()  # every right answer, if there are several
+    has_choices: bool = False
+
+
+class _Choices(NamedTuple):
+    texts: list[str]
+    labels: list[str]  # the row's own names for them, if it has some
+
+
+def pose(rows: Iterable[Row], columns: Columns, graded: bool, shows_choices: bool = True) -> list[Posed]:
+    """References are read only if the answers will be `graded`."""
+    rows = [without_our_columns(row, columns) for row in rows]
+    choices = [_read_choices(row) if shows_choices else None for row in rows]
+    answers = [_answer_column(row, columns) if graded else None for row in rows]
+    readings = [
+        _readings(row, answer, options) if answer and options else {}
+        for row, answer, options in zip(rows, answers, choices, strict=True)
+    ]
+    fits_all = set.intersection(*[set(each) for each in readings if each] or [set()])
+
+    posed = []
+    for row, answer, options, each in zip(rows, answers, choices, readings, strict=True):
+        accepted: tuple[str, ...] = ()
+        if options:
+            accepted = _spellings(options, _right_choice(row, answer, each, fits_all)) if answer and each else ()
+            row = _with_choices_shown(row, options, columns)
+        elif answer:
+            accepted = _accepted_answers(row, answer)
+        if answer and accepted:
+            row = row.with_fields(row.fields | {answer: accepted[0]})
+        posed.append(Posed(row, accepted, bool(options)))
+    return posed
+
+
+def _answer_column(row: Row, columns: Columns) -> str | None:
+    return Unread(row.fields).first(*([normalized_name(columns.response)] if columns.response else RESPONSES))
+
+
+# Several accepted answers
+
+
+def _accepted_answers(row: Row, column: str) -> tuple[str, ...]:
+    """From a list, or from an object with `aliases` or a list as `text`. Empty for any other answer."""
+    cell = row.fields[column]
+    value = _as_structure(cell, row) if row.has_only_text else cell
+    if isinstance(value, dict) and "aliases" in value:
+        value = [value.get("value"), value.get("text"), value.get("answer"), *listed(value["aliases"])]
+    elif isinstance(value, dict) and isinstance(value.get("text"), list):  # SQuAD's
+        value = value["text"]
+    if not _is_a_list_of_texts(value):
+        return ()
+    texts = [as_text(item, row.where, column).strip() for item in value]
+    if isinstance(cell, str) and cell.lstrip().startswith("["):  # the task may also be to write this very list
+        is_of_words = value and all(isinstance(item, str) for item in value)
+        texts.insert(len(texts) if is_of_words else 0, cell.strip())
+    if not any(texts):
+        raise UserError(f"{row.where}: this row has no reference answer to compare with")
+    return tuple(dict.fromkeys(filter(None, texts)))
+
+
+def _as_structure(cell: Any, row: Row) -> Any:
+    """The list or object that a text spells; else the cell as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        with suppress(UserError):
+            return parsed(cell, row.where, "")
+    return cell
+
+
+def _is_a_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and not any(isinstance(item, list | dict) for item in value)
+
+
+# Multiple choice
+
+
+def _read_choices(row: Row) -> _Choices | None:
+    """A list of texts; or texts with labels, as ARC has them: in two lists, in pairs, or in one object."""
+    if not (column := Unread(row.fields).first("choices")):
+        return None
+    value, labels = _as_structure(row.fields[column], row), list[Any]()
+    if isinstance(value, dict):
+        labels, value = (value.get("label") or [], value["text"]) if "text" in value else ([*value], [*value.values()])
+    elif isinstance(value, list) and all(isinstance(item, dict) and "text" in item for item in value):
+        labels, value = [item.get("label") for item in value], [item["text"] for item in value]
+    if not (_is_a_list_of_texts(value) and 2 <= len(value) <= len(_LETTERS)):
+        raise UserError(f"{row.where}: 'choices' should be a list of 2 to 26 texts, but is {str(value)[:60]!r}")
+    texts, labels = ([as_text(item, row.where, column).strip() for item in listed(part)] for part in (value, labels))
+    return _Choices(texts, labels)
+
+
+def _with_choices_shown(row: Row, choices: _Choices, columns: Columns) -> Row:
+    """Below the question, which is the last of the prompt's columns, or the user's last turn."""
+    shown = "".join(f"\n{letter}. {text}" for letter, text in zip(_LETTERS, choices.texts, strict=False)) + "\nAnswer:"
+    fields = Unread(row.fields)
+    del fields["choices"]
+    names = [normalized_name(columns.prompt)] if columns.prompt else [*PROMPTS, "context"]
+    if (column := fields.first(*TURNS)) and not columns.prompt:
+        turns = [
+            TurnReader(row.where, Ledger()).message(turn) for turn in listed(parsed(fields[column], row.where, column))
+        ]
+        for turn in [turn for turn in turns if turn["role"] == "user"][-1:]:
+            turn["content"] = turn["content"].rstrip() + shown
+        return row.with_fields(fields | {column: turns})
+    question = fields.first(*reversed(names))
+    if not (question and isinstance(fields[question], str)):
+        raise UserError(f"{row.where}: 'choices' need a question that is one text; name it with --prompt_column")
+    copies = [name for name in names if fields.get(name) == fields[question]]  # they are shown only once
+    return row.with_fields(fields | dict.fromkeys(copies, fields[question].rstrip() + shown))
+
+
+def _readings(row: Row, column: str, choices: _Choices) -> dict[str, int]:
+    """The choice that the reference names, for each way in which it can be read."""
+    value, count = row.fields[column], len(choices.texts)
+    reference = as_text(value, row.where, column).strip()
+    letter = reference.strip("().").upper()
+    index = reference.removesuffix(".0")  # as pandas writes a column of integers that has a gap
+    readings = {}
+    if reference in choices.labels[:count]:
+        return {"label": choices.labels.index(reference)}
+    if letter in list(_LETTERS[:count]):
+        readings["letter"] = _LETTERS.index(letter)
+    if index in map(str, range(count)):
+        readings["index"] = int(index)
+    if reference in choices.texts:
+        readings["text"] = choices.texts.index(reference)
+    if not readings and len(reference.split()) == 1:  # a longer one is a worked answer, and is graded as it is
+        raise UserError(
+            f"{row.where}: the reference {reference!r} is none of its {count} choices: give the choice's text, "
+            "its letter, or its index, counted from 0"
+        )
+    return readings
+
+
+def _right_choice(row: Row, column: str, readings: dict[str, int], fits_all: set[str]) -> int:
+    """Where a reference such as 2 could be an index or a choice's text, the file's other rows decide, or its type."""
+    readings = {kind: index for kind, index in readings.items() if kind in fits_all} or readings
+    choices = row.fields["choices"]
+    are_strings = isinstance(choices, list) and all(isinstance(choice, str) for choice in choices)
+    if "index" in readings and are_strings and not isinstance(row.fields[column], str):
+        return readings["index"]
+    if len(indices := set(readings.values())) > 1:
+        raise UserError(f"{row.where}: the reference could be a choice's {' or '.join(readings)}, which disagree")
+    return indices.pop()
+
+
+def _spellings(choices: _Choices, index: int) -> tuple[str, ...]:
+    """The ways to give that choice: its letter, its text, or both. A text that is another's letter does not count."""
+    letter, text = _LETTERS[index], choices.texts[index]
+    letters = [letter, f"{letter}.", f"{letter})", f"({letter})"]
+    alone = [] if text in list(_LETTERS[: len(choices.texts)]) else [text]
+    return (*letters, *(f"{each} {text}" for each in letters[1:]), *alone)

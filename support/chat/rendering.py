@@ -1,0 +1,272 @@
+"""Conversations to token ids through a chat template, with the assistant's spans found in the whole rendering."""
+
+import itertools
+import json
+import os
+import re
+from collections import Counter
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from support.chat.conversations import Conversation
+from support.chat.templates import Rejected, compile_template, find_template, omissions
+from support.chat.turns import Message
+from support.data.tokenizer import Tokenizer
+from support.errors import UserError
+from support.hf.tokenizer import in_hf_format
+
+# Two of Unicode's noncharacters, which are reserved for a program's own use.
+_BREAK = "\ufdd0"  # inside the spelling of a special token, makes it ordinary text
+_MARK = "\ufdd1"  # shows where a turn's content ends
+_MARKUP = re.compile(r"</?\w+>|<[|\uff5c][^<>\s]+[|\uff5c]>|\[/?[A-Z_]{3,}\]")  # what is a token in some vocabulary
+_SPARE_TOKENS = 256
+_USER, _ASSISTANT = ({"role": role, "content": _MARK} for role in ("user", "assistant"))  # to probe a template with
+
+
+def _any_of(spellings: Any) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+def _escape(value: Any, tokens: re.Pattern[str]) -> Any:
+    if isinstance(value, dict):
+        return {_escape(key, tokens): _escape(item, tokens) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escape(item, tokens) for item in value]
+    if not isinstance(value, str):
+        return value
+    return tokens.sub(lambda token: token[0][0] + _BREAK + token[0][1:], value.replace(_MARK, ""))
+
+
+def _with_breaks(backend: Any) -> Any:
+    """A copy that splits off special tokens before it normalizes the text, and then takes _BREAK out again."""
+    spec = json.loads(backend.to_str())
+    for token in spec["added_tokens"]:
+        token["normalized"] = False
+    mend = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+    spec["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [spec["normalizer"]])]}
+    return type(backend).from_str(json.dumps(spec))
+
+
+class Chat:
+    def __init__(self, tokenizer: Tokenizer, chat_template: str | None = None) -> None:
+        """Without `chat_template`, the tokenizer's own is used, or else the plain one."""
+        self.tokenizer = source = in_hf_format(tokenizer)
+        self.notes: list[str] = []  # how the template was fitted to the tokenizer
+        self.remarks: Counter[str] = Counter()  # what the template changed or left out
+        if source.eos is None:
+            raise UserError("the tokenizer has no end-of-text token to end a turn with")
+        self._eos = source.backend.id_to_token(source.eos)
+        self._bos = "" if source.bos is None else source.backend.id_to_token(source.bos)
+        self._names = {role: source.special(role) for role in ("bos_token", "pad_token", "unk_token")}
+        added = json.loads(source.backend.to_str())["added_tokens"]
+        special = {token["content"] for token in added if token["special"]} | {self._eos}
+        self._special = _any_of(special)
+        self._backend = _with_breaks(source.backend)
+
+        own = None if chat_template else source.chat_template
+        template = own or find_template(chat_template or self._default_template(), has_bos=bool(self._bos))
+        try:
+            self._template = self._for_tools = compile_template(template)
+            one_round = self.render(Conversation([_USER, _ASSISTANT]))
+            templates = {"default": template} | ({} if chat_template else source.named_templates)
+            templates = self._fit_end_of_turn(templates, one_round, is_foreign=bool(chat_template))
+            self._template = compile_template(template := templates.pop("default"))
+            self._for_tools = compile_template(templates.get("tool_use", template))
+            self._header, self._framing = self._find_framing(one_round, added, special)
+        except (Rejected, jinja2.TemplateError) as error:
+            whose = f"chat_template={chat_template}" if chat_template else "the model's chat template"
+            raise UserError(f"{whose} can't be used: {error}") from None
+        foreign = [text for text in _MARKUP.findall(template) if source.backend.token_to_id(text) is None]
+        if foreign and chat_template:
+            listed = " ".join(dict.fromkeys(foreign))
+            self.notes.append(f"chat_template: these are not in the tokenizer, and are spelled out as text: {listed}")
+        self.tokenizer = source.with_template(template, templates)
+        self.tokenizer.name = tokenizer.name
+
+    def _default_template(self) -> str:
+        if not self.tokenizer.alphabet or set("User: \n\nAssistant:") <= self.tokenizer.alphabet:
+            return "plain"
+        self.notes.append("this char tokenizer can't spell the plain chat template, so the answer follows the prompt")
+        return "raw"
+
+    def _fit_end_of_turn(self, templates: dict[str, str], one_round: str, is_foreign: bool) -> dict[str, str]:
+        """Find the token after what the assistant says. If the model would not stop at it, its EOS takes its place."""
+        if _MARK not in one_round:
+            raise Rejected("it prints none of `messages`")
+        after = one_round.rpartition(_MARK)[2]
+        end = self._special.search(after)
+        marker = _MARKUP.search(after) if is_foreign else None  # another model's token is only text to this tokenizer
+        if marker and (not end or (marker[0].startswith("<|") and marker.start() < end.start())):
+            end = marker
+        if not end:
+            raise Rejected("it ends the assistant's turn with no special token, such as {{ eos_token }}")
+        self.end_of_turn = end[0]
+        if self.tokenizer.backend.token_to_id(end[0]) not in self.tokenizer.stop_ids:
+            # A base model never learned the template's end token, and LoRA leaves its head frozen.
+            self.notes.append(f"the template's {end[0]} is no stop token of this model, so {self._eos} takes its place")
+            self.end_of_turn = self._eos
+        return {name: template.replace(end[0], self.end_of_turn) for name, template in templates.items()}
+
+    def _find_framing(self, one_round: str, added: list[Any], special: set[str]) -> tuple[str, re.Pattern[str]]:
+        """The text that opens the assistant's turn, and the tokens that only the template may spell."""
+        prompt = self.render(Conversation([_USER]), prompt=True)
+        header = prompt.removeprefix(self.render(Conversation([_USER])))
+        spellings = {token["content"] for token in added if token["content"].strip()}
+        used = {spelling for spelling in spellings if spelling in one_round + prompt}
+        return header, _any_of(special | used)  # DeepSeek's role tokens, for one, are not marked special
+
+    def render(self, conversation: Conversation, prompt: bool = False) -> str:
+        """With `prompt`, up to where the assistant's next turn begins."""
+        messages, tools = conversation
+        options = {"tools": tools, "add_generation_prompt": prompt, "eos_token": self._eos, **self._names}
+        template, messages = self._for_tools if tools else self._template, list(map(_with_all_names, messages))
+        try:
+            try:
+                return template.render(messages=messages, **options)
+            except TypeError:  # some templates want a call's arguments as JSON text
+                return template.render(messages=[_spelled_out(message) for message in messages], **options)
+        except (jinja2.TemplateError, TypeError, ValueError, OverflowError) as error:
+            raise Rejected(str(error)) from None
+
+    def _escaped(self, conversation: Conversation) -> Conversation:
+        messages = [
+            _escape(m, self._special if m["role"] == "assistant" else self._framing) for m in conversation.messages
+        ]
+        return Conversation(messages, _escape(conversation.tools, self._framing))
+
+    def tokenize(self, text: str) -> Any:
+        """A rendering's encoding, in which special tokens count as such."""
+        if self.tokenizer.alphabet and "\n" in text and "\n" not in self.tokenizer.alphabet:
+            raise UserError(
+                "this char tokenizer has no newline. If the row has none either, it comes from the chat template, or "
+                "goes between a prompt's columns and its choices: give the whole prompt in one column"
+            )
+        if self.tokenizer.alphabet:
+            self.tokenizer.check(self._special.sub("", text).replace(_BREAK, ""))
+        return self._backend.encode(text, add_special_tokens=False)
+
+    def prompt(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
+        return self.tokenize(self.prompt_text(messages, tools)).ids
+
+    def prompt_text(self, messages: list[Message], tools: list[Any] | None = None, goes_on: bool = False) -> str:
+        """For `tokenize`: up to where the assistant's next turn begins, or to where the last turn `goes_on`."""
+        messages, tools = self._escaped(Conversation(messages, tools))
+        if goes_on:
+            return self.render(Conversation([*messages[:-1], _marked(messages[-1])], tools)).rpartition(_MARK)[0]
+        text = self.render(Conversation(messages, tools), prompt=True)
+        for message in messages:
+            _require_calls(message, text)
+        self.remarks.update(omissions(Conversation(messages, tools), text))
+        return text
+
+    def spelling(self, prompt: Conversation, answer: Message) -> str:
+        """What the model is trained to write for this answer, without the end of the turn."""
+        answered = Conversation([*prompt.messages, answer | {"weight": 1}], prompt.tools)
+        text, spans, _ = self._spans(self._escaped(answered))
+        return text[slice(*spans[-1])].removesuffix(self.end_of_turn).replace(_BREAK, "")
+
+    def _spans(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]], list[tuple[int, int]]]:
+        """The rendering, the characters of the assistant's trained turns in it, and those of turns marked as not.
+
+        Templates rewrite earlier turns, so a prefix's rendering need not be a prefix of the whole. Instead the turn
+        before the assistant's is marked in both, and what the prompt shares with the whole after that mark is framing.
+        """
+        messages, tools = conversation
+        text, spans, marked, end = self.render(conversation), [], [], 0
+        answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        answered = {i - 1 for i in answers if i and messages[i - 1]["role"] != "assistant"}
+        marks = self._find_ends(conversation, text, answered)
+        seen: dict[str, tuple[str, int]] = {}  # by a turn's ending: the prompt's header, and how much the text had
+        for i in answers:
+            if i - 1 in marks:
+                at, turn = marks[i - 1], _marked(messages[i - 1])
+                ending = turn["role"] + turn["content"].rpartition(_MARK)[2]
+                header, shared = seen.get(ending, ("", -1))
+                if _shared(header, text, at) != shared:  # to render the prompt for every turn would take quadratic time
+                    before = Conversation([*messages[: i - 1], turn], tools)
+                    header = self.render(before, prompt=True).rpartition(_MARK)[2]
+                    seen[ending] = header, _shared(header, text, at)
+            elif (at := text.find((header := self._header).partition("<think>")[0], end)) < 0:
+                raise Rejected("it joins two turns of the assistant")
+            start = at + _shared(header, text, at)
+            if (end := text.find(self.end_of_turn, start) + len(self.end_of_turn)) < start + len(self.end_of_turn):
+                raise Rejected(f"it does not end a turn with {self.end_of_turn}")
+            _require_calls(messages[i], text[start:end])
+            if messages[i].get("weight") != 0:
+                spans.append((start, end))
+            elif not messages[i].get("is_history"):
+                marked.append((start, end))
+        self.remarks.update(omissions(conversation, text))
+        return text, spans, marked
+
+    def _find_ends(self, conversation: Conversation, text: str, turns: set[int]) -> dict[int, int]:
+        """Where in the rendering the content of each of these turns ends."""
+        messages, tools = conversation
+        marked = [_marked(message) if i in turns else message for i, message in enumerate(messages)]
+        parts = self.render(Conversation(marked, tools)).split(_MARK)
+        if len(parts) != len(turns) + 1 or "".join(parts) != text:
+            roles = " or the ".join(sorted({messages[i]["role"] for i in turns}))
+            raise Rejected(f"it leaves out or rewrites a turn of the {roles}")
+        return dict(zip(sorted(turns), itertools.accumulate(map(len, parts)), strict=False))
+
+    def encode(
+        self, example: Conversation | str, enough: int | None = None, train_all: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Ids, and which of them the assistant wrote. A plain text is all trained, between one BOS and one EOS.
+
+        Of a text with more than `enough` tokens, only a beginning that has more is encoded. With `train_all`, all is
+        trained but the turns that are marked as not to be.
+        """
+        if isinstance(example, str):
+            ending = "" if example.rstrip().endswith((self._eos, self.end_of_turn)) else self._eos
+            ids = self._tokenize_start(self._bos + example.removeprefix(self._bos) + ending, enough).ids
+            return np.array(ids, np.int32), np.ones(len(ids), bool)
+        text, spans, marked = self._spans(self._escaped(example))
+        encoding = self._tokenize_start(text, enough)
+        starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
+        span_starts, span_ends = np.array([*(marked if train_all else spans), (len(text), len(text) + 1)]).T
+        following = np.searchsorted(span_ends, starts, side="right")  # the first span that ends after a token starts
+        in_a_span = span_starts[following] < ends
+        if mixed := 0 if train_all else int((in_a_span & (starts < span_starts[following])).sum()):
+            self.remarks["answers whose first token also holds the end of the prompt"] += mixed
+        return np.array(encoding.ids, np.int32), in_a_span ^ train_all
+
+    def _tokenize_start(self, text: str, enough: int | None) -> Any:
+        """The tokenizer needs some hundred bytes a character. A cut can only change the last few tokens before it."""
+        length = 8 * (enough + _SPARE_TOKENS) if enough else len(text)
+        while True:
+            encoding = self.tokenize(text[:length])
+            if length >= len(text) or len(encoding) >= (enough or 0) + _SPARE_TOKENS:
+                return encoding
+            length *= 2
+
+
+def _require_calls(message: Message, rendered: str) -> None:
+    calls = message.get("tool_calls", []) if message["role"] == "assistant" else []
+    if any(call["function"]["name"] not in rendered for call in calls):
+        raise Rejected("it has no form for tool calls")
+
+
+def _with_all_names(message: Message) -> Message:
+    """Templates differ in where they look for the thinking."""
+    thinking = message.get("reasoning_content")
+    return message | {"thinking": thinking, "reasoning": thinking} if thinking else message
+
+
+def _shared(header: str, text: str, at: int) -> int:
+    return len(os.path.commonprefix([header, text[at : at + len(header)]]))
+
+
+def _marked(message: Message) -> Message:
+    content = message["content"].rstrip()
+    return message | {"content": content + _MARK + message["content"][len(content) :]}
+
+
+def _spelled_out(message: Message) -> Message:
+    calls = []
+    for call in message.get("tool_calls", []):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": calls} if calls else message

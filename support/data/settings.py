@@ -1,0 +1,102 @@
+"""The options that say what to train on, and which kind of data that is."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from configurator import Options, inert_if
+from support.data.rows import Columns
+from support.data.shards import find_shards
+from support.errors import require
+
+TASK = "task:"
+
+ROW_OPTIONS = ("test_fraction", "prompt_column", "response_column", "packing", "chat_template")
+_OF_TEXT = ("max_tokens", "min_chars", "shard_tokens")
+_OF_FILES = ("val_fraction", "text_column", "encoding", "guess_splits", *_OF_TEXT)
+
+
+@dataclass(frozen=True)
+class DataSettings(Options):
+    data: str = ""  # a file, folder, glob, URL, Hub dataset (owner/name[:subset]), stdlib, or a folder of shards
+    train_on: Literal["text", "assistant", "all", "cells"] = "text"  # assistant, all: chat data; cells: boards
+    val_data: str | None = None  # validation data; none: the data's own split, or val_fraction of it
+    val_fraction: float = 0.1  # the fraction that is held out when there is no validation data
+    encoding: str | None = None  # of files that are neither UTF-8 nor UTF-16, such as cp1252
+    data_dir: str = "data"  # where shards and downloads are kept
+    guess_splits: bool = True  # by the names of files and folders, such as valid.txt
+    tokenizer: str | None = None  # gpt2, bytes, char, or a pretrained model; none: that of the shards or model, or gpt2
+    seed: int = 42  # of the weights, the order of the data, the depths and dropout
+
+    # Text
+    text_column: str | None = None  # the column that holds the text; none: text, content, document or body
+    max_tokens: int | None = None  # stop reading the corpus after this many training tokens
+    min_chars: int = 0  # leave out shorter documents
+    shard_tokens: int = 100_000_000  # a shard ends soon after this many tokens
+
+    # Rows with answers: chats and boards
+    test_fraction: float = 0.1  # the fraction that is held out for a test at the end, unless the data has its splits
+    prompt_column: str | None = None  # with response_column, for rows whose columns have other names
+    response_column: str | None = None  # the column of the answers
+    packing: bool = True  # pack chat examples end to end; false: pad them
+    chat_template: str | None = None  # a file, a model, plain or raw; none: the model's own
+
+    # Puzzles
+    difficulty: int | str = "2..12"  # of the problems of data=task:NAME: a number, or a range to draw from
+    augment: Literal["sudoku", "square"] | None = None  # train on each board under a random one of these symmetries
+    reveal: float = 0.0  # in training, up to this fraction of a board's cells show their answers, and mostly far fewer
+
+    def __post_init__(self) -> None:
+        require(self.data, "data is not set: give --data=PATH, or a config file")
+        self.require_positive("max_tokens", "shard_tokens")
+        self.require_not_negative("seed")
+        require(0 < self.val_fraction < 1, f"val_fraction={self.val_fraction} must be between 0 and 1")
+        require(0 <= self.reveal <= 1, f"reveal={self.reveal} must be between 0 and 1")
+        if self.train_on != "text":
+            is_some_left = 0 <= self.test_fraction < 1 - self.val_fraction
+            require(is_some_left, "test_fraction and val_fraction leave nothing to train on")
+            are_paired = bool(self.prompt_column) == bool(self.response_column)
+            require(are_paired, "give prompt_column and response_column together")
+            require(not (self.text_column and self.prompt_column), "give text_column or prompt_column, not both")
+
+    @cached_property
+    def kind(self) -> Literal["text", "shards", "chat", "boards", "task"]:
+        if self.train_on in ("assistant", "all"):
+            return "chat"
+        if self.data.startswith(TASK):
+            return "task"
+        if self.train_on == "cells":
+            return "boards"
+        return "shards" if find_shards(self.data) else "text"
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.prompt_column, self.response_column, self.text_column)
+
+    def inert(self) -> dict[str, str]:
+        kind = self.kind
+        return (
+            inert_if(self.val_data, "val_data", "val_fraction")
+            | inert_if(kind != "task", "data that is not a task", "difficulty")
+            | inert_if(kind == "task", "a task, which is generated", *_OF_FILES, *ROW_OPTIONS, "tokenizer")
+            | inert_if(kind == "shards", "data that is in shards already", *_OF_FILES, "val_data")
+            | inert_if(kind == "chat", f"train_on={self.train_on}", *_OF_TEXT)
+            | inert_if(
+                kind == "boards",
+                "boards from a file",
+                *_OF_TEXT,
+                "packing",
+                "chat_template",
+                "tokenizer",
+                "text_column",
+            )
+            | inert_if(
+                kind in ("text", "shards"), "train_on=text; rows with answers take train_on=assistant", *ROW_OPTIONS
+            )
+            | inert_if(
+                kind not in ("boards", "task"),
+                f"train_on={self.train_on}; boards take train_on=cells",
+                "augment",
+                "reveal",
+            )
+        )

@@ -1,0 +1,153 @@
+"""What eval.py scores a stored model on: a text, rows with answers, a task's problems, or what its own run held out."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from configurator import keys
+from model import ModelConfig
+from support.data import corpus
+from support.data.dataset import open_data
+from support.data.ledger import Ledger
+from support.data.preparation import open_corpus
+from support.data.records import Record
+from support.data.rows import Columns, Row
+from support.data.sequences import Sequences, Subset, Windows
+from support.data.settings import TASK, DataSettings
+from support.data.sources import open_source
+from support.data.tokenizer import Tokenizer
+from support.errors import note, require
+from support.files import read_json
+from support.loading import Stored
+from support.upgrade import same_content
+
+if TYPE_CHECKING:
+    from eval import Settings
+
+
+_PROBLEMS = 256  # at each difficulty
+
+
+class HeldOut(NamedTuple):
+    sequences: Sequences  # to take the loss on
+    rows: Sequence[Row] = ()  # of a file of boards, one for each sequence
+    questions: Sequence[Any] = ()  # to answer, with generate=True
+    are_puzzles: bool = False
+
+
+def open_held_out(s: Settings, trained: Stored, config: ModelConfig, tokenizer: Tokenizer) -> HeldOut:
+    """`config` has the seq_len to score at."""
+    if not s.data:
+        return _own_split(s, trained, config, tokenizer)
+    named = DataSettings(
+        s.data,
+        encoding=s.encoding,
+        data_dir=s.data_dir or "data",
+        guess_splits=s.guess_splits,
+        text_column=s.text_column,
+        prompt_column=s.prompt_column,
+        response_column=s.response_column,
+    )
+    require(named.kind != "task", f"data={s.data} needs a difficulty, as in --difficulty=4,12")
+    if named.kind == "shards":
+        require(not (s.generate or s.prompt_column), f"data={s.data} is in shards, so it has no rows with answers")
+        # A run's own shards are in its tokenizer's ids, whatever their header says
+        are_its_own = any(name and Path(name).resolve() == Path(s.data).resolve() for name in trained.data_names())
+        _, shards = open_corpus(replace(named, tokenizer=tokenizer.name if are_its_own else None), tokenizer)
+        return _windows(s, shards.val, config)
+
+    columns = named.columns
+    wanted = columns.names() if s.generate or any(columns) else [*columns.names(), *columns.text_names()]
+    readers = open_source(named, wanted).splits()
+    split: str = s.split or next(name for name in ["test", "val", "train"] if name in readers)
+    require(split in readers, f"data={s.data} has no {split} split")
+    if len(readers) > 1:
+        note(f"scoring the {split} split of {s.data}")
+    read = readers[split]
+
+    if tokenizer.answers_in_place and not (s.generate or s.text_column):
+        from support.puzzles.boards import boards_to_score
+
+        records: Any = list(itertools.islice(read(), s.limit))
+        require(records, f"data={s.data} has no rows")
+        return HeldOut(boards_to_score(records, columns, config, tokenizer), records, are_puzzles=True)
+    if s.generate or s.prompt_column or not _is_text(read(), columns):
+        from support.chat.answering import rows_to_score
+
+        return rows_to_score(s, list(itertools.islice(read(), s.limit)), columns, config, tokenizer)
+    ledger = Ledger()
+    arrays = list(corpus.encode_documents(corpus.documents(read, columns.text_names(), 0, ledger), tokenizer))
+    for line in ledger.lines():
+        note(line)
+    return _windows(s, np.concatenate(arrays or [np.zeros(0, int)]), config)
+
+
+def problems_of(s: Settings, difficulty: int, config: ModelConfig, tokenizer: Tokenizer) -> HeldOut:
+    """From the stream that no run trains on."""
+    from support.puzzles.problems import Problems, read_difficulty, tokenizer_of
+
+    data = s.data or tokenizer.name
+    whose = f"data={s.data} is not one" if s.data else f"{s.model} was not trained on one"
+    require(data.startswith(TASK), f"difficulty is that of a task's problems, and {whose}")
+    problems = Problems(data, read_difficulty(difficulty), count=s.limit or _PROBLEMS, grid=config.grid)
+    tokenizer_of(data, tokenizer)  # to refuse a model of another task
+    return HeldOut(problems, are_puzzles=True)
+
+
+def _is_text(records: Iterator[Record], columns: Columns) -> bool:
+    """Rows that have a text are scored as that, whatever else they have."""
+    head = itertools.islice(records, 100)
+    names = {name for record in head for name in (record.fields if isinstance(record, Row) else ["text"])}
+    has_text = bool(names & {*columns.text_names()})
+    has_answers = not columns.text and names & {*columns.names()} - {"text"}
+    if has_answers and has_text:
+        note("these rows are scored as their text; --prompt_column and --response_column would score their answers")
+    return has_text or not has_answers
+
+
+def _windows(s: Settings, tokens: Any, config: ModelConfig) -> HeldOut:
+    require(len(tokens) > 1, f"data={s.data} has fewer than two tokens")
+    return HeldOut(Windows(tokens, config.seq_len, ragged=True))
+
+
+def _own_split(s: Settings, trained: Stored, config: ModelConfig, tokenizer: Tokenizer) -> HeldOut:
+    """Made again from the run's settings, and checked against what the run had."""
+    require(trained.run, f"{s.model} is not in a run's folder, so it has no validation split; give --data")
+    options: dict[str, Any] = read_json(Path(str(trained.run), "config.json")) | (
+        {"data_dir": s.data_dir} if s.data_dir else {}
+    )
+    # Chats go through the template that was stored with the tokenizer
+    own = DataSettings(**{key: options[key] for key in keys(DataSettings) if key in options and key != "chat_template"})
+    require(
+        own.kind == "chat" or not s.generate,
+        f"generate needs rows with answers, and {s.model} was not trained on such; give --data",
+    )
+    is_cut_anew = own.kind in ("text", "shards") or config.seq_len == trained.config.seq_len
+    require(is_cut_anew, "seq_len has no effect on a run's own examples or problems")
+
+    # The shards of a run that made its own char tokenizer are filed under that name
+    made_its_own = own.kind == "text" and own.tokenizer == "char" and not options.get("init_from")
+    data = (
+        open_data(own, config) if made_its_own else open_data(replace(own, tokenizer=tokenizer.name), config, tokenizer)
+    )
+    is_the_same = same_content(trained.data, data.fingerprint)
+    require(is_the_same, f"{own.data} is no longer the data that {trained.run} was trained on; give --data")
+    split = data.test if s.split == "test" else data.val
+    require(split, f"{s.model} held out no test split")
+    sequences = Subset(split, range(len(split))[: s.limit]) if s.limit else split
+    if not (s.generate and data.records):
+        return HeldOut(sequences, are_puzzles=own.kind in ("boards", "task"))
+
+    from support.chat.questions import read_questions
+    from support.chat.rendering import Chat
+
+    records = itertools.islice(data.records(s.split or "val"), s.limit)
+    return HeldOut(
+        sequences, questions=read_questions(records, own.columns, own.data, Chat(tokenizer), as_trained=True)
+    )

@@ -1,0 +1,74 @@
+"""Opening a Hugging Face model, a PEFT adapter or an export of ours, for `open_model` in support/loading.py."""
+
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from support import folders, hub
+from support.data.tokenizer import Tokenizer, read_tokenizer
+from support.errors import note
+from support.files import digest, file_digest, read_json, with_more_files
+from support.hf import adapter, wrapped
+from support.hf.configs import from_hf
+from support.hf.weights import Naming, has_a_head_of_its_own, read_weights, weight_files
+from support.loading import Stored, open_base
+from support.lora import merge
+from support.parallel import Weights
+from support.skeleton import skeleton
+
+
+def open_pretrained(folder: Path, name: str, revision: str | None, other_base: str | None) -> Stored:
+    """`revision` is the commit, if it came from the Hub."""
+    if (folder / adapter.CONFIG).exists():
+        return _open_adapter(folder, name, revision, other_base)
+    raw = read_json(folder / "config.json")
+    is_ours = wrapped.is_wrapped(raw)
+    arch, config = wrapped.from_config(raw, name) if is_ours else from_hf(raw, name)
+    seed = raw.get("seed", 0) if is_ours else 0
+    if not is_ours and config.tie_embeddings and has_a_head_of_its_own(folder, skeleton(arch, config)):
+        note(f"{name} has a head of its own, which is used, though its config.json says that it is tied")
+        arch, config = from_hf(raw | {"tie_word_embeddings": False}, name)
+
+    def weights() -> Weights:
+        saved = skeleton(arch, wrapped.as_saved(raw, name) if is_ours else config, seed)
+        return read_weights(weight_files(name, revision), Naming(saved, is_ours), name)
+
+    origin = _origin(folder, name, revision, "*model*")
+    return Stored(arch, config, partial(read_tokenizer, folder, name), weights, origin, seed)
+
+
+def _open_adapter(folder: Path, name: str, revision: str | None, other_base: str | None) -> Stored:
+    ours = folders.record(folder / adapter.OURS)
+    base = open_base(ours.get("base") or adapter.base_of(folder), folder, other_base)
+    stored, base_weights = base.run_as(ours.get("arch", base.arch), **ours.get("model_keys", {})), cache(base.weights)
+
+    def weights() -> Weights:
+        hub.fetch(name, ["adapter_model.*"], revision)
+        return merge(base.skeleton(), base_weights(), *adapter.read_adapter(folder, base.skeleton()))
+
+    def tokenizer() -> Tokenizer:
+        if not (folder / "tokenizer.json").exists():
+            return base.read_tokenizer()
+        return read_tokenizer(folder, as_trained=True) if ours else read_tokenizer(folder, base=base.read_tokenizer)
+
+    origin = _origin(folder, name, revision, "adapter_*")
+    return Stored(
+        stored.arch,
+        stored.config,
+        tokenizer,
+        weights,
+        origin,
+        base.seed,
+        source=base.source,
+        answers_rows=bool(ours),
+        base_weights=base_weights,
+    )
+
+
+def _origin(folder: Path, name: str, revision: str | None, files: str) -> dict[str, Any]:
+    if revision:
+        return {"name": name, "revision": revision, "hub": True}
+    paths = sorted(folder.glob(files))
+    first = digest([file_digest(path) for path in paths[:2] if path.is_file()])
+    more_weights = [path for path in paths[2:] if path.suffix in (".safetensors", ".bin") and path.is_file()]
+    return {"name": str(folder.resolve()), "revision": with_more_files(first, more_weights), "hub": False}

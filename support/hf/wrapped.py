@@ -1,0 +1,159 @@
+"""An export that brings our code: the model's own files, the wrapper that transformers runs, a config and a card.
+
+We open such a folder from its config.json alone, with the classes of this checkout. Nothing in it is run.
+"""
+
+import ast
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Any
+
+from configurator import keys
+from support import archs
+from support.errors import UserError
+from support.hf import unpadding  # noqa: F401 (only the wrapper uses it, and an export copies loaded modules)
+
+_ROOT = Path(__file__).parents[2]
+_MODEL_TYPE = "looplab"
+_WRAPPER = "modeling_looplab"
+_STAND_IN = "from model import Transformer as Model  # export.py names the model's own class here"
+_CARD = """---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [looplab]
+---
+
+# {name}
+
+{about}
+
+It has {params:,} parameters, and runs at n_loops={n_loops} unless it is told otherwise. The Python files here are
+looplab's own, under the MIT licence. They need torch 2.11 or later, and transformers.
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+folder = "."  # or the id of this repository
+tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, n_loops={n_loops})
+prompt = tokenizer({prompt!r}, return_tensors="pt")
+print(tokenizer.decode({call}[0]))
+```
+
+`generate` and the model itself also take `n_loops`, and `from_pretrained` takes those of the options below that leave
+the tensors' shapes alone. `looplab.load(folder)` runs none of the code here.
+
+| option | value |
+|---|---|
+{keys}
+"""
+
+
+def is_wrapped(raw: dict[str, Any]) -> bool:
+    return raw.get("model_type") == _MODEL_TYPE
+
+
+def to_config(arch: str, config: Any, seed: int) -> dict[str, Any]:
+    classes = {"AutoConfig": "LooplabConfig", "AutoModel": "LooplabModel", "AutoModelForCausalLM": "LooplabForCausalLM"}
+    return {
+        "model_type": _MODEL_TYPE,
+        "architectures": [classes["AutoModelForCausalLM"]],
+        "auto_map": {auto: f"{_WRAPPER}.{name}" for auto, name in classes.items()},
+        "arch": arch,
+        "n_loops": config.n_loops,
+        "seed": seed,
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.dim,
+        "max_position_embeddings": max(config.seq_len, config.max_positions),
+        "model_keys": dataclasses.asdict(config),
+    }
+
+
+def from_config(raw: dict[str, Any], name: str) -> tuple[str, Any]:
+    try:
+        config = as_saved(raw, name)
+        return raw["arch"], config if raw["n_loops"] == config.n_loops else config.with_keys(n_loops=raw["n_loops"])
+    except UserError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{name}, config.json is damaged: {error!r}") from None
+
+
+def as_saved(raw: dict[str, Any], name: str) -> Any:
+    """The config whose tensors the folder has. transformers may have resized them, or set another n_loops."""
+    resized = {"vocab_size": raw["vocab_size"]} if "vocab_size" in raw else {}
+    return archs.stored_config(raw["arch"], raw["model_keys"] | resized, name)
+
+
+def write_code(folder: Path, arch: str) -> None:
+    """The wrapper, the model's file, and all of ours that those import."""
+    model = archs.classes(arch)[1]
+    wrapper = Path(__file__).with_name("in_transformers.py").read_text("utf-8")
+    sources = {_WRAPPER: wrapper.replace(_STAND_IN, f"from {model.__module__} import {model.__name__} as Model")}
+    for_later = list(sources)
+    while for_later:
+        module = for_later.pop()
+        sources[module], imported = _with_relative_imports(sources[module])
+        for new in imported - sources.keys():
+            sources[new] = Path(str(sys.modules[new].__file__)).read_text("utf-8")
+            for_later.append(new)
+    # transformers copies a file to its cache only if the wrapper has `from .file import`.
+    imports = [f"from .{_stem(module)} import __doc__ as _\n" for module in sorted(sources) if module != _WRAPPER]
+    sources[_WRAPPER] += "\n\n" + "".join(imports)
+    if len(set(map(_stem, sources))) < len(sources):
+        raise UserError(f"two of the model's files have the same name: {', '.join(sorted(sources))}")
+    for module, source in sources.items():
+        (folder / f"{_stem(module)}.py").write_text(source, "utf-8")
+
+
+def _stem(module: str) -> str:
+    """support.kernels becomes support_kernels, so that it can't clash with a user's file."""
+    return module.replace(".", "_")
+
+
+def _is_ours(module: str) -> bool:
+    """A file of this checkout, or of a user's model; not one that pip installed."""
+    file = Path(getattr(sys.modules.get(module), "__file__", None) or "__init__.py")
+    at_the_root = file == _ROOT.joinpath(*module.split(".")).with_suffix(".py")
+    installed = any(map(file.is_relative_to, (sys.prefix, sys.base_prefix))) or "site-packages" in file.parts
+    return file.name != "__init__.py" and (at_the_root or not installed)
+
+
+def _with_relative_imports(source: str) -> tuple[str, set[str]]:
+    """The source for a folder in which all our files lie side by side, and the modules of ours that it imports."""
+    lines, imported = source.split("\n"), set()
+    statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
+    for node in statements:
+        origin, first = getattr(node, "module", None), node.lineno - 1
+        modules = {a.asname or a.name: f"{origin}.{a.name}" if origin else a.name for a in node.names}
+        if origin and _is_ours(origin):  # from support.kernels import attend
+            lines[first] = lines[first].replace(f"from {origin} ", f"from .{_stem(origin)} ", 1)
+            imported.add(origin)
+        elif any(map(_is_ours, modules.values())):  # from support import kernels; import support.kernels as K
+            if any("." in alias.name and not alias.asname for alias in node.names):
+                raise UserError(f"an export can't carry `{ast.unparse(node)}`; give the module a name with `as`")
+            written = (_imported_as(module, name) for name, module in modules.items())
+            blank = [""] * ((node.end_lineno or node.lineno) - node.lineno)  # so that the other lines keep their place
+            lines[first : node.end_lineno] = [" " * node.col_offset + "; ".join(written), *blank]
+            imported |= set(filter(_is_ours, modules.values()))
+    return "\n".join(lines), imported
+
+
+def _imported_as(module: str, name: str) -> str:
+    statement = f"from . import {_stem(module)}" if _is_ours(module) else f"import {module}"
+    return statement if statement.endswith(f" {name}") else f"{statement} as {name}"
+
+
+def write_card(folder: Path, name: str, arch: str, config: Any, params: int, prompt: str, task: str | None) -> None:
+    about = (sys.modules[archs.classes(arch)[1].__module__].__doc__ or arch).partition("\n\n")[0]
+    if task:
+        about += f"\n\nIt was trained on {task}. Unless that task feeds its answers back, they are the likeliest tokens"
+        about += " at each position of one forward pass, and `generate` is of no use."
+    shown = [key for key in keys(type(config)) if key not in (*config.training_keys, *config.inert())]
+    table = "\n".join(f"| `{key}` | `{getattr(config, key)}` |" for key in shown)
+    generates = config.can_decode()
+    call = "model.generate(**prompt, max_new_tokens=20)" if generates else "model(**prompt).logits.argmax(-1)"
+    example = {"n_loops": config.n_loops, "prompt": prompt, "call": call}
+    card = _CARD.format(name=name, about=about, params=params, keys=table, **example)
+    (folder / "README.md").write_text(card, "utf-8")

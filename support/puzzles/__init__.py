@@ -1,0 +1,1 @@
+"""Optional: generated tasks and files of boards, as data."""

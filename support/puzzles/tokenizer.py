@@ -1,0 +1,83 @@
+"""A puzzle's tokenizer: a character a token. It also knows how its model is asked, and how that answers."""
+
+import json
+from typing import TYPE_CHECKING
+
+import torch
+
+from model import LanguageModel, ModelConfig
+from support import board
+from support.data.settings import TASK
+from support.data.tokenizer import OURS, CharTokenizer, Tokenizer
+from support.errors import UserError, blaming
+from support.generate import Decoding
+
+if TYPE_CHECKING:
+    from tasks import Task
+
+CELLS = "cells"  # its name if the model was trained on a file of boards; else that is the task's, as in task:sudoku
+BLANK, DIGITS = ".", "123456789"
+
+
+class PuzzleTokenizer(CharTokenizer):
+    """Its one special token starts a task's problem, and ends an answer that is written out."""
+
+    is_for_puzzles = True
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        super().__init__(files)
+        self.name = json.loads(files[OURS])["task"]
+        self.bos = self.eos
+
+    def start(self) -> list[int]:
+        return Tokenizer.start(self)
+
+    @property
+    def answers_in_place(self) -> bool:
+        return self.name == CELLS or not find_task(self.name).feeds_back
+
+    def has_start_token(self, config: ModelConfig) -> bool:
+        return not config.grid and self.name != CELLS
+
+    def as_read(self, text: str, config: ModelConfig) -> str:
+        if not self.answers_in_place:
+            return text
+        with blaming("the prompt "):
+            return self.with_blanks(as_cells(text, config.grid))
+
+    def with_blanks(self, cells: str) -> str:
+        """Sudoku's blank is written as . or as 0, and is always . to the model."""
+        is_sudoku = BLANK in self.chars and set(self.chars) <= set(BLANK + DIGITS)
+        return cells.replace("0", BLANK) if is_sudoku else cells
+
+    @torch.inference_mode()
+    def fill_in(self, model: LanguageModel, prompt: list[int], how: Decoding) -> list[tuple[str, int]]:
+        """What the model says under each input, or a space where nothing is asked, with the loops that it took."""
+        inputs = self.decode(prompt)
+        tokens = prompt if self.has_start_token(model.config) else prompt[1:]
+        logits, depth = model.logits(torch.tensor([tokens], device=model.head.device), how.n_loops, last=len(inputs))
+        said = self.decode(how.choose(logits[0, :, : self.eos]).tolist())
+        unasked = "" if self.name == CELLS else find_task(self.name).unasked
+        chars = [" " if char in unasked else answer for char, answer in zip(inputs, said, strict=True)]
+        return list(zip(chars, depth[0].long().tolist(), strict=True))
+
+
+def find_task(data: str) -> "Task":
+    from tasks import TASKS, Task  # not sooner: a program that uses none may have a tasks.py of its own
+
+    if (name := data.removeprefix(TASK)) not in TASKS:
+        raise UserError(f"data={data}: there is no task {name!r} in tasks.py; there are {', '.join(TASKS)}")
+    if not isinstance(TASKS[name], Task):
+        raise UserError(f"data={data}: its line in TASKS should be Task(function, alphabet)")
+    return TASKS[name]
+
+
+def as_cells(text: str, grid: str) -> str:
+    """Line breaks are never cells. Spaces are, as in a maze, unless the board has its size only without them."""
+    cells = text.replace("\r", "").replace("\n", "")
+    if not grid or len(cells) == (size := board.cells(grid)):
+        return cells
+    if len(without_spaces := "".join(text.split())) != size:
+        besides = f" ({len(without_spaces)} without its spaces)" * (without_spaces != cells)
+        raise UserError(f"has {len(cells)} cells{besides}, but grid={grid} has {size}")
+    return without_spaces
