@@ -325,7 +325,8 @@ def run_loops(
     """
     first_h, with_gradient = kernels.h_of(state), torch.is_grad_enabled()
     cut = [max(depth - backprop_loops, 0) if backprop_loops and with_gradient else 0 for depth in depths]
-    for start, stop, has_gradient in ([0] * len(depths), cut, False), (cut, depths, with_gradient):
+    phases = [([0] * len(depths), cut, False), (cut, depths, with_gradient)]  # without gradient, and then with it
+    for start, stop, has_gradient in phases:
         if has_gradient and any(cut):
             state = kernels.after_no_grad(state, first_h)  # the same values, with what autograd needs to start again
         counts = [b - a for a, b in zip(start, stop, strict=True)]
@@ -422,6 +423,7 @@ class LanguageModel(nn.Module):
         outputs = []
         for loop, stepped in run_loops(step, state, depths, self.config.backprop_loops, self.read_by_step):
             if loop.t + 1 in exits:
+                # A user's step may act differently in its last loop. Only such a step is run again for this exit
                 ended = take_step(step, state, replace(loop, is_exit=True)) if "last" in loop.read else stepped
                 outputs.append(_with_depths(finish(ended), [loop.t + 1] * len(depths), stepped))
             state = stepped
@@ -434,7 +436,8 @@ class LanguageModel(nn.Module):
         """
         every, last = self.has_loss_at_every_loop(), outputs[-1]
         states = torch.stack([self.norm(batch.at_targets(out.states)) for out in outputs])  # (L, N, C)
-        # F.cross_entropy(states @ head.T, targets, reduction="none"), without ever holding all the logits
+        # F.cross_entropy(states @ head.T, targets, reduction="none"), without ever holding all the logits.
+        # The losses may be weighted in any way below: will_be_summed only says which kernel is likely to be faster.
         losses, is_right = kernels.cross_entropy(
             states, self.head, batch.targets, self.softmax, will_be_summed=not every
         )
@@ -486,7 +489,7 @@ class LanguageModel(nn.Module):
     # What the scripts ask of a model. Each has a default
 
     def draw_depths(self, n: int, generator: torch.Generator) -> list[int]:
-        """The depths of n training sequences: min_loops plus a draw by depth_sampling, capped at 2 n_loops."""
+        """For `Plan.batch`, the depths of n sequences: min_loops plus a draw by depth_sampling, capped at 2 n_loops."""
         mean, least = self.config.n_loops, self.config.min_loops
         more = torch.full((n,), float(mean - least))
         if self.config.depth_sampling == "poisson":

@@ -182,7 +182,7 @@ def run(plan: Plan, start: Start, folder: RunFolder, world: World, test: Callabl
     layout = Layout(world, fit.micro_batch, model.config, data.packing)
 
     # The weights go onto the device, where FSDP shards each block as it is loaded
-    borrowed = load_weights(experiment, start.checkpoint, world, shard=use_fsdp)
+    borrowed = load_weights(experiment, start.checkpoint, world, shard=use_fsdp)  # frozen ones, from the base
     for block in model.blocks():
         block.checkpointed = fit.gradient_checkpointing
     if plan.compiles(world):
@@ -257,12 +257,13 @@ def update(
             sums[name] = sums.get(name, 0) + is_real * value.float()
     sums = world.sum(sums)
 
-    # Clip and step. A loss or a gradient that is inf or NaN skips the step
+    # Unscale, clip and step. A loss or a gradient that is inf or NaN skips the step
     grad_norm, is_finite = scaler.clip(model, sums["loss"], s.grad_clip)
     progress.lr = learning_rate(s, progress.step, plan.steps)
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = progress.lr * (optimizer.defaults["lr"] / s.lr)  # each has its own peak
+            peak = group.setdefault("peak_lr", group["lr"])  # the rate that the group was made with
+            group["lr"] = progress.lr * (peak / s.lr)
         scaler.step(optimizer, is_finite)
         optimizer.zero_grad()
 

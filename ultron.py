@@ -171,7 +171,7 @@ class Ultron(LanguageModel):
                 return Hidden(run_blocks(self.coda, state.h, pos, cache), tally=tally)
             y, R, p, loops = state.ponder
             y = torch.addcmul(y, R[..., None], state.h)
-            # A token that would have gone on gets its last p back, as the run ends here. `loops` has no gradient.
+            # N + R. A token that would have gone on gets its last p back, as the run ends here; for others p is 0
             penalty = self.config.ponder_cost * (loops + R + p) if torch.is_grad_enabled() else None  # (B, T)
             return Hidden(run_blocks(self.coda, y, pos, cache), loops, penalty, tally)
 
