@@ -24,6 +24,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
+from support import paths
 from support.errors import UserError, note, require
 from support.files import read_json
 
@@ -133,6 +134,9 @@ def _convert(value: Any, kind: Any) -> Any:
     elif typing.get_origin(kind) is tuple:
         parts = re.findall(r"""[^\s,\[\]()'"]+""", value) if isinstance(value, str) else value
         return tuple(_convert(part, options[0]) for part in (parts if isinstance(parts, list | tuple) else [parts]))
+    elif typing.get_origin(kind) is dict:
+        if isinstance(found := json.loads(value) if isinstance(value, str) else value, dict):
+            return found
     elif kind is bool and text in _BOOLEANS:
         return _BOOLEANS[text]
     elif kind is str and isinstance(value, str | Path):
@@ -149,6 +153,8 @@ def _describe(kind: Any) -> str:
     options = typing.get_args(kind)
     if typing.get_origin(kind) is tuple:
         return f"a comma-separated list, each {_describe(options[0])}"
+    if typing.get_origin(kind) is dict:
+        return 'a JSON object, such as {"name": false}'
     if options:
         return " or ".join(option if isinstance(option, str) else _describe(option) for option in options)
     return {int: "a whole number", float: "a number", bool: "true or false", str: "text"}.get(kind, "none")
@@ -156,7 +162,7 @@ def _describe(kind: Any) -> str:
 
 def _read_file(path: Path) -> dict[str, Any]:
     if path.suffix.lower() == ".json":
-        return read_json(path)
+        return paths.restored(read_json(path), path.parent)
     require(path.suffix.lower() == ".py", f"{path} is no config file (.py or .json); settings are given as --key=value")
     try:
         names = runpy.run_path(str(path))
@@ -269,6 +275,7 @@ class Arguments:
         for key in keys(schema):
             if key in self.given:
                 value, _, file = self.given[key]
+                require(not paths.is_elided(value), f"{file} does not say where its {key} ({value}) is: give --{key}")
                 try:
                     values[key] = _convert(value, kinds[key])
                 except ValueError:

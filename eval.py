@@ -32,7 +32,7 @@ from support.cache import bytes_per_token
 from support.data.batches import Layout
 from support.data.dataset import refuse_peeking
 from support.data.rows import grouped
-from support.data.sequences import Sequences, Subset
+from support.data.sequences import Sequences, Subset, Windows
 from support.data.settings import TASK
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError, note, optional, require, show
@@ -75,7 +75,8 @@ class Settings(Options):
     chat: bool = False  # put lm-eval's tasks through the chat template
     base: str | None = None  # where an adapter's base model is, if not where the adapter says
     guess_splits: bool = True  # by the names of a folder's files, such as test.txt; false: score them all
-    compare: Literal["text", "number"] = "text"  # number: the last number of each side, by value, so 1,200 = $1200.00
+    compare: Literal["auto", "text", "number", "math"] = "auto"  # auto: as each reference is written
+    chat_template_kwargs: dict[str, Any] | None = None  # a JSON object of variables for the template
     until: str = ""  # an answer ends before this text; \n is a newline
     seed: int = 42  # of anything random in the model, such as its first state
     draft_loops: int = 0  # draft at this depth and check at n_loops: the same text, up to rounding, but sooner
@@ -104,6 +105,8 @@ class Settings(Options):
             | inert_if(not (self.generate or self.tasks), "generate=False", "max_new_tokens")
             | inert_if(not self.draft_loops, "draft_loops=0", "draft_tokens")
             | inert_if(not self.data, "no data", "text_column", "encoding", "prompt_column", "guess_splits")
+            | inert_if(self.difficulty or (self.tasks and not self.chat), "no chat template", "chat_template_kwargs")
+            | inert_if(not (self.data or self.generate or self.tasks), "the run's own examples", "chat_template_kwargs")
             | inert_if(not self.tasks, "no tasks: rows always use the template", "chat")
         )
         return {key: cause for key, cause in inert.items() if getattr(self, key) != getattr(Settings, key)}
@@ -133,6 +136,8 @@ def main(argv: list[str]) -> None:
         return
     if not data.are_puzzles:
         refuse_peeking(config)
+        is_a_text = isinstance(data.sequences, Windows)
+        require(not (is_a_text and s.chat_template_kwargs), "chat_template_kwargs has no effect on a text")
         require(not s.limit, "limit has no effect without tasks, difficulty, generate or boards")
     require(data.rows or not s.by, "by has no effect without generate=True, except on a file of boards")
     groups = grouped(data.rows, s.by) if s.by else []

@@ -44,7 +44,7 @@ _MOST_LAYERS = 1024
 class Settings(Options):
     model: str = ""  # a run, a checkpoint, an adapter, a Hub id or a Hugging Face folder
     out_dir: str = ""  # a new or empty folder
-    dtype: Precision = "auto"  # auto: that of the pretrained base, or float32
+    dtype: Precision = "auto"  # auto: float32 if we trained it, which loses nothing; else that of its files
     base: str | None = None  # where an adapter's base model is, if not where the adapter says
 
     def __post_init__(self) -> None:
@@ -62,10 +62,13 @@ def main(argv: list[str]) -> None:
     published, own_tokenizer = stored.config.published or {}, stored.read_tokenizer()
     task = own_tokenizer.name if own_tokenizer.is_for_puzzles else None
     tokenizer = in_hf_format(own_tokenizer, own_tokenizer.has_start_token(stored.config))
-    dtype = (published.get("dtype") or published.get("torch_dtype") or "float32") if s.dtype == "auto" else s.dtype
+    dtype: str = s.dtype
+    if dtype == "auto":  # a short fine-tune moves many weights by less than a step of 16 bits
+        as_published = {} if stored.data or stored.base_weights else published
+        dtype = as_published.get("dtype") or as_published.get("torch_dtype") or "float32"
     written, config = _choose_form(stored)
     config |= {"eos_token_id": tokenizer.eos, "dtype": dtype, "torch_dtype": dtype}
-    config["bos_token_id"] = published.get("bos_token_id")
+    config |= {"bos_token_id": published.get("bos_token_id"), "_trained_on_chats": own_tokenizer.expects_chat}
 
     with atomic_write(folder) as scratch:
         _write_tokenizer(scratch, tokenizer, config)
@@ -161,8 +164,8 @@ def _write_tokenizer(folder: Path, tokenizer: PretrainedTokenizer, config: dict[
 
 
 def _say_what_is_rounded_away(stored: Stored, dtype: str) -> None:
-    """A short fine-tune moves many weights by less than a step of 16 bits."""
-    advice = "--dtype=float32 keeps all of it"
+    """When the user has asked for 16 bits."""
+    advice = "the default, float32, keeps all of it"
     if not stored.base_weights:
         if stored.data:
             note(f"the run's weights were float32, so {dtype} may round away part of what it learned; {advice}")

@@ -73,9 +73,12 @@ def generate(
     n_loops: int | None = None,
     draft_loops: int = 0,
     draft_tokens: int = 4,
+    chat: bool | None = None,
+    chat_template_kwargs: dict[str, Any] | None = None,
 ) -> str:
     """The text that follows the prompt, up to end-of-text; or for a task's problem, the line of its answers.
 
+    If the model was tuned on chats, the prompt is a user's turn, and this is the answer. `chat` overrules that.
     With `draft_loops`, `draft_tokens` at a time are drafted at that depth, and checked in one pass at `n_loops`.
     """
     from support.errors import require
@@ -88,6 +91,13 @@ def generate(
         model.check_depth(n_loops)
     drafting = Drafting(draft_loops, draft_tokens) if draft_loops else None
     how = Decoding(max_new_tokens, temperature, top_k, top_p, n_loops, drafting=drafting)
+    if chat or (chat is None and prompt and tokenizer.expects_chat):
+        from support.chat.rendering import Chat
+
+        template = Chat(tokenizer, variables=chat_template_kwargs)
+        ids = template.prompt([{"role": "user", "content": prompt}])
+        return "".join(text for _, text, _ in stream_text(model, template.tokenizer, [ids], how)).strip()
+    require(not chat_template_kwargs, "chat_template_kwargs has no effect without chat")
     ids = tokenizer.prompt(tokenizer.as_read(prompt, model.config))
     return "".join(text for _, text, _ in stream_text(model, tokenizer, [ids], how))
 

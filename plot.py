@@ -3,7 +3,7 @@
     python plot.py runs/ultron_small runs/transformer --out=comparison.png
     python plot.py runs/my_sweep --panels=val_loss:flops,val_loss:lr --log=flops --size=5.5x2.4 --out=figure.pdf
 
-By default: validation loss against tokens, FLOPs and seconds; whatever else the models logged; the final loss against
+By default: validation loss against tokens, FLOPs and seconds; whatever else the models logged; the final result against
 each swept option; and what eval.py has saved in the runs. For a sweep, each variant's best setting is drawn. Seeds
 become one curve, their mean, in a band from minimum to maximum. So do runs whose names differ only in a final -seedN.
 """
@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from configurator import Arguments, Options
 from support.errors import UserError, note, optional, printable, require
 from support.files import atomic_write
+from support.runs import sweep_folder
 from support.runs.curves import Curve, Series, Tables, read_series
 from support.script import run_script
 
@@ -127,7 +128,8 @@ def _default_drawings(series: list[Series], s: Settings) -> list[_Drawing]:
     drawings = [_Drawing("exact_match", "difficulty", partial(_draw_grid, run)) for run in runs if "grid" in run]
     drawings += [_Drawing("board", "loop", partial(_draw_board, run["board"])) for run in runs if "board" in run]
     own = [_Panel("log", "tokens", key) for key in dict.fromkeys(key for run in runs for key in run["own_keys"])]
-    final = [_Panel("final", key, "val_loss") for key in _swept_keys(series) if key != "seed"]
+    result = sweep_folder.result_of(trial for each in series for trial in each.trials)
+    final = [_Panel("final", key, result) for key in _swept_keys(series) if key != "seed"]
     for panel in [*_PANELS, *own, *final]:
         curves = _curves(series, panel)
         curves = {i: c for i, c in curves.items() if {y for ys in c.seeds for y in ys} != {_IDLE.get(panel.y)}}

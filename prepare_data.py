@@ -9,12 +9,12 @@ train.py does this by itself when it is given text. An interrupted preparation c
 if __name__ == "__main__":
     import support.starting  # noqa: F401
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import train
 from configurator import Arguments, keys
 from support import archs
-from support.data.preparation import prepare
+from support.data.preparation import open_corpus, prepare
 from support.data.settings import ROW_OPTIONS, DataSettings
 from support.errors import note, require, show
 from support.loading import open_model
@@ -43,7 +43,9 @@ def main(argv: list[str]) -> None:
     if s.init_from and s.tokenizer:
         note(f"tokenizer={s.tokenizer}: no effect with init_from, which brings its own")
     tokenizer = open_model(s.init_from).read_tokenizer() if s.init_from else None
-    show(str(prepare(s, tokenizer, s.out_dir, s.overwrite)))
+    folder = prepare(s, tokenizer, s.out_dir, s.overwrite)
+    open_corpus(replace(s, data=str(folder)), None)  # to refuse now what train.py would
+    show(str(folder))
 
 
 if __name__ == "__main__":

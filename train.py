@@ -99,6 +99,7 @@ class Settings(DataSettings):
     log_interval: float = 10  # steps, or if below 1 a fraction of the run
     eval_interval: float = 500  # steps, or if below 1 a fraction of the run; a new best model is saved
     eval_tokens: int = 1_000_000  # the size of the evaluations during the run; the final one uses the whole split
+    best_by: Literal["loss", "bpb", "exact_match"] | None = None  # picks the best checkpoint; none: loss
     save_interval: float = 1000  # steps, or if below 1 a fraction of the run
     keep_last: int = 3  # checkpoints to keep, besides the best
     keep_steps: tuple[int, ...] = ()  # also save at these steps, and never prune those checkpoints

@@ -110,7 +110,7 @@ def our_decoding(name: str, dtype: str, checkout: str, seed: str) -> dict[str, f
     import looplab
 
     model, tokenizer = looplab.load(name, "cpu", dtype)
-    type(tokenizer).stop_ids = set()
+    type(tokenizer).stop_ids, type(tokenizer).expects_chat = set(), False
     return _second_call(lambda n: looplab.generate(model, tokenizer, PROMPT, n))
 
 

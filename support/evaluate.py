@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,7 +15,7 @@ from model import Batch, LanguageModel
 from support import tracing
 from support.cache import KVCache
 from support.data.batches import Layout
-from support.data.sequences import Sequences, evenly_spaced
+from support.data.sequences import NO_TARGET, Sequences, evenly_spaced
 from support.data.tokenizer import Tokenizer
 from support.kernels import upcast
 
@@ -43,13 +44,14 @@ class Scorer:
 
     def by_depth(self, sequences: Sequences, depths: Sequence[int]) -> list[Scores]:
         """The same at each depth. A model on the shared loop takes one pass for all of them, unless `cached`."""
-        n_bytes = torch.from_numpy(self.tokenizer.n_bytes).to(self.layout.world.device)
         by_batch = []  # (depths, counts) each, left on the device until the end so that nothing waits for it
         with self._evaluating():
             for batch in self._batches(sequences, max(depths)):
-                by_batch.append(torch.stack([_counts(sums, batch, n_bytes) for sums in self._sums(batch, depths)]))
+                by_batch.append(torch.stack([_counts(sums, batch) for sums in self._sums(batch, depths)]))
         totals = self.layout.world.sum({"all": torch.stack(by_batch).cpu().double().sum(0)})["all"]
-        return [_scores(*counts) for counts in totals.tolist()]
+        targets = np.concatenate([sequences[i].targets for i in evenly_spaced(sequences, self.max_tokens)])
+        n_bytes = self.tokenizer.count_bytes(targets[targets != NO_TARGET]) * sequences.bytes_scale
+        return [_scores(n_bytes, *counts) for counts in totals.tolist()]
 
     def by_loop(self, sequences: Sequences, n_loops: int) -> list[Scores]:
         """For each loop t: the mean of |h_t - h_{t-1}| / |h_t| over the targets, and the fraction that skip it."""
@@ -123,10 +125,10 @@ def _decoded_sums(model: LanguageModel, batch: Batch, n_loops: int) -> dict[str,
     return {"loss": loss.sum(), "is_right": is_right, "depth": depth.sum()}
 
 
-def _counts(sums: dict[str, Tensor], batch: Batch, n_bytes: Tensor) -> Tensor:
+def _counts(sums: dict[str, Tensor], batch: Batch) -> Tensor:
     """One batch's part of the arguments of `_scores`."""
     is_right = sums["is_right"]  # (N,)
-    counts: list[Any] = [sums["loss"], is_right.sum(), sums["depth"], len(is_right), n_bytes[batch.targets].sum()]
+    counts: list[Any] = [sums["loss"], is_right.sum(), sums["depth"], len(is_right)]
     if batch.answers is None:
         counts += [0, 0]
     else:
@@ -136,7 +138,7 @@ def _counts(sums: dict[str, Tensor], batch: Batch, n_bytes: Tensor) -> Tensor:
 
 
 def _scores(
-    loss: float, right: float, depth: float, tokens: float, n_bytes: float, problems: float, failed: float
+    n_bytes: float, loss: float, right: float, depth: float, tokens: float, problems: float, failed: float
 ) -> Scores:
     scores = {
         "loss": loss / tokens,

@@ -93,6 +93,8 @@ class Experiment:
             sizes = f"{len(train.tokens):,} training and {len(val.tokens):,} validation tokens"
             require(train and val, f"data={s.data} has {sizes}: less than one window of seq_len={config.seq_len}")
         require(train and val, f"data={s.data} leaves no examples for the {'val' if train else 'train'} split")
+        has_no_puzzles = s.best_by == "exact_match" and s.kind not in ("boards", "task")
+        require(not has_no_puzzles, f"best_by=exact_match needs a task or boards, and data={s.data} is neither")
         if self.draws_depths and config.depth_sampling == "difficulty":
             cause = f"the rows of {s.data} have no difficulty"
             require(s.kind == "task", f"depth_sampling=difficulty needs data=task:NAME: {cause}")
@@ -111,7 +113,12 @@ def read_settings(arguments: Arguments, schema: Any, default_name: str) -> Any:
 
 
 def open_experiment(s: Settings, arguments: Arguments, with_weights: bool = True) -> Experiment:
-    base = _open_init_from(s, s.init_from) if s.init_from else None
+    so_far = _state_so_far(s)
+    s = replace(s, earlier_rules=so_far.get("earlier_rules", False))
+    base = _open_init_from(s, s.init_from, so_far.get("origin")) if s.init_from else None
+    reads_boards = s.train_on == "cells" or ("grid" in arguments.given and arguments.given["grid"].value)
+    if reads_boards and not (base or s.earlier_rules):  # a cell has to see the whole board, unless the user says no
+        arguments = Arguments(["--causal=False"]).then(arguments)
     arch, config, model_options = choose_model(arguments, s.arch, base)
     empty = skeleton(arch, config)
     lora = s.lora_for(empty)
@@ -120,7 +127,7 @@ def open_experiment(s: Settings, arguments: Arguments, with_weights: bool = True
     is_trainable = base or all(p.requires_grad for p in empty.parameters())
     require(is_trainable, f"arch={arch} leaves most weights frozen, so it needs init_from")
     _check_depths(s, arguments, empty, "depth_sampling" in model_options if lora else config.depth_sampling != "fixed")
-    for holds, warning in _pitfalls(s, arch, config):
+    for holds, warning in _pitfalls(arch, config):
         if holds:
             note(f"warning: {warning}")
 
@@ -151,19 +158,22 @@ def _build_model(
     return archs.classes(arch)[1](config)
 
 
-def _open_init_from(s: Settings, name: str) -> Stored:
-    """A resumed run keeps the revision that it began with, though the Hub or the base run may have moved on."""
+def _open_init_from(s: Settings, name: str, origin: dict[str, Any] | None) -> Stored:
+    """A resumed run keeps the `origin` that it began with, though the Hub or the base run may have moved on."""
     is_inside = Path(name).expanduser().resolve().is_relative_to(s.folder.resolve())
-    require(
-        not is_inside,
-        f"init_from={name} lies in out_dir; to resume, repeat the run's command, else choose another out_dir",
-    )
-    if origin := not s.overwrite and checkpoint.peek(s.folder).get("origin"):
-        if origin["hub"] and origin["name"] == name:
-            return open_model(name, origin["revision"])
-        if (kept := Path(origin["name"])).is_dir() and kept.parent.parent == Path(name).resolve():
-            return open_model(str(kept))
+    way_out = "to resume, repeat the run's command, else choose another out_dir"
+    require(not is_inside, f"init_from={name} lies in out_dir; {way_out}")
+    if origin and origin["hub"] and origin["name"] == name:
+        return open_model(name, origin["revision"])
+    if origin and (kept := Path(name, "checkpoints", Path(origin["name"]).name).expanduser()).is_dir():
+        return open_model(str(kept))
     return open_model(name)
+
+
+def _state_so_far(s: Settings) -> dict[str, Any]:
+    """Of the checkpoint that the run will go on from, if there is one."""
+    own = {} if s.overwrite else checkpoint.peek(s.folder)
+    return own or (checkpoint.peek(Path(s.branch_from).expanduser()) if s.branch_from else {})
 
 
 def _without_another_tokenizer(s: Settings, arguments: Arguments, of_base: Tokenizer | None) -> Settings:
@@ -202,7 +212,7 @@ def _check_depths(s: Settings, arguments: Arguments, model: LanguageModel, are_d
         note("loop_loss=every has no effect with a model that does not use the shared loop")
 
 
-def _pitfalls(s: Settings, arch: str, config: Any) -> Iterator[tuple[object, str]]:
+def _pitfalls(arch: str, config: Any) -> Iterator[tuple[object, str]]:
     """Settings that are allowed, and seldom meant."""
     has_one_expert = isinstance(config, UltronConfig) and config.n_experts > config.n_experts_per_tok == 1
     yield has_one_expert, "with n_experts_per_tok=1 the chosen expert's weight is always 1, so the router can't learn"
@@ -211,5 +221,3 @@ def _pitfalls(s: Settings, arch: str, config: Any) -> Iterator[tuple[object, str
         is_cut_off and config.between_loops != "inject",
         "backprop_loops cuts the gradient off from the embeddings and from the layers before the loop",
     )
-    is_a_causal_board = config.causal and (config.grid or s.train_on == "cells")
-    yield is_a_causal_board, "with causal=True a cell sees only those before it; boards usually want --causal=False"

@@ -231,6 +231,7 @@ def stream_text(
         for row, prompt in enumerate(prompts):
             yield from ((row, char, loops) for char, loops in puzzle_tokenizer.fill_in(model, prompt, how))
         return
+    tokenizer.check_id(max(map(max, prompts)), model.config.vocab_size)
     how = replace(how, vocab_size=tokenizer.vocab_size, context=context_for(model, tokenizer, prompts, how))
     streams = [Stream(tokenizer, prompt if how.continues_prompt else [], how.until) for prompt in prompts]
     stop_ids, finished = tokenizer.stop_ids, set[int]()

@@ -36,7 +36,7 @@ class _Harness(TemplateLM):
         super().__init__()
         self._model, self._tokenizer, self._world, self._s, self._n_loops = model, tokenizer, world, s, n_loops
         self._context = s.seq_len or context_of(model)
-        self._chat = Chat(tokenizer) if s.chat else None
+        self._chat = Chat(tokenizer, variables=s.chat_template_kwargs) if s.chat else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         assert self._chat

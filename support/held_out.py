@@ -12,6 +12,7 @@ import numpy as np
 
 from configurator import keys
 from model import ModelConfig
+from support import paths
 from support.data import corpus
 from support.data.dataset import open_data
 from support.data.ledger import Ledger
@@ -23,7 +24,6 @@ from support.data.settings import TASK, DataSettings
 from support.data.sources import open_source
 from support.data.tokenizer import Tokenizer
 from support.errors import note, require
-from support.files import read_json
 from support.loading import Stored
 from support.upgrade import same_content
 
@@ -50,6 +50,7 @@ def open_held_out(s: Settings, trained: Stored, config: ModelConfig, tokenizer: 
         encoding=s.encoding,
         data_dir=s.data_dir or "data",
         guess_splits=s.guess_splits,
+        allow_overlap=True,
         text_column=s.text_column,
         prompt_column=s.prompt_column,
         response_column=s.response_column,
@@ -59,11 +60,18 @@ def open_held_out(s: Settings, trained: Stored, config: ModelConfig, tokenizer: 
         require(not (s.generate or s.prompt_column), f"data={s.data} is in shards, so it has no rows with answers")
         # A run's own shards are in its tokenizer's ids, whatever their header says
         are_its_own = any(name and Path(name).resolve() == Path(s.data).resolve() for name in trained.data_names())
-        _, shards = open_corpus(replace(named, tokenizer=tokenizer.name if are_its_own else None), tokenizer)
+        _, shards = open_corpus(
+            replace(named, tokenizer=tokenizer.name if are_its_own else None), tokenizer, config.vocab_size
+        )
         return _windows(s, shards.val, config)
 
     columns = named.columns
-    wanted = columns.names() if s.generate or any(columns) else [*columns.names(), *columns.text_names()]
+    are_boards = tokenizer.answers_in_place and not (s.generate or s.text_column)
+    wanted = (
+        columns.names(are_boards)
+        if are_boards or s.generate or any(columns)
+        else [*columns.names(), *columns.text_names()]
+    )
     readers = open_source(named, wanted).splits()
     split: str = s.split or next(name for name in ["test", "val", "train"] if name in readers)
     require(split in readers, f"data={s.data} has no {split} split")
@@ -71,7 +79,7 @@ def open_held_out(s: Settings, trained: Stored, config: ModelConfig, tokenizer: 
         note(f"scoring the {split} split of {s.data}")
     read = readers[split]
 
-    if tokenizer.answers_in_place and not (s.generate or s.text_column):
+    if are_boards:
         from support.puzzles.boards import boards_to_score
 
         records: Any = list(itertools.islice(read(), s.limit))
@@ -80,12 +88,15 @@ def open_held_out(s: Settings, trained: Stored, config: ModelConfig, tokenizer: 
     if s.generate or s.prompt_column or not _is_text(read(), columns):
         from support.chat.answering import rows_to_score
 
-        return rows_to_score(s, list(itertools.islice(read(), s.limit)), columns, config, tokenizer)
+        return rows_to_score(s, list(itertools.islice(read(), s.limit)), named, config, tokenizer)
     ledger = Ledger()
-    arrays = list(corpus.encode_documents(corpus.documents(read, columns.text_names(), 0, ledger), tokenizer))
+    documents = list(corpus.documents(read, columns.text_names(), 0, ledger))
     for line in ledger.lines():
         note(line)
-    return _windows(s, np.concatenate(arrays or [np.zeros(0, int)]), config)
+    tokens = np.concatenate([np.zeros(0, int), *corpus.encode_documents(documents, tokenizer)])
+    tokenizer.check_id(tokens.max(initial=0), config.vocab_size)
+    n_bytes = sum(len(chunk.encode()) for document in documents for chunk in document.chunks())
+    return _windows(s, tokens, config, n_bytes / max(tokenizer.count_bytes(tokens), 1))
 
 
 def problems_of(s: Settings, difficulty: int, config: ModelConfig, tokenizer: Tokenizer) -> HeldOut:
@@ -111,43 +122,42 @@ def _is_text(records: Iterator[Record], columns: Columns) -> bool:
     return has_text or not has_answers
 
 
-def _windows(s: Settings, tokens: Any, config: ModelConfig) -> HeldOut:
+def _windows(s: Settings, tokens: Any, config: ModelConfig, bytes_scale: float = 1.0) -> HeldOut:
     require(len(tokens) > 1, f"data={s.data} has fewer than two tokens")
-    return HeldOut(Windows(tokens, config.seq_len, ragged=True))
+    return HeldOut(Windows(tokens, config.seq_len, ragged=True, bytes_scale=bytes_scale))
 
 
 def _own_split(s: Settings, trained: Stored, config: ModelConfig, tokenizer: Tokenizer) -> HeldOut:
     """Made again from the run's settings, and checked against what the run had."""
-    require(trained.run, f"{s.model} is not in a run's folder, so it has no validation split; give --data")
-    options: dict[str, Any] = read_json(Path(str(trained.run), "config.json")) | (
-        {"data_dir": s.data_dir} if s.data_dir else {}
-    )
+    options: dict[str, Any] = trained.run_options()
+    require(options, f"{s.model} is not in a run's folder, so it has no validation split; give --data")
+    for key in "data", "val_data":
+        require(not paths.is_elided(options.get(key)), f"its {key} ({options.get(key)}) is not found here; give --data")
     # Chats go through the template that was stored with the tokenizer
-    own = DataSettings(**{key: options[key] for key in keys(DataSettings) if key in options and key != "chat_template"})
-    require(
-        own.kind == "chat" or not s.generate,
-        f"generate needs rows with answers, and {s.model} was not trained on such; give --data",
-    )
+    values: dict[str, Any] = {
+        key: options[key] for key in keys(DataSettings) if key in options and not key.startswith("chat_template")
+    }
+    values |= {"allow_overlap": True, "earlier_rules": trained.earlier_rules}
+    if s.data_dir:
+        values["data_dir"] = s.data_dir
+    own = DataSettings(**values)
+    has_answers = own.kind == "chat" or not s.generate
+    require(has_answers, f"generate needs rows with answers, and {s.model} was not trained on such; give --data")
     is_cut_anew = own.kind in ("text", "shards") or config.seq_len == trained.config.seq_len
     require(is_cut_anew, "seq_len has no effect on a run's own examples or problems")
 
-    # The shards of a run that made its own char tokenizer are filed under that name
-    made_its_own = own.kind == "text" and own.tokenizer == "char" and not options.get("init_from")
-    data = (
-        open_data(own, config) if made_its_own else open_data(replace(own, tokenizer=tokenizer.name), config, tokenizer)
-    )
+    if own.kind == "text" and own.tokenizer == "char" and not options.get("init_from"):
+        data = open_data(own, config)  # it made its own tokenizer, and its shards are filed under that name
+    else:
+        data = open_data(replace(own, tokenizer=tokenizer.name), config, tokenizer)
     is_the_same = same_content(trained.data, data.fingerprint)
     require(is_the_same, f"{own.data} is no longer the data that {trained.run} was trained on; give --data")
     split = data.test if s.split == "test" else data.val
     require(split, f"{s.model} held out no test split")
     sequences = Subset(split, range(len(split))[: s.limit]) if s.limit else split
-    if not (s.generate and data.records):
+    if not s.generate:
         return HeldOut(sequences, are_puzzles=own.kind in ("boards", "task"))
 
-    from support.chat.questions import read_questions
-    from support.chat.rendering import Chat
+    from support.chat.answering import own_questions
 
-    records = itertools.islice(data.records(s.split or "val"), s.limit)
-    return HeldOut(
-        sequences, questions=read_questions(records, own.columns, own.data, Chat(tokenizer), as_trained=True)
-    )
+    return HeldOut(sequences, questions=own_questions(s, data, own.columns, tokenizer))

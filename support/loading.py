@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from model import LanguageModel
-from support import archs, folders, hub
+from support import archs, folders, hub, paths
 from support.data.tokenizer import Tokenizer, read_tokenizer
 from support.errors import UserError, blaming, note, require
 from support.files import digest, read_json
 from support.hardware import World
 from support.lora import LoRA, merge
 from support.parallel import Weights, lazy, place
-from support.runs import checkpoint
+from support.runs import checkpoint, code
 from support.skeleton import skeleton
 from support.upgrade import same_content
 
@@ -35,12 +35,15 @@ class Stored:
     run: Path | None = None
     data: str | None = None  # the fingerprint of that run's data
     source: dict[str, str] = field(default_factory=dict)  # hashes of the files that defined it in training
-    answers_rows: bool = False  # we trained it on rows with answers, through the chat template that it has now
+    earlier_rules: bool = False  # by which that data was read
     base_weights: Callable[[], Weights] | None = None  # if it holds only what was trained on top of those
 
     def run_options(self) -> dict[str, Any]:
         """The config.json of its run, if it has one."""
-        return folders.record(self.run / "config.json") if self.run else {}
+        return paths.restored(folders.record(self.run / "config.json"), self.run) if self.run else {}
+
+    def shareable_origin(self) -> dict[str, Any]:
+        return self.origin | {"name": paths.shareable(self.origin["name"])}
 
     def data_names(self) -> list[str | None]:
         return [self.run_options().get(option) for option in ("data", "val_data")]
@@ -57,7 +60,7 @@ class Stored:
     def load(self, world: World) -> LanguageModel:
         """Ready for inference."""
         model, weights = self.skeleton().requires_grad_(False).eval(), self.weights()
-        checkpoint.note_changed_source(self.source, model, "this model was trained")
+        code.note_if_edited(self.source, model, "this model was trained")
         if unused := weights.keys() - model.state_dict().keys():
             note(f"not used by the model as it is now: {', '.join(sorted(unused)[:4])}{', ...' * (len(unused) > 4)}")
         place(model, weights, world)
@@ -99,14 +102,14 @@ def _open_checkpoint(folder: Path, state: dict[str, Any], other_base: str | None
     stored = Stored(
         state["arch"],
         archs.stored_config(state["arch"], state["model"], folder),
-        partial(read_tokenizer, folder / "tokenizer", as_trained=True),
+        lambda: read_tokenizer(folder / "tokenizer", as_trained=True).trained_on(state["trained_on_chats"]),
         weights,
         origin={"name": str(folder.resolve()), "revision": digest(state["files"]["model.pt"]), "hub": False},
         seed=state["seed"],
         run=folder.parents[1] if folder.resolve().parent.name == "checkpoints" else None,
         data=state["experiment"]["data"],
         source=state["source"],
-        answers_rows=state["experiment"]["train_on"] in ("assistant", "all"),
+        earlier_rules=state["earlier_rules"],
         base_weights=base_weights if state["base"] else None,
     )
     return stored
@@ -120,11 +123,10 @@ def open_base(origin: dict[str, Any], beside: Path, instead: str | None) -> Stor
     if origin["hub"]:
         with blaming(f"the base of {beside} can't be opened: ", after=f". {_ANOTHER_BASE}"):
             return open_model(origin["name"], origin["revision"])
-    path = Path(origin["name"])
-    tails = [Path(*path.parts[-n:]) for n in (1, 2, 3)]
-    for folder in [path, *(parent / tail for parent in beside.resolve().parents[:3] for tail in tails)]:
+    path = origin["name"]
+    for folder in paths.candidates("base", path, beside):
         with suppress(UserError):
-            other = folder.is_dir() and not beside.resolve().is_relative_to(folder)
+            other = folder.is_dir() and not beside.resolve().is_relative_to(folder.resolve())
             if other and same_content(origin["revision"], (base := open_model(str(folder))).origin["revision"]):
                 return base
     raise UserError(

@@ -1,20 +1,18 @@
 """What earlier releases stored, brought up to today's format as it is read. No other file knows their formats.
 
     format 1    releases 0.1 to 0.3, which can be told apart only by the entries that they lack
-    format 2    a checkpoint also holds the frozen tensors that training has changed
+    format 2    a checkpoint holds the frozen tensors that training has changed, and no absolute path
 
 To change a format, raise FORMAT, add a step to `upgrade`, and keep a folder of the old one under tests/.
 """
 
 import math
-from pathlib import Path
 from typing import Any
 
 from support.errors import require
 
 FORMAT = 2  # of checkpoints and sweeps. That of shards has never changed
 
-_OUR_FILES = "model ultron repeated looped_qwen kernels positions deepseek gpt2 lora nf4"
 _READ_DIFFERENTLY = (
     "If your files are the same, they are now read differently. Release 0.1, which began this run, misread marks "
     "such as train: false, history in a prompt, chosen answers, thinking, tools, the splits of folders and datasets, "
@@ -33,9 +31,8 @@ def upgrade(state: dict[str, Any]) -> dict[str, Any]:
 
 def _checkpoint_from_1(state: dict[str, Any]) -> dict[str, Any]:
     experiment, source = state["experiment"], state["source"]
-    # Our own files differ from release to release, and compute the same. So each is compared only within its release
+    # Files were hashed with their comments, and ours differ between releases, so they are compared only within one
     release = "0.3" if "positions.py" in source else "0.2"
-    names = {name: f"{name} of {release}" for name in source if Path(name).stem in _OUR_FILES.split()}
     predates = [] if "depth_per" in experiment else ["depth_per"]  # which our config files have set since 0.3
     return (
         {"seed": experiment["seed"], "earlier_budgets": []}
@@ -43,7 +40,9 @@ def _checkpoint_from_1(state: dict[str, Any]) -> dict[str, Any]:
         | {
             "experiment": {"train_on": "text", "lora_draws_depths": False} | experiment,
             "progress": {"shallow_steps": 0, "departure": "", "predates": predates} | state["progress"],
-            "source": {names.get(name, name): digest for name, digest in source.items()},
+            "source": {f"{name} of {release}": digest for name, digest in source.items()},
+            "earlier_rules": True,  # see DataSettings
+            "trained_on_chats": experiment.get("train_on") in ("assistant", "all"),
             "if_the_data_differs": "" if "reading" in state else _READ_DIFFERENTLY,
         }
     )

@@ -37,8 +37,9 @@ ONLY_THE_ANSWER = (
 def read(data, chat=None, train_all=False):
     """Each example with its trained spans marked, and the report."""
     path = data if isinstance(data, str) else str(write_jsonl("rows.jsonl", data))
-    encoder = Encoder(chat or Chat(load_tokenizer("bytes")), Columns(), 9999, train_all)
-    found = encoder.encode_all(open_source(DataSettings(path), Columns().names()).splits()["train"]())
+    s = DataSettings(path, train_on="all" if train_all else "assistant")
+    encoder = Encoder(s, chat or Chat(load_tokenizer("bytes")), 9999)
+    found = encoder.encode(encoder.read(open_source(s, Columns().names()).splits()["train"]()))
     shown = [Chats(found).show(i, encoder.chat.tokenizer) for i in range(len(found))]
     return shown, examples._account(encoder, {"train": found, "val": [], "test": []})[0]
 

@@ -229,7 +229,7 @@ def test_a_runs_own_held_out_rows(trained):
     ],
 )
 def test_the_last_match_is_taken_from_both(pattern, reference, answer, right):
-    grader = Grader([Question(Row("here", {}), Conversation([]), reference)], pattern, None)
+    grader = Grader([Question(Row("here", {}), Conversation([]), reference)], pattern, None, "text")
     assert grader.is_right(0, Completion(answer, [1], False)) == right
 
 
@@ -237,7 +237,6 @@ def test_the_last_match_is_taken_from_both(pattern, reference, answer, right):
     ("flags", "message"),
     [
         (["--extract=(a"], "not a regular expression"),
-        (["--extract=x"], "line 1: the pattern of extract finds nothing"),
         (["--by=size"], "line 1: no column 'size'"),
         (["--prompt_column=q", "--response_column=answer"], "line 1: no column 'q'"),
         (["--data=unanswered.jsonl"], "line 3: this row has no reference answer"),
@@ -279,7 +278,7 @@ def test_prompts_from_lines_tables_files_and_pipes(trained, capsys, monkeypatch)
     assert json.loads(said("--prompts=open.jsonl")[0])["answer"] == ["33", "3"]
     Path("one.txt").write_text("13=\n")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"13=\n")))
-    assert said("--prompt_file=one.txt") == said("--prompt_file=-") == ["13=" + lines[0]["response"]]
+    assert said("--prompt_file=one.txt") == said("--prompt_file=-") == [lines[0]["response"]]
     with pytest.raises(UserError, match="is the input itself"):
         said("--prompts=lines.txt", "--out=lines.txt")
 

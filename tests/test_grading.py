@@ -151,13 +151,12 @@ def test_a_pattern_that_cuts_a_number_is_refused_in_a_reference_and_wrong_in_an_
         assert is_right(answer, answer, pattern) and not is_right(reference, answer, pattern)
 
 
-def test_answers_that_are_equal_as_numbers_are_counted_and_the_option_is_named(run, says, capsys):
+def test_numbers_are_compared_by_value_unless_text_is_asked_for(run, says):
     says("#### 1200")
     rows = [{"question": "a=", "answer": f"#### {n}"} for n in ("1,200", "1200.00", "1200", "1,500")]
-    assert grade(run, rows)["exact_match"] == 0.25
-    assert "2 of the wrong answers equal their reference as numbers; --compare=number" in capsys.readouterr().err
-    assert grade(run, rows, "--compare=number")["exact_match"] == 0.75
-    with pytest.raises(UserError, match="line 1: compare=number finds no number"):
+    assert grade(run, rows)["exact_match"] == grade(run, rows, "--compare=number")["exact_match"] == 0.75
+    assert grade(run, rows, "--compare=text")["exact_match"] == 0.25
+    with pytest.raises(UserError, match="line 1: compare=number finds no plain number"):
         grade(run, [{"question": "a=", "answer": "many"}], "--compare=number")
 
 
@@ -192,7 +191,7 @@ def test_until_ends_an_answer(run, says, until):
 
 def test_until_ends_a_streamed_sample(run, monkeypatch, capsys):
     monkeypatch.setattr("support.generate.generate", saying(b"a\nb\n\nQ: c"))
-    sample.main([f"--model={run}", "--prompt=>", r"--until=\n\nQ"])
+    sample.main([f"--model={run}", "--prompt=>", "--chat=False", r"--until=\n\nQ"])
     assert capsys.readouterr().out == ">a\nb\n"
 
 
@@ -226,9 +225,7 @@ def test_a_list_as_numpy_prints_it_and_a_text_that_only_looks_like_one(run, says
     says("[]")
     assert grade(run, write_csv([{"question": "a=", "answer": "[]"}]))["exact_match"] == 1
     says("[1, 2]")
-    assert grade(run, write_csv([{"question": "a=", "answer": "[1, 2]"}])) == grade(
-        run, [{"question": "a=", "answer": "[1, 2]"}]
-    )
+    assert grade(run, [{"question": "a=", "answer": "[1, 2]"}])["exact_match"] == 1
     assert grade(run, write_csv([{"question": "a=", "answer": "[1, 2]"}]))["exact_match"] == 1
 
 

@@ -69,11 +69,11 @@ def test_an_export_says_how_much_of_the_update_is_rounded_away(capsys):
     publish("llama").to(torch.bfloat16).save_pretrained("base")
     run = fine_tune("--lr=1e-4")
     base, tuned = (open_model(str(place)).weights() for place in ("base", run))
-    export.main([f"--model={run}", "--out_dir=out"])
+    export.main([f"--model={run}", "--out_dir=out", "--dtype=bfloat16"])
     rounded = open_model("out").weights()
     error, update = (torch.cat([(tuned[n]() - other[n]()).flatten() for n in base]).norm() for other in (rounded, base))
     printed, said = capsys.readouterr()
-    assert error / update > 0.2 and f"{error / update:.1%} of the fine-tune's update; --dtype=float32" in said
+    assert error / update > 0.2 and f"{error / update:.1%} of the fine-tune's update; the default, float32" in said
     assert "(accuracy is by token" in printed
 
 

@@ -39,7 +39,7 @@ from support import archs
 from support.errors import UserError, printable
 from support.evaluate import Scorer
 from support.files import digest
-from support.runs import checkpoint
+from support.runs import checkpoint, code
 from support.skeleton import skeleton
 
 IN_THE_DOCS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-model.md").read_text("utf-8"), re.DOTALL)
@@ -68,7 +68,7 @@ def test_the_docs_exit_gate_weighs_the_losses_and_its_figures_are_logged(shared_
 
     Path("my_ops.py").write_text("def half(x):\n    return x / 2\n")
     monkeypatch.setattr(sys.modules["exit_gate"], "half", __import__("my_ops").half, raising=False)
-    assert {"exit_gate.py", "my_ops.py"} <= checkpoint.source_digests(looplab.load(run)[0]).keys()
+    assert {"exit_gate.py", "my_ops.py"} <= code.of_model(looplab.load(run)[0]).keys()
 
     model, tokens = looplab.load(run, entropy_bonus=0)[0], ids(2, 9)
     model.gate.weight.zero_(), model.gate.bias.zero_()  # half of the tokens that get to a loop exit there
@@ -297,7 +297,7 @@ def test_a_changed_source_is_said_wherever_the_model_is_opened(shared_block, cor
     scores(run)
     assert "changed" not in capsys.readouterr().err
     with open("shared_block.py", "a") as file:
-        file.write("# edited\n")
+        file.write("EDITED = True\n")
     scores(run)
     sample.main([f"--model={run}", "--max_new_tokens=1"])
     assert capsys.readouterr().err.count("shared_block.py changed after this model was trained") == 2

@@ -138,7 +138,7 @@ def test_a_finished_run_says_so_and_a_larger_budget_extends_it(corpus, capsys, m
     assert "has finished its 6 steps" in capsys.readouterr().err
     shutil.copy(model.__file__, "model.py")
     with open("model.py", "a") as file:
-        file.write("# edited\n")
+        file.write("EDITED = True\n")
     monkeypatch.setattr(model, "__file__", "model.py")
     pretrain("moved.txt", TRANSFORMER, "--max_steps=9", out="elsewhere")
     said = capsys.readouterr()

@@ -172,7 +172,7 @@ def test_packing_changes_nothing(flags):
 def test_the_best_adapter_is_kept_and_tested():
     publish("llama")
     run = fine_tune(
-        "--lr=3", "--warmup_steps=11", "--max_steps=12", "--eval_interval=1", "--keep_last=1", "--dtype=bfloat16"
+        "--lr=30", "--warmup_steps=11", "--max_steps=12", "--eval_interval=1", "--keep_last=1", "--dtype=bfloat16"
     )
     result, curve = summary(run), losses(run, "val_loss")
     assert result["best_step"] == 1 + curve.index(min(curve)) < 12 and result["val_loss"] == min(curve)

@@ -71,7 +71,7 @@ def test_an_emoji_after_a_prompt_of_fallback_bytes():
 def test_a_completion_keeps_its_first_space(monkeypatch):
     tokenizer = tokenizer_of("llama2")
     monkeypatch.setattr("support.generate.generate", saying(tokenizer.encode(" b c").tolist()))
-    [completion] = complete_all(tiny("transformer"), tokenizer, [tokenizer.prompt("a")], Decoding(4), 1)
+    [completion] = complete_all(tiny("transformer", vocab_size=300), tokenizer, [tokenizer.prompt("a")], Decoding(4), 1)
     assert completion.text == " b c"
 
 

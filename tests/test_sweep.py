@@ -32,7 +32,7 @@ import plot
 import sweep
 import train
 from support.errors import UserError
-from support.runs import checkpoint
+from support.runs import checkpoint, code
 from support.runs.curves import read_series
 from support.runs.run_files import COMPLETE
 from support.runs.sweep_runner import Workers
@@ -213,8 +213,8 @@ def test_runs_from_before_and_after_an_edit_are_not_averaged(corpus, in_process,
     flags = [*TRANSFORMER, f"--data={corpus}", "--max_steps=1", "--out_dir=s"]
     sweep.main([*flags, "--over=seed=0"])
     before = pretrain(corpus, flags[:-1], "--seed=0", out="x-seed0")
-    digests = checkpoint.source_digests
-    monkeypatch.setattr(checkpoint, "source_digests", lambda model: digests(model) | {"model.py": "edited"})
+    digests = code.of_run
+    monkeypatch.setattr(code, "of_run", lambda experiment: digests(experiment) | {"model.py": "edited"})
     sweep.main([*flags, "--over=seed=0"])  # it has nothing to train
     for more in (["--over=seed=0,1"], ["--over=seed=0", "--more_seeds=1"]):
         with pytest.raises(UserError, match="model.py changed since run/seed=0 was trained"):

@@ -11,12 +11,12 @@ import torch
 from model import LanguageModel, ModelConfig
 from support.chat.examples import Chats, Encoder
 from support.chat.grading import Grader
-from support.chat.questions import Question, encode_prompts, read_questions
-from support.chat.references import pose
+from support.chat.questions import Question, encode_prompts, question_of, read_questions, rows_of
 from support.chat.rendering import Chat
 from support.chat.responses import Response, check_out, write_responses
+from support.data.dataset import Data
 from support.data.records import Record
-from support.data.rows import Columns, Row
+from support.data.rows import Columns, Row, without_our_columns
 from support.data.settings import DataSettings
 from support.data.sources import open_source
 from support.data.tokenizer import Tokenizer
@@ -34,21 +34,25 @@ if TYPE_CHECKING:
 
 
 def rows_to_score(
-    s: eval.Settings, records: list[Record], columns: Columns, config: ModelConfig, tokenizer: Tokenizer
+    s: eval.Settings, records: list[Record], named: DataSettings, config: ModelConfig, tokenizer: Tokenizer
 ) -> HeldOut:
-    """Rendered and labelled as in training."""
-    questions = read_questions(records, columns, f"data={s.data}", Chat(tokenizer))[: s.limit] if s.generate else []
-    rows = [record for record in records if isinstance(record, Row)]
-    posed = pose(rows, columns, graded=True, shows_choices=s.generate)
-    if count := sum(bool(each.accepted) and not each.has_choices for each in posed):
-        note(f"{count:,} rows list their accepted answers; any of them is right, and the loss is that of the first")
-    texts = [record for record in records if not isinstance(record, Row)]
-    encoder = Encoder(Chat(tokenizer), columns, config.seq_len)
-    chats = Chats(encoder.encode_all([*(each.row for each in posed), *texts]))
+    """Posed, rendered and labelled as in training."""
+    columns, chat = named.columns, Chat(tokenizer, variables=s.chat_template_kwargs)
+    questions = read_questions(records, columns, f"data={s.data}", chat)[: s.limit] if s.generate else []
+    encoder = Encoder(named, chat, config.seq_len, config.vocab_size)
+    own = (without_our_columns(record, columns) if isinstance(record, Row) else record for record in records)
+    chats = Chats(encoder.encode(encoder.read(own)))
     for line in encoder.ledger.lines():
         note(f"for the loss: {line}")
     require(chats or s.generate, f"data={s.data} leaves no answers to score")
     return HeldOut(chats, questions=questions)
+
+
+def own_questions(s: eval.Settings, data: Data, columns: Columns, tokenizer: Tokenizer) -> list[Question]:
+    """Those that the run held out."""
+    posed, chat = data.posed[s.split or "val"][: s.limit], Chat(tokenizer, variables=s.chat_template_kwargs)
+    require(all(posed), f"generate needs rows with answers, and {s.model} was trained on text; give --data")
+    return [question_of(each, columns, chat) for each in posed]
 
 
 class Exam:
@@ -57,15 +61,11 @@ class Exam:
     def __init__(self, s: eval.Settings, questions: Sequence[Question], trained: Stored, tokenizer: Tokenizer) -> None:
         if s.out:
             check_out(s.out, [s.data, *trained.data_names()])
-        self.questions, self.chat = questions, Chat(tokenizer)
+        self.questions, self.chat = questions, Chat(tokenizer, variables=s.chat_template_kwargs)
         self.grader = Grader(questions, s.extract, s.by, s.compare)
         self.prompts = encode_prompts(questions, self.chat, trained.config)
         self.responses: list[Response] = []  # at all depths so far
-        if (
-            s.until
-            and s.compare == "text"
-            and (n := sum(unescaped(s.until) in text for text in self.grader.references))
-        ):
+        if s.until and (n := sum(unescaped(s.until) in text for text in self.grader.texts)):
             note(f"warning: {n:,} references hold the text of until, so no answer can equal them")
 
     def take(self, model: LanguageModel, how: Decoding, micro_batch: int) -> tuple[Scores, list[tuple[Any, Scores]]]:
@@ -96,11 +96,11 @@ def answer_prompts(s: sample.Settings, stored: Stored, tokenizer: Tokenizer, wor
     """sample.py --prompts."""
     if s.out:
         check_out(s.out, [s.prompts, *stored.data_names()])
-    questions, chat = _read_prompts(s, are_boards=tokenizer.answers_in_place), s.chat
-    if chat is None and (stored.answers_rows or not all(question.is_one_turn() for question in questions)):
+    questions, chat = _read_prompts(s, tokenizer), s.chat
+    if chat is None and (s.chat_template_kwargs or not all(question.is_one_turn() for question in questions)):
         note("the prompts go through the chat template")
         chat = True
-    encoder = Chat(tokenizer) if chat else tokenizer
+    encoder = Chat(tokenizer, variables=s.chat_template_kwargs) if chat else tokenizer
     prompts = encode_prompts(questions, encoder, stored.config)
     model = stored.load(world)
     torch.manual_seed(s.seed)
@@ -111,15 +111,16 @@ def answer_prompts(s: sample.Settings, stored: Stored, tokenizer: Tokenizer, wor
     _note_cut_off(answers, how)
 
 
-def _read_prompts(s: sample.Settings, are_boards: bool) -> list[Question]:
+def _read_prompts(s: sample.Settings, tokenizer: Tokenizer) -> list[Question]:
     named = DataSettings(str(s.prompts), encoding=s.encoding, guess_splits=False, prompt_column=s.prompt_column)
-    records = [record for read in open_source(named, named.columns.names()).splits().values() for record in read()]
-    if are_boards and all(isinstance(record, Row) for record in records):
-        from support.puzzles.boards import with_flat_boards
+    readers = open_source(named, named.columns.names(tokenizer.answers_in_place)).splits()
+    records = [record for read in readers.values() for record in read()]
+    if tokenizer.answers_in_place:
+        from support.puzzles.boards import as_prompts
 
-        flat = read_questions(map(with_flat_boards, records), named.columns, named.data)
-        as_given: Any = records  # as which they are written out
-        questions = [question._replace(row=row) for question, row in zip(flat, as_given, strict=True)]
+        given = as_prompts(rows_of(records, named.columns), named.columns, tokenizer)
+        flat = read_questions([prompt for _, prompt in given], named.columns, named.data)
+        questions = [question._replace(row=row) for question, (row, _) in zip(flat, given, strict=True)]
     else:
         questions = read_questions(records, named.columns, named.data)
     for question in questions if s.system else []:

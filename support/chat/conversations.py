@@ -22,7 +22,6 @@ from support.data.rows import (
 from support.errors import UserError
 
 _SYSTEM = ("system", "system_prompt", "system_instruction", "systeminstruction")
-_LABELS = ("label", "kto_tag")
 
 
 class Conversation(NamedTuple):
@@ -30,8 +29,8 @@ class Conversation(NamedTuple):
     tools: list[Any] | None = None
 
 
-class MarkedBad(UserError):
-    """The row itself says that it is not to be trained on."""
+class Unusable(Exception):
+    """Why a row makes no example."""
 
 
 def read_row(row: Row, columns: Columns, may_lack_answer: bool = False) -> Conversation | str:
@@ -39,18 +38,21 @@ def read_row(row: Row, columns: Columns, may_lack_answer: bool = False) -> Conve
     return _RowReader(Unread(row.fields), row.where, Ledger()).content(columns, may_lack_answer)
 
 
-def read_for_training(row: Row, columns: Columns, ledger: Ledger) -> Conversation | str:
+def read_for_training(row: Row, columns: Columns, ledger: Ledger, earlier_rules: bool = False) -> Conversation | str:
     """The same, with all that is not used put into the ledger. A row that is marked as bad raises."""
+    # Elsewhere than in KTO's shape, `label` is what is asked about, such as whether the answer is yes
+    is_kto = earlier_rules or row.fields.keys() & {"completion", *TURNS}
     with row.reading(ledger) as fields:
+        labels = ("kto_tag", "label") if is_kto else ("kto_tag",)
         content = _RowReader(fields, row.where, ledger).content(columns, may_lack_answer=False)
-        if is_marked_untrained(fields) or (isinstance(content, Conversation) and _is_labelled_bad(fields)):
-            raise MarkedBad("that are marked as bad, or as not to be trained")
+        if is_marked_untrained(fields) or (isinstance(content, Conversation) and _is_labelled_bad(fields, labels)):
+            raise Unusable("that are marked as bad, or as not to be trained")
     return content
 
 
-def _is_labelled_bad(fields: Unread) -> bool:
+def _is_labelled_bad(fields: Unread, labels: tuple[str, ...]) -> bool:
     """By true or false only, since 0 and 1 may be the numbers of classes."""
-    names = [name for name in _LABELS if str(fields.get(name)).strip().lower() in ("true", "false")]
+    names = [name for name in labels if str(fields.get(name)).strip().lower() in ("true", "false")]
     return "false" in [str(fields.pop(name)).strip().lower() for name in names]
 
 

@@ -1,42 +1,67 @@
-"""Finding the numbers in a text, as people and models write them: 1,200 or -$7.50 or 3/4 or \\frac{3}{4} or 1e-3."""
+"""Numbers as people and models write them: 1,200 or 1 250,5 or -$7.50 or 3/4 or \\frac34 or 1e-3; and boxed answers."""
 
 import re
 from decimal import Decimal
 from fractions import Fraction
 
-_COMMA = r"(?:,(?:\\!)?|\{,\}|\\,|[\u00a0\u202f\u2009])"  # between thousands: also LaTeX's spellings, and fixed spaces
-_WHOLE = rf"\d{{1,3}}(?:{_COMMA}\d{{3}})+(?!\d)|\d{{1,2}}(?:,\d\d)+,\d{{3}}(?!\d)|\d+"  # 1,200 or 1,20,000 or 1200
-_DECIMAL = rf"(?:(?:{_WHOLE})(?:\.\d+)?|(?<![A-Za-z\d.])\.\d+)(?:[eE][-+]?\d{{1,3}}(?!\d))?"
+_GAP = r"(?:\\,|\\ |[ '\u2019\u00a0\u202f\u2009\u066c])"  # between thousands, where the decimal mark may be a comma
+_COMMA = r"(?:,(?:\\!\ ?)?|\{,\})"
+_WITH_DECIMAL_COMMA = rf"""
+    \d{{1,3}} (?:(?:\.|{_GAP})\d{{3}})+ (?:,|\{{,\}}) \d+   # 1.250,5
+  | \d{{1,3}} (?:\.\d{{3}}){{2,}}                           # 1.250.000
+  | (?<!\d,) (?: (?:0|\d{{4,}}) (?:,|\{{,\}}) \d+ | \d+ (?:,|\{{,\}}) (?:\d\d?|\d{{4,}}) )  # but 1,200 is whole
+"""
+_WHOLE = rf"[1-9]\d{{0,2}}(?:(?:{_COMMA}|{_GAP})\d{{3}})+(?!\d)|\d{{1,2}}(?:,\d\d)+,\d{{3}}(?!\d)|\d+"  # also 1,20,000
+_DECIMAL = rf"(?:(?:{_WHOLE})(?:[.\u066b]\d+)?|(?<![A-Za-z\d.])\.\d+)(?:[eE][-+]?\d{{1,3}}(?!\d))?"
+_ARGUMENT = rf"\ ?(?:\{{\ ?-?{_DECIMAL}\ ?\}}|\d)"  # of \frac
 _NUMBER = re.compile(
     rf"""
     (?P<minus> (?<![A-Za-z\d)\]%]) (?<!\d\}}) [-\u2212\u2013] (?:\\?\$|[€£¥₹])? )?  # in 3-4 it is a hyphen
     (?: (?P<hours>\d\d?) : (?P<minutes>[0-5]\d) (?![\d:])
-      | (?<!\d,) (?P<with_decimal_comma>\d+,\d\d?) (?![,.]?\d)
-      | (?:(?P<whole>\d+)\ ?)? \\[dt]?frac \{{(?P<top>-?{_DECIMAL})\}} \{{(?P<bottom>-?{_DECIMAL})\}}
+      | (?P<with_decimal_comma>{_WITH_DECIMAL_COMMA}) (?![,.]?\d)
+      | (?:(?P<whole>\d+)\ ?)? \\[dt]?frac (?P<top>{_ARGUMENT}) (?P<bottom>{_ARGUMENT})
       | (?:(?P<whole_part>\d+)\ (?=\d\d?/\d))? (?P<value>{_DECIMAL}) (?:/(?P<over>{_DECIMAL}))?
     )
-    (?: \ ?(?:[x*\u00d7]|\\times|\\cdot)\ ?10\^ (?:\{{(?P<power>-?\d{{1,3}})\}}|(?P<bare_power>-?\d{{1,3}})) )?
+    (?: \ ?(?:[x*\u00d7]|\\times|\\cdot)\ ?10\^ (?P<power>\{{-?\d{{1,3}}\}}|-?\d{{1,3}}) )?
     """,
     re.VERBOSE,
 )
+_UNITS = re.compile(  # what may stand beside a number without changing it
+    r"\^\{?\\circ\}?|\\(?:text|mbox|mathrm)\{[^{}\d]*\}(?:\^\{?\d\}?)?|(?<![\\A-Za-z])(?:[A-Za-z]{2,}|m)\^\{?[23]\}?"
+)
+_IN_AN_EXPRESSION = re.compile(  # around a number, which stands for "#"
+    r"(?:[\^_\u221a/]\{?|\\sqrt(?:\[.\])?\ ?\{?|\\[dt]?frac\ ?\{[^{}]*|\}\{|[(\[][^()\[\]A-Za-z]*\d,\ ?|sqrt\()#"
+    r"|#(?:\ ?(?:\\pi|\\sqrt|\u03c0|\u221a)|\^)"
+)
+_DECORATION = re.compile(r"\\?[$%]|[€£¥₹°\s]|\\[,!;]|\.$")
 
 
 def last_number(text: str) -> Fraction | None:
-    """Its exact value. None if the text has no number, or if that is divided by zero. A time of day is in hours."""
+    """Its exact value. None if there is none, or if that is part of a tuple, a root, a power or the like."""
+    text = _UNITS.sub(" ", text).replace("#", "")
     if not (numbers := list(_NUMBER.finditer(text))):
         return None
     last = numbers[-1]
+    if _IN_AN_EXPRESSION.search(f"{text[: last.start()][-200:]}#{text[last.end() :][:9]}"):
+        return None
 
     def part(*names: str, default: str) -> Fraction:
-        decimal = next((last[name] for name in names if last[name]), default)
-        return Fraction(Decimal(re.sub(_COMMA, "", decimal)))
+        decimal = next((last[name] for name in names if last[name]), default).replace("\u066b", ".")
+        return Fraction(Decimal(re.sub(r"[^\d.eE+-]", "", decimal)))
 
-    top = part("top", "value", "minutes", default=(last["with_decimal_comma"] or "").replace(",", "."))
+    with_comma = (last["with_decimal_comma"] or "").replace(".", "").replace("\\,", "").replace(",", ".")
+    top = part("top", "value", "minutes", default=with_comma)
     if not (bottom := part("bottom", "over", default="60" if last["minutes"] else "1")):
         return None
-    value = part("whole", "whole_part", "hours", default="0") + top / bottom
-    value *= Fraction(10) ** int(part("power", "bare_power", default="0"))
+    value = part("whole", "whole_part", "hours", default="0") + top / bottom  # a time of day is in hours
+    value *= Fraction(10) ** int(part("power", default="0"))
     return -value if last["minus"] else value
+
+
+def is_a_number(text: str) -> bool:
+    """And nothing else, but for a currency or a unit."""
+    rest, count = _NUMBER.subn("", _UNITS.sub(" ", text))
+    return count == 1 and not _DECORATION.sub("", rest) and last_number(text) is not None
 
 
 def number_cut_by(text: str, start: int, end: int) -> str | None:
@@ -45,3 +70,17 @@ def number_cut_by(text: str, start: int, end: int) -> str | None:
         if number.start() < start < number.end() or number.start() < end < number.end():
             return number[0]
     return None
+
+
+def marked_answer(text: str) -> str | None:
+    """What the last \\boxed{} holds, as in MATH; or what follows ####, as in GSM8K."""
+    for box in reversed(list(re.finditer(r"\\(?:boxed|fbox)\s*(\{|(?<=\s)[^\s$]+)", text))):
+        if box[1] != "{":
+            return box[1]
+        depth = 1
+        for brace in re.finditer(r"\\.|[{}]", text[box.end() :]):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if not depth:
+                return text[box.end() :][: brace.start()].strip()
+    found = re.search(r"(?:^|\s)#### *([^\n]*\d[^\n]*)\s*\Z", text)
+    return found[1].strip() if found else None

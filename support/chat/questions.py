@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from model import ModelConfig
 from support.chat.conversations import Conversation, read_row
@@ -11,8 +11,8 @@ from support.chat.references import Posed, pose
 from support.chat.rendering import Chat
 from support.chat.templates import Rejected
 from support.chat.turns import Message
-from support.data.records import Record
-from support.data.rows import RESPONSES, Columns, Row, normalized_name
+from support.data.records import Record, csv_rows, has_a_header
+from support.data.rows import RESPONSES, Columns, Row, normalized_name, without_our_columns
 from support.data.text_files import lines_of
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError, note, require
@@ -24,29 +24,32 @@ class Question(NamedTuple):
     reference: str  # what that turn says
     accepted: tuple[str, ...] = ()  # every right answer, if there are several
     has_choices: bool = False
+    variables: dict[str, Any] = {}  # noqa: RUF012 (its chat_template_kwargs)
 
     def is_one_turn(self) -> bool:
-        return len(self.prompt.messages) == 1 and not self.prompt.tools
+        return len(self.prompt.messages) == 1 and not (self.prompt.tools or self.variables)
 
 
 def read_questions(
-    records: Iterable[Record], columns: Columns, name: str, grade_with: Chat | None = None, as_trained: bool = False
+    records: Iterable[Record], columns: Columns, name: str, grade_with: Chat | None = None
 ) -> list[Question]:
-    """A row is one question, and so is each line of a text file. References are read only if they will be graded.
+    """A row is one question, and so is each line of a text file. References are read only if they will be graded."""
+    rows = list(rows_of(records, columns))
+    require(rows, f"{name} has no rows")
+    posed = pose([without_our_columns(row, columns) for row in rows], columns, with_answers=bool(grade_with))
+    return [
+        question_of(each._replace(as_given=row), columns, grade_with) for row, each in zip(rows, posed, strict=True)
+    ]
 
-    A run's own held-out rows are read `as_trained`: with no choices shown, and with the answer that training took.
-    """
-    rows, questions = list(_rows(records)), list[Question]()
-    all_posed = map(Posed, rows) if as_trained else pose(rows, columns, graded=bool(grade_with))
-    for row, posed in zip(rows, all_posed, strict=True):
-        prompt, answer = _split(posed.row if grade_with else _without_answer(posed.row, columns), columns)
-        with _blaming(row):
-            if grade_with and not answer["content"] and row.fields.keys() - posed.row.fields.keys() >= {"response"}:
-                raise UserError("this row has no reference answer: its `response` is what a model said")
-            reference = _reference(prompt, answer, grade_with) if grade_with else ""
-        questions.append(Question(row, prompt, reference, posed.accepted, posed.has_choices))
-    require(questions, f"{name} has no rows")
-    return questions
+
+def question_of(posed: Posed, columns: Columns, grade_with: Chat | None) -> Question:
+    row = posed.as_given
+    prompt, answer = _split(posed.row if grade_with else _without_answer(posed.row, columns), columns)
+    with _blaming(row):
+        if grade_with and not answer["content"] and row.fields.keys() - posed.row.fields.keys() >= {"response"}:
+            raise UserError("this row has no reference answer: its `response` is what a model said")
+        reference = _reference(prompt, answer, grade_with.for_row(posed.variables)) if grade_with else ""
+    return Question(row, prompt, reference, posed.accepted, posed.has_choices, posed.variables)
 
 
 def encode_prompts(questions: Iterable[Question], encoder: Chat | Tokenizer, config: ModelConfig) -> list[list[int]]:
@@ -55,7 +58,7 @@ def encode_prompts(questions: Iterable[Question], encoder: Chat | Tokenizer, con
     for question in questions:
         with _blaming(question.row):
             if isinstance(encoder, Chat):
-                prompts.append(encoder.prompt(*question.prompt))
+                prompts.append(encoder.for_row(question.variables).prompt(*question.prompt))
             elif question.is_one_turn():
                 prompts.append(encoder.prompt(encoder.as_read(question.prompt.messages[0]["content"], config)))
             else:
@@ -76,10 +79,13 @@ def _blaming(row: Row) -> Iterator[None]:
         raise UserError(f"{row.where}: {error}") from None
 
 
-def _rows(records: Iterable[Record]) -> Iterator[Row]:
+def rows_of(records: Iterable[Record], columns: Columns) -> Iterator[Row]:
     for record in records:
         if isinstance(record, Row):
             yield record
+            continue
+        if has_a_header(record, columns.names()):  # a table that was saved as text
+            yield from csv_rows(record, columns.names())
             continue
         lines = list(enumerate(filter(None, lines_of(record)), start=1))
         if blank := sum(not line.strip() for _, line in lines):

@@ -1,13 +1,15 @@
 """What a row asks and what it accepts as right: one reference answer, several, or one of its `choices`."""
 
+import itertools
 import string
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from support.chat.turns import TurnReader, listed
 from support.data.ledger import Ledger, Unread
 from support.data.rows import (
+    ANSWERS,
     PROMPTS,
     RESPONSES,
     TURNS,
@@ -16,19 +18,24 @@ from support.data.rows import (
     as_text,
     normalized_name,
     parsed,
-    without_our_columns,
 )
-from support.errors import UserError
+from support.errors import UserError, require
 
 _LETTERS = string.ascii_uppercase
+_PASSAGES = ("passage", "article", "paragraph", "story")
+_CHOICES = ("options", "answer_choices", "candidates", "endings")
+_LETTERED = ("", "option_", "option ", "option", "choice_", "choice ", "answer_")  # before a, b, c... in columns' names
+_OTHER_ANSWERS = ("answers", "answerkey", "answer_key", "correct_answer", "solution")
 
 
 class Posed(NamedTuple):
-    """A row as the readers of conversations can take it: its choices are in its prompt, and its answer is one text."""
+    """A row whose prompt has its passage and its choices, and whose answer is one text."""
 
     row: Row
+    as_given: Row
     accepted: tuple[str, ...] = ()  # every right answer, if there are several
     has_choices: bool = False
+    variables: dict[str, Any] = {}  # noqa: RUF012 (its chat_template_kwargs)
 
 
 class _Choices(NamedTuple):
@@ -36,11 +43,11 @@ class _Choices(NamedTuple):
     labels: list[str]  # the row's own names for them, if it has some
 
 
-def pose(rows: Iterable[Row], columns: Columns, graded: bool, shows_choices: bool = True) -> list[Posed]:
-    """References are read only if the answers will be `graded`."""
-    rows = [without_our_columns(row, columns) for row in rows]
-    choices = [_read_choices(row) if shows_choices else None for row in rows]
-    answers = [_answer_column(row, columns) if graded else None for row in rows]
+def pose(given: Sequence[Row], columns: Columns, with_answers: bool = True) -> list[Posed]:
+    """What each row asks and accepts. Training, scoring and generating all go through here, and so agree."""
+    rows = [_under_usual_names(row, columns) for row in given]
+    choices = list(map(_read_choices, rows))
+    answers = [_answer_column(row, columns) if with_answers else None for row in rows]
     readings = [
         _readings(row, answer, options) if answer and options else {}
         for row, answer, options in zip(rows, answers, choices, strict=True)
@@ -48,17 +55,58 @@ def pose(rows: Iterable[Row], columns: Columns, graded: bool, shows_choices: boo
     fits_all = set.intersection(*[set(each) for each in readings if each] or [set()])
 
     posed = []
-    for row, answer, options, each in zip(rows, answers, choices, readings, strict=True):
+    for as_given, row, answer, options, each in zip(given, rows, answers, choices, readings, strict=True):
         accepted: tuple[str, ...] = ()
         if options:
             accepted = _spellings(options, _right_choice(row, answer, each, fits_all)) if answer and each else ()
             row = _with_choices_shown(row, options, columns)
         elif answer:
             accepted = _accepted_answers(row, answer)
-        if answer and accepted:
-            row = row.with_fields(row.fields | {answer: accepted[0]})
-        posed.append(Posed(row, accepted, bool(options)))
+        fields = Unread(row.fields | ({answer: accepted[0]} if answer and accepted else {}))
+        variables = parsed(fields.take("chat_template_kwargs") or {}, row.where, "chat_template_kwargs")
+        require(isinstance(variables, dict), f"{row.where}: chat_template_kwargs should be an object")
+        posed.append(Posed(row.with_fields(fields), as_given, accepted, bool(options), variables))
     return posed
+
+
+def _under_usual_names(row: Row, columns: Columns) -> Row:
+    """Datasets have many names for a question, a passage, the choices and the answer."""
+    fields, named = Unread(row.fields), [normalized_name(name) for name in columns if name]
+
+    def rename(usual: str, *others: str) -> None:
+        if name := fields.first(*(name for name in others if name not in named)):
+            fields[usual] = fields.pop(name)
+
+    if columns.text:
+        return row
+    if not fields.first(*PROMPTS):
+        rename("question", "problem")
+    if not fields.first("context"):
+        rename("context", *_PASSAGES)
+    if "choices" not in fields:
+        for prefix in _LETTERED:
+            lettered = [*itertools.takewhile(fields.first, (prefix + letter for letter in _LETTERS.lower()))]
+            if len(lettered) > 1 and not set(lettered) & set(named):
+                fields["choices"] = [fields.pop(name) for name in lettered]
+        rename("choices", *(name for name in _CHOICES if _are_choices(fields.get(name), row)))
+    if not fields.first(*ANSWERS):
+        rename("answer", *_OTHER_ANSWERS, *(["label"] if "choices" in fields else []))
+    prompt = normalized_name(columns.prompt)
+    if (
+        "context" not in named
+        and fields.first("context")
+        and all(isinstance(fields.get(name), str) for name in (prompt, "context"))
+    ):
+        fields[prompt] += "\n\n" + fields.pop("context")
+    return row.with_fields(fields)
+
+
+def _are_choices(cell: Any, row: Row) -> bool:
+    """`options` may also be an object of settings."""
+    value = _as_structure(cell, row)
+    if isinstance(value, dict):
+        return "text" in value or all(len(key) == 1 for key in value)
+    return isinstance(value, list) and 2 <= len(value) <= len(_LETTERS)
 
 
 def _answer_column(row: Row, columns: Columns) -> str | None:
@@ -80,7 +128,7 @@ def _accepted_answers(row: Row, column: str) -> tuple[str, ...]:
         return ()
     texts = [as_text(item, row.where, column).strip() for item in value]
     if isinstance(cell, str) and cell.lstrip().startswith("["):  # the task may also be to write this very list
-        is_of_words = value and all(isinstance(item, str) for item in value)
+        is_of_words = column == "answer" and value and all(isinstance(item, str) for item in value)
         texts.insert(len(texts) if is_of_words else 0, cell.strip())
     if not any(texts):
         raise UserError(f"{row.where}: this row has no reference answer to compare with")
@@ -152,6 +200,8 @@ def _readings(row: Row, column: str, choices: _Choices) -> dict[str, int]:
         readings["index"] = int(index)
     if reference in choices.texts:
         readings["text"] = choices.texts.index(reference)
+    if not readings and (both := [i for i in range(count) if reference in _spellings(choices, i)]):  # B. blue
+        readings["both"] = both[0]
     if not readings and len(reference.split()) == 1:  # a longer one is a worked answer, and is graded as it is
         raise UserError(
             f"{row.where}: the reference {reference!r} is none of its {count} choices: give the choice's text, "

@@ -1,5 +1,6 @@
 """Conversations to token ids through a chat template, with the assistant's spans found in the whole rendering."""
 
+import copy
 import itertools
 import json
 import os
@@ -11,8 +12,9 @@ import jinja2
 import numpy as np
 
 from support.chat.conversations import Conversation
-from support.chat.templates import Rejected, compile_template, find_template, omissions
+from support.chat.templates import Rejected, compile_template, find_template, omissions, with_defaults
 from support.chat.turns import Message
+from support.data.corpus import pieces
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError
 from support.hf.tokenizer import in_hf_format
@@ -50,8 +52,14 @@ def _with_breaks(backend: Any) -> Any:
 
 
 class Chat:
-    def __init__(self, tokenizer: Tokenizer, chat_template: str | None = None) -> None:
-        """Without `chat_template`, the tokenizer's own is used, or else the plain one."""
+    def __init__(
+        self, tokenizer: Tokenizer, chat_template: str | None = None, variables: dict[str, Any] | None = None
+    ) -> None:
+        """Without `chat_template`, the tokenizer's own is used, or else the plain one.
+
+        `variables` are written into the template as its defaults, so that a fine-tune and its export keep them.
+        """
+        self._of_the_row: dict[str, Any] = {}
         self.tokenizer = source = in_hf_format(tokenizer)
         self.notes: list[str] = []  # how the template was fitted to the tokenizer
         self.remarks: Counter[str] = Counter()  # what the template changed or left out
@@ -67,6 +75,7 @@ class Chat:
 
         own = None if chat_template else source.chat_template
         template = own or find_template(chat_template or self._default_template(), has_bos=bool(self._bos))
+        template = with_defaults(template, variables or {})
         try:
             self._template = self._for_tools = compile_template(template)
             one_round = self.render(Conversation([_USER, _ASSISTANT]))
@@ -84,6 +93,12 @@ class Chat:
             self.notes.append(f"chat_template: these are not in the tokenizer, and are spelled out as text: {listed}")
         self.tokenizer = source.with_template(template, templates)
         self.tokenizer.name = tokenizer.name
+
+    def for_row(self, variables: dict[str, Any]) -> "Chat":
+        """With a row's own chat_template_kwargs."""
+        chat = copy.copy(self)
+        chat._of_the_row = variables
+        return chat
 
     def _default_template(self) -> str:
         if not self.tokenizer.alphabet or set("User: \n\nAssistant:") <= self.tokenizer.alphabet:
@@ -120,7 +135,12 @@ class Chat:
     def render(self, conversation: Conversation, prompt: bool = False) -> str:
         """With `prompt`, up to where the assistant's next turn begins."""
         messages, tools = conversation
-        options = {"tools": tools, "add_generation_prompt": prompt, "eos_token": self._eos, **self._names}
+        options = self._of_the_row | {
+            "tools": tools,
+            "add_generation_prompt": prompt,
+            "eos_token": self._eos,
+            **self._names,
+        }
         template, messages = self._for_tools if tools else self._template, list(map(_with_all_names, messages))
         try:
             try:
@@ -216,12 +236,15 @@ class Chat:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Ids, and which of them the assistant wrote. A plain text is all trained, between one BOS and one EOS.
 
-        Of a text with more than `enough` tokens, only a beginning that has more is encoded. With `train_all`, all is
-        trained but the turns that are marked as not to be.
+        Of a conversation with more than `enough` tokens, only a beginning that has more is encoded. With `train_all`,
+        all is trained but the turns that are marked as not to be.
         """
         if isinstance(example, str):
             ending = "" if example.rstrip().endswith((self._eos, self.end_of_turn)) else self._eos
-            ids = self._tokenize_start(self._bos + example.removeprefix(self._bos) + ending, enough).ids
+            first, *others = pieces([self._bos + example.removeprefix(self._bos) + ending])
+            ids, lead = self.tokenize(first).ids, first[-1:]  # so that the middle of a text is not taken for a start
+            for piece in others:
+                ids += self.tokenize(lead + piece).ids[len(self.tokenize(lead)) :]
             return np.array(ids, np.int32), np.ones(len(ids), bool)
         text, spans, marked = self._spans(self._escaped(example))
         encoding = self._tokenize_start(text, enough)

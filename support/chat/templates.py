@@ -16,7 +16,7 @@ from support import hub
 from support.chat.conversations import Conversation
 from support.data.text_files import TextFile
 from support.data.tokenizer import read_tokenizer
-from support.errors import UserError, blaming
+from support.errors import UserError, blaming, require
 from support.files import read_json
 from support.hf.tokenizer import in_hf_format, template_in
 
@@ -145,3 +145,11 @@ def _texts(value: Any, key: str = "") -> list[str]:
         return [text for item in value for text in _texts(item)]
     is_content = value is not None and not isinstance(value, bool) and (key, value) != ("type", "function")
     return [text] if is_content and (text := str(value).strip()) else []
+
+
+def with_defaults(source: str, variables: dict[str, Any]) -> str:
+    for name in variables:
+        is_used = name.isidentifier() and re.search(rf"\b{name}\b", source)
+        require(is_used, f"chat_template_kwargs: the chat template has no variable {name}")
+    defaults = (f"{{% set {name} = {name} | default({value!r}) +%}}" for name, value in variables.items())
+    return "".join(defaults) + source

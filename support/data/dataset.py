@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from model import ModelConfig
 from support.data.preparation import MAX_VAL_TOKENS, open_corpus
-from support.data.records import Record
 from support.data.sequences import Sequences, Windows
 from support.data.settings import DataSettings
 from support.data.sources import is_remote
@@ -30,7 +29,8 @@ class Data:
     targets_are_inputs: bool = True  # as in a text, so a model that looks ahead would read them
     report: str = ""  # what was left out or changed on the way
     counts: dict[str, int] = field(default_factory=dict)
-    records: Callable[[str], Iterator[Record]] | None = None  # of chat data: a split's rows, as they were saved
+    are_chats: bool = False  # most examples went through the chat template
+    posed: dict[str, list[Any]] = field(default_factory=dict)  # of chat data: the rows of the held-out splits
     held_out: Collection[str] = ("val", "test")  # the splits that the data did not bring itself
 
     def inert(self) -> dict[str, str]:
@@ -48,7 +48,7 @@ def open_data(s: DataSettings, config: ModelConfig, tokenizer: Tokenizer | None 
         from support.puzzles.opening import open_puzzles
 
         return open_puzzles(s, config, tokenizer)
-    tokenizer, shards = open_corpus(s, tokenizer)
+    tokenizer, shards = open_corpus(s, tokenizer, config.vocab_size if tokenizer else None)
     train, val = Windows(shards.train, config.seq_len, ragged=False), Windows(shards.val, config.seq_len, ragged=True)
     return Data(tokenizer, train, val, shards.fingerprint)
 

@@ -30,8 +30,9 @@ class Ledger:
             if is_filled(value):
                 self.add(f"not used: the field `{name[:60]}` in", unit, where)
 
-    def counts(self) -> dict[str, int]:
-        return {unit: count for (_, unit), (count, _) in self._entries.items()}
+    def counts(self, what: str) -> dict[str, int]:
+        """Of these entries, by their unit."""
+        return {unit: count for (each, unit), (count, _) in self._entries.items() if each == what}
 
     def lines(self) -> list[str]:
         entries = self._entries.items()

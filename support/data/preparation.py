@@ -15,6 +15,7 @@ from tqdm import tqdm
 from support import folders
 from support.data import corpus, shards
 from support.data.ledger import Ledger
+from support.data.overlap import refuse_overlap, shared_tokens
 from support.data.settings import DataSettings
 from support.data.sources import Source, open_sources, readers_of, revision_of
 from support.data.tokenizer import TOKENIZER_FILES, Tokenizer, char_tokenizer, load_tokenizer, saved_files
@@ -157,15 +158,23 @@ def _make_shards(s: DataSettings, sources: list[Source], tokenizer: Tokenizer | 
         if meta[f"{split}_tokens"] >= limit:
             cut.append(f"not used: whatever follows the first {limit:,} tokens of the {split} split")
     del meta["arrays"]
-    skipped = {what.removeprefix("documents "): n for what, n in ledger.counts().items() if what.startswith("doc")}
+    train, val = shards.tokens_of(folder, meta)
+    meta["shared_tokens"] = shared_tokens(train, val, tokenizer)
+    counts = ledger.counts("not used:") | ledger.counts("not trained on:")
+    skipped = {unit.removeprefix("documents "): count for unit, count in counts.items()}
     write_json(folder / "meta.json", meta | {"skipped": skipped, "not_used": ledger.lines() + cut})
     remove(folder / "progress.json")
-    counts = f"{meta['train_tokens']:,} training and {meta['val_tokens']:,} validation tokens"
-    show("\n  ".join([counts, *ledger.lines(), *cut]), sys.stderr)
+    sizes = f"{meta['train_tokens']:,} training and {meta['val_tokens']:,} validation tokens"
+    show("\n  ".join([sizes, *ledger.lines(), *cut]), sys.stderr)
 
 
-def open_corpus(s: DataSettings, required: Tokenizer | None) -> tuple[Tokenizer, shards.Shards]:
-    """The shards that `data` names or makes, and their tokenizer. A trained model's tokenizer is `required`."""
+def open_corpus(
+    s: DataSettings, required: Tokenizer | None, vocab_size: int | None = None
+) -> tuple[Tokenizer, shards.Shards]:
+    """The shards that `data` names or makes, and their tokenizer. A trained model's tokenizer is `required`.
+
+    That model has `vocab_size` embeddings.
+    """
     folder = shards.find_shards(s.data)
     found = shards.open_shards(folder or prepare(s, required))
     tokenizer = required or found.tokenizer or load_tokenizer(s.tokenizer or "gpt2")
@@ -173,6 +182,11 @@ def open_corpus(s: DataSettings, required: Tokenizer | None) -> tuple[Tokenizer,
         raise UserError(f"data={s.data} was made with another tokenizer ({theirs.name}) than that of init_from")
     if folder and not theirs:
         shards.check_tokenizer(folder, tokenizer, is_named=bool(s.tokenizer))
-    found.train.check(tokenizer.vocab_size)
-    found.val.check(tokenizer.vocab_size)
+    for split in found.train, found.val:
+        split.check(tokenizer, vocab_size)
+    if not (s.allow_overlap or s.earlier_rules):
+        shared = found.shared_tokens
+        if shared is None:  # other programs' shards may be huge, and we keep no record in their folder
+            shared = shared_tokens(found.train, found.val, tokenizer, most=2**28)
+        refuse_overlap(s, shared, len(found.val), tokenizer)
     return tokenizer, found

@@ -26,6 +26,8 @@ class Example(NamedTuple):
 class Sequences:
     """Empty as it stands. Each kind of data defines its length and its examples."""
 
+    bytes_scale = 1.0  # the text's bytes over those that its ids decode to, where the tokenizer is known to lose some
+
     def __len__(self) -> int:
         return 0
 
@@ -60,6 +62,7 @@ class Windows(Sequences):
     tokens: Any  # an array, or the memory-mapped `Tokens` of support/data/shards.py
     seq_len: int
     ragged: bool  # keep a short last window
+    bytes_scale: float = 1.0
 
     def __len__(self) -> int:
         return max(len(self.tokens) - 1 + self.ragged * (self.seq_len - 1), 0) // self.seq_len

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from configurator import Options, inert_if
+from model import derived
 from support.data.rows import Columns
 from support.data.shards import find_shards
 from support.errors import require
 
 TASK = "task:"
 
-ROW_OPTIONS = ("test_fraction", "prompt_column", "response_column", "packing", "chat_template")
+_OF_CHATS = ("packing", "chat_template", "chat_template_kwargs")
+ROW_OPTIONS = ("test_fraction", "prompt_column", "response_column", *_OF_CHATS)
 _OF_TEXT = ("max_tokens", "min_chars", "shard_tokens")
 _OF_FILES = ("val_fraction", "text_column", "encoding", "guess_splits", *_OF_TEXT)
 
@@ -22,6 +24,7 @@ class DataSettings(Options):
     train_on: Literal["text", "assistant", "all", "cells"] = "text"  # assistant, all: chat data; cells: boards
     val_data: str | None = None  # validation data; none: the data's own split, or val_fraction of it
     val_fraction: float = 0.1  # the fraction that is held out when there is no validation data
+    allow_overlap: bool = False  # train although most of the validation text is in the training text
     encoding: str | None = None  # of files that are neither UTF-8 nor UTF-16, such as cp1252
     data_dir: str = "data"  # where shards and downloads are kept
     guess_splits: bool = True  # by the names of files and folders, such as valid.txt
@@ -40,11 +43,15 @@ class DataSettings(Options):
     response_column: str | None = None  # the column of the answers
     packing: bool = True  # pack chat examples end to end; false: pad them
     chat_template: str | None = None  # a file, a model, plain or raw; none: the model's own
+    chat_template_kwargs: dict[str, Any] | None = None  # a JSON object of variables for the template
 
     # Puzzles
     difficulty: int | str = "2..12"  # of the problems of data=task:NAME: a number, or a range to draw from
     augment: Literal["sudoku", "square"] | None = None  # train on each board under a random one of these symmetries
     reveal: float = 0.0  # in training, up to this fraction of a board's cells show their answers, and mostly far fewer
+
+    # Not an option. A run of an earlier release goes on reading, posing and splitting its data as that release did
+    earlier_rules: bool = derived(False)
 
     def __post_init__(self) -> None:
         require(self.data, "data is not set: give --data=PATH, or a config file")
@@ -78,15 +85,17 @@ class DataSettings(Options):
         return (
             inert_if(self.val_data, "val_data", "val_fraction")
             | inert_if(kind != "task", "data that is not a task", "difficulty")
-            | inert_if(kind == "task", "a task, which is generated", *_OF_FILES, *ROW_OPTIONS, "tokenizer")
+            | inert_if(
+                kind == "task", "a task, which is generated", "allow_overlap", *_OF_FILES, *ROW_OPTIONS, "tokenizer"
+            )
             | inert_if(kind == "shards", "data that is in shards already", *_OF_FILES, "val_data")
             | inert_if(kind == "chat", f"train_on={self.train_on}", *_OF_TEXT)
             | inert_if(
                 kind == "boards",
                 "boards from a file",
                 *_OF_TEXT,
-                "packing",
-                "chat_template",
+                *_OF_CHATS,
+                "allow_overlap",
                 "tokenizer",
                 "text_column",
             )

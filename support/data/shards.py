@@ -35,7 +35,7 @@ class Tokens:
     def __init__(self, files: list[_File]) -> None:
         self._files = [file for file in files if file.length]
         self._starts = [0, *itertools.accumulate(file.length for file in self._files)]
-        self._limit = 2**32
+        self._limit, self._check_embedded = 2**32, lambda top: None
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -54,11 +54,12 @@ class Tokens:
                     f"data: {file.path} holds the id {top}, beyond the tokenizer's vocabulary of {self._limit:,}; "
                     "name the tokenizer that made these shards"
                 )
+            self._check_embedded(int(top))
             start += count
         return np.concatenate(parts)
 
-    def check(self, vocab_size: int) -> None:
-        self._limit = vocab_size
+    def check(self, tokenizer: Tokenizer, n_embeddings: int | None) -> None:
+        self._limit, self._check_embedded = tokenizer.vocab_size, lambda top: tokenizer.check_id(top, n_embeddings)
         for start in range(0, min(len(self), _CHECKED_AHEAD), 1 << 20):
             self[start : start + (1 << 20)]
 
@@ -68,6 +69,7 @@ class Shards(NamedTuple):
     val: Tokens
     tokenizer: Tokenizer | None  # None: the shards don't say
     fingerprint: str  # of the tokens, wherever they lie
+    shared_tokens: int | None = None  # of the validation split, with the training split; None: not known
 
 
 def write_shard(path: Path, arrays: Iterable[np.ndarray], dtype: str) -> dict[str, Any]:
@@ -124,9 +126,9 @@ def check_tokenizer(folder: Path, tokenizer: Tokenizer, is_named: bool) -> None:
     promised, the = _LLMC_TOKENIZERS[first.dtype] if first.offset else (None, 0)
     if promised and tokenizer.pieces[the : the + 1] != [b" the"]:
         clash = f"the header of {first.path} says that its ids are {promised}'s, but the tokenizer is {tokenizer.name}"
-        if not is_named and (tokenizer.is_pretrained or promised != "GPT-2"):
+        if not is_named:
             raise UserError(f"{clash}. Give the text itself as data, or name the shards' tokenizer with --tokenizer")
-        note(f"warning: {clash}")
+        note(f"{clash}, as you named it")
     elif not promised and not is_named:
         note(f"the shards in {folder} don't say which tokenizer made them; they are read as {tokenizer.name}'s")
 
@@ -166,6 +168,15 @@ def _listed(folder: Path, entry: dict[str, Any], dtype: str) -> _File:
     return shard
 
 
+def tokens_of(folder: Path, meta: dict[str, Any]) -> list[Tokens]:
+    """The training and the validation split of shards that have just been written."""
+    dtype = _DTYPES[meta["dtype"]]
+    return [
+        Tokens([_describe(folder / entry["file"], dtype, entry["tokens"]) for entry in split])
+        for split in meta["shards"].values()
+    ]
+
+
 def open_shards(folder: Path) -> Shards:
     folder = folders.current(folder, "shards")
     meta = read_json(folder / "meta.json") if (folder / "meta.json").exists() else {}
@@ -178,7 +189,7 @@ def open_shards(folder: Path) -> Shards:
             files = [[_listed(folder, entry, dtype) for entry in split] for split in listed]
             fingerprint = digest([[s["sha256"] for s in split] for split in listed])
             own = read_tokenizer(folder / "tokenizer", as_trained=True)
-            return Shards(Tokens(files[0]), Tokens(files[1]), own, fingerprint)
+            return Shards(Tokens(files[0]), Tokens(files[1]), own, fingerprint, meta.get("shared_tokens"))
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / 'meta.json'} is damaged: {error!r}") from None
     if not meta and (folder / "tokenizer").is_dir():

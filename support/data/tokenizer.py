@@ -11,7 +11,7 @@ import json
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tiktoken
@@ -50,6 +50,8 @@ class Tokenizer:
     is_for_puzzles = False  # then a text is one problem
     fallback_ids: frozenset[int] = frozenset()  # SentencePiece's single bytes, which are decoded run by run
 
+    _trained_on_chats: bool | None = None
+
     def __init__(self, files: dict[str, bytes]) -> None:
         self.files = files
 
@@ -62,6 +64,25 @@ class Tokenizer:
     def vocabulary(self) -> tuple[dict[str, int], list[Any] | None]:
         """In Hugging Face's terms: each token's id, and if they are spelled byte by byte, the merges."""
         raise NotImplementedError
+
+    def trained_on(self, chats: bool | None) -> Self:
+        """Record the form that its model was last trained in, where that is known."""
+        self._trained_on_chats = chats
+        return self
+
+    @property
+    def expects_chat(self) -> bool:
+        """Whether a prompt goes through the chat template by default."""
+        return bool(self._trained_on_chats)
+
+    def check_id(self, i: int, n_embeddings: int | None) -> None:
+        """Some tokenizers have gained a token that their model has not. That does no harm until it is used."""
+        if n_embeddings and i >= n_embeddings:
+            raise UserError(f"the token {self.decode([i])} has the id {i}, but the model has {n_embeddings} embeddings")
+
+    def count_bytes(self, ids: np.ndarray) -> int:
+        """Of the text that these ids stand for. Special tokens have none."""
+        return int(self.n_bytes[ids].sum())
 
     def has_start_token(self, config: ModelConfig) -> bool:
         """Whether this model's sequences begin with BOS."""

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from model import LanguageModel
-from support import folders
+from support import folders, paths
 from support.errors import UserError
 from support.experiment import Experiment
 from support.files import atomic_write, read_json, write_json
@@ -39,7 +39,11 @@ def _key(model: LanguageModel, name: str) -> str:
 def write_adapter(folder: Path, tensors: dict[str, Tensor], experiment: Experiment) -> None:
     lora, tokenizer = experiment.lora, experiment.data.tokenizer
     assert lora and experiment.base
-    model, base, base_options = experiment.base.skeleton(), experiment.base.origin, asdict(experiment.base.config)
+    model, base, base_options = (
+        experiment.base.skeleton(),
+        experiment.base.shareable_origin(),
+        asdict(experiment.base.config),
+    )
     changed = {key: value for key, value in asdict(experiment.model.config).items() if value != base_options.get(key)}
     adapted = {model.hf_name(name) for name in lora.modules}
     endings = {name.rpartition(".")[2] for name in adapted}
@@ -50,7 +54,7 @@ def write_adapter(folder: Path, tensors: dict[str, Tensor], experiment: Experime
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base["name"],
+        "base_model_name_or_path": paths.shareable(experiment.s.init_from),
         "revision": base["revision"] if base["hub"] else None,
         "r": lora.r,
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
@@ -62,6 +66,7 @@ def write_adapter(folder: Path, tensors: dict[str, Tensor], experiment: Experime
     }
     # File by file, since the folder may also hold a user's. What shows the others to be ours comes first.
     ours = {"base": base, "arch": experiment.arch, "use_4bit": lora.use_4bit, "model_keys": changed}
+    ours["trained_on_chats"] = experiment.data.are_chats
     write_json(folder / OURS, ours | {"tokenizer_files": list(tokenizer.files)})
     write_json(folder / CONFIG, config)
     for name, content in tokenizer.files.items():

@@ -180,6 +180,7 @@ def from_hf(raw: dict[str, Any], name: str) -> tuple[str, Any]:
         if unread:
             raise ValueError(f"{', '.join(unread)} is not implemented")
         published = raw | {"model_type": family, "architectures": [_FAMILIES[family]]}
+        published.pop("_name_or_path", None)  # a path on the machine that saved it
         return arch, archs.classes(arch)[0](**values, seq_len=min(values["max_positions"], 1024), published=published)
 
 

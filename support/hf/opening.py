@@ -1,6 +1,6 @@
 """Opening a Hugging Face model, a PEFT adapter or an export of ours, for `open_model` in support/loading.py."""
 
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,8 @@ def open_pretrained(folder: Path, name: str, revision: str | None, other_base: s
         return read_weights(weight_files(name, revision), Naming(saved, is_ours), name)
 
     origin = _origin(folder, name, revision, "*model*")
-    return Stored(arch, config, partial(read_tokenizer, folder, name), weights, origin, seed)
+    were_chats = raw.get("_trained_on_chats")  # export.py says so
+    return Stored(arch, config, lambda: read_tokenizer(folder, name).trained_on(were_chats), weights, origin, seed)
 
 
 def _open_adapter(folder: Path, name: str, revision: str | None, other_base: str | None) -> Stored:
@@ -49,7 +50,9 @@ def _open_adapter(folder: Path, name: str, revision: str | None, other_base: str
     def tokenizer() -> Tokenizer:
         if not (folder / "tokenizer.json").exists():
             return base.read_tokenizer()
-        return read_tokenizer(folder, as_trained=True) if ours else read_tokenizer(folder, base=base.read_tokenizer)
+        if ours:
+            return read_tokenizer(folder, as_trained=True).trained_on(ours.get("trained_on_chats", True))
+        return read_tokenizer(folder, base=base.read_tokenizer)
 
     origin = _origin(folder, name, revision, "adapter_*")
     return Stored(
@@ -60,7 +63,6 @@ def _open_adapter(folder: Path, name: str, revision: str | None, other_base: str
         origin,
         base.seed,
         source=base.source,
-        answers_rows=bool(ours),
         base_weights=base_weights,
     )
 

@@ -82,6 +82,20 @@ class PretrainedTokenizer(Tokenizer):
         return template_in(self.config)
 
     @property
+    def expects_chat(self) -> bool:
+        """Base models often bring a template too, but they don't stop at the token with which it ends a turn."""
+        if self._trained_on_chats is not None:
+            return self._trained_on_chats
+        ends = ["eos_token", *filter(None, map(self.backend.id_to_token, self.stop_ids))]
+        return any(end in (self.chat_template or "") for end in ends)
+
+    def count_bytes(self, ids: np.ndarray) -> int:
+        """SentencePiece may spell a space in three bytes, or add one."""
+        if "ByteLevel" in str(self.backend.decoder):
+            return super().count_bytes(ids)
+        return len(self.backend.decode(ids.tolist(), skip_special_tokens=True).encode())
+
+    @property
     def named_templates(self) -> dict[str, str]:
         """Those besides the default, such as `tool_use`."""
         listed = self.config.get("chat_template")

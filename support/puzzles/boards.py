@@ -17,9 +17,8 @@ from support.data.dataset import Data
 from support.data.ledger import Ledger, Unread
 from support.data.records import Record
 from support.data.rows import (
-    PROMPTS,
-    RESPONSES,
-    TURNS,
+    PUZZLES,
+    SOLUTIONS,
     Columns,
     Row,
     as_text,
@@ -32,7 +31,7 @@ from support.data.settings import DataSettings
 from support.data.sources import open_sources, readers_of
 from support.data.text_files import CHUNK
 from support.data.tokenizer import make_tokenizer
-from support.errors import UserError, blaming, require
+from support.errors import UserError, blaming, note, require
 from support.puzzles.symmetries import square_symmetries, sudoku_classes
 from support.puzzles.tokenizer import BLANK, CELLS, DIGITS, PuzzleTokenizer, as_cells
 
@@ -70,7 +69,7 @@ class Boards(Sequences):
 def open_boards(s: DataSettings, config: ModelConfig, tokenizer: Any) -> Data:
     """A board that is held out is not trained on, however often the file has it."""
     columns, ledger = s.columns._replace(text=None), Ledger()
-    readers = readers_of(s, open_sources(s, columns.names()))
+    readers = readers_of(s, open_sources(s, columns.names(of_boards=True)))
     found = {name: list(_read_boards(read(), columns, config.grid, ledger)) for name, read in readers.items()}
     tokenizer = tokenizer or make_tokenizer("task", task=CELLS, chars=_alphabet_of([*itertools.chain(*found.values())]))
     require(
@@ -103,8 +102,8 @@ def _read_boards(records: Iterable[Record], columns: Columns, grid: str, ledger:
         if not isinstance(record, Row):
             raise UserError(f"{record.path} is a text; boards come in a table, with the columns question and answer")
         with without_our_columns(record, columns).reading(ledger) as fields:
-            question = _take(fields, columns.prompt, PROMPTS, record.where, grid)
-            answer = _take(fields, columns.response, RESPONSES, record.where, grid)
+            question = _take(fields, columns.prompt, PUZZLES, record.where, grid)
+            answer = _take(fields, columns.response, SOLUTIONS, record.where, grid)
         if len(question) != len(answer):
             raise UserError(f"{record.where}: the question has {len(question)} cells, but the answer {len(answer)}")
         yield Board(record.where, question, answer)
@@ -113,7 +112,7 @@ def _read_boards(records: Iterable[Record], columns: Columns, grid: str, ledger:
 def _take(fields: Unread, named: str | None, usual: Sequence[str], where: str, grid: str) -> str:
     names = [normalized_name(named)] if named else usual
     if not (name := fields.first(*names)):
-        wanted = named or ("question" if usual is PROMPTS else "answer")
+        wanted = named or ("question" if usual is PUZZLES else "answer")
         raise UserError(f"{where}: no column '{wanted}', or it is empty; see --prompt_column and --response_column")
     with blaming(f"{where}: '{name}' "):
         return as_cells(_flattened(fields.pop(name), where, name), grid)
@@ -130,13 +129,22 @@ def _flattened(value: Any, where: str, column: str) -> str:
     return str(int(value)) if is_a_digit else as_text(value, where, column)
 
 
-def with_flat_boards(record: Any) -> Row:
-    """For sample.py, whose prompts are texts."""
-    flat = {}
-    for name, value in record.fields.items():
-        with suppress(UserError):
-            flat[name] = _flattened(value, record.where, name) if name not in TURNS else value
-    return record.with_fields(record.fields | flat)
+def as_prompts(rows: Iterable[Row], columns: Columns, tokenizer: Any) -> list[tuple[Row, Row]]:
+    """For sample.py: each row, and the same with its board as a text. Comments go, but a maze's # is a wall."""
+    pairs, comments = [], 0
+    for row in rows:
+        fields = Unread(row.fields)
+        name = normalized_name(columns.prompt) if columns.prompt else fields.first(*PUZZLES)
+        if name and name in fields:
+            board = _flattened(fields.pop(name), row.where, name)
+            if board.lstrip().startswith("#") and "#" not in tokenizer.chars:
+                comments += 1
+                continue
+            fields[name if columns.prompt else "prompt"] = board
+        pairs.append((row, row.with_fields(fields)))
+    if comments:
+        note(f"left out {comments:,} lines that begin with #")
+    return pairs
 
 
 def _alphabet_of(boards: Sequence[Board]) -> str:

@@ -6,23 +6,20 @@ optimizer.pt
 tokenizer/
 """
 
-import inspect
 import math
 import re
 import subprocess
-import sys
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from support import attention, folders, kernels, positions
+from support import folders
 from support.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from support.errors import UserError, blaming, note
 from support.files import atomic_write, digest, read_json, read_pickled, write_json
@@ -47,7 +44,7 @@ class Progress:
     skipped: int = 0  # updates that were not finite, and so were not applied
     first_loss: float | None = None  # of the first step's batch, before any update
     best_step: int | None = None
-    best_loss: float | None = None
+    best_loss: float | None = None  # the figure of best_by at that step; of exact_match, 1 minus that
     base_val_loss: list[float] | None = None  # of `init_from`: on the windows of the evaluations, and on all
     owes_evaluation: bool = False  # a signal cut this step's short
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
@@ -94,8 +91,8 @@ def sound_state(folder: Path) -> dict[str, Any]:
 
 
 def peek(run: Path) -> dict[str, Any]:
-    """The state of the newest checkpoint, if any. Damage is reported once the run is opened."""
-    states = (sound_state(folder_of(run, step)) for step in reversed(steps_in(run)))
+    """The state of this checkpoint, or of this run's newest, if any. Damage is reported once the run is opened."""
+    states = map(sound_state, [run, *(folder_of(run, step) for step in reversed(steps_in(run)))])
     return next((upgrade(state) for state in states if state.get("format", math.inf) <= FORMAT), {})
 
 
@@ -157,7 +154,7 @@ def latest(run: Path, skip: str | None = None) -> tuple[Path, dict[str, Any]] | 
 
 
 def best(run: Path) -> tuple[Path, dict[str, Any]]:
-    """The checkpoint with the lowest validation loss, or the newest if none was evaluated. The run must have one."""
+    """The checkpoint with the best validation figure, or the newest if none was evaluated. The run must have one."""
     newest = latest(run, skip="optimizer.pt")
     assert newest
     folder = folder_of(run, newest[1]["progress"]["best_step"] or newest[1]["progress"]["step"])
@@ -173,35 +170,6 @@ def final(run: Path) -> tuple[Path, dict[str, Any]]:
     if not (newest := latest(run, skip="optimizer.pt")):
         raise UserError(f"the run in {run} has no checkpoint yet")
     return best(run) if newest[1]["lora"] else newest
-
-
-def source_digests(model: nn.Module) -> dict[str, str]:
-    """A hash of each file that defines a part of the model or a function that it imports, by the file's name."""
-    modules = {cls.__module__ for part in model.modules() for cls in type(part).__mro__}
-    modules |= {kernels.__name__, attention.__name__, positions.__name__}
-    ours = {name for name in modules if name.partition(".")[0] not in ("torch", *sys.stdlib_module_names)}
-    ours |= {helper for name in ours for helper in _helpers_of(name)}
-    files = [Path(getattr(sys.modules.get(name), "__file__", "")) for name in sorted(ours)]
-    return {path.name: digest(path.read_text("utf-8")) for path in files if path.is_file()}
-
-
-def _helpers_of(name: str) -> Iterator[str]:
-    """The modules that this one imports from its own folder."""
-    module = sys.modules.get(name)
-    folder = Path(getattr(module, "__file__", "")).parent
-    for value in vars(module).values() if module and not name.startswith("support.") else ():
-        helper = inspect.getmodule(value) if inspect.ismodule(value) or inspect.isfunction(value) else None
-        if helper and (file := getattr(helper, "__file__", None)) and Path(file).parent == folder:
-            yield helper.__name__
-
-
-def edited_files(before: dict[str, str], after: dict[str, str]) -> str:
-    return " and ".join(name for name in before if after.get(name, before[name]) != before[name])
-
-
-def note_changed_source(recorded: dict[str, str], model: nn.Module, since: str) -> None:
-    if edited := edited_files(recorded, source_digests(model)):
-        note(f"{edited} changed after {since}")
 
 
 def _git(*arguments: str) -> str | None:

@@ -50,7 +50,7 @@ class Series:
         groups: dict[Any, list[Trial]] = {}
         for trial in trials:
             groups.setdefault(self.label if x == "arm" else _value(trial, x), []).append(trial)
-        best = {value: sweep_folder.best(group) for value, group in groups.items() if value is not None}
+        best = {value: sweep_folder.reported(group) for value, group in groups.items() if value is not None}
         found = {value: ys for value, trials in best.items() if (ys := _figures(trials, y))}
         xs = list(found) if any(isinstance(value, str) for value in found) else sorted(found)
         return Curve(xs, [found[value] for value in xs]) if xs else None
@@ -139,7 +139,7 @@ def _of_sweep(folder: Path) -> list[Series]:
     arms = sweep_folder.by_arm(trials)
     settings = sweep_folder.by_setting(next(iter(arms.values()), []))
     if len(arms) != 1 or len(settings) == 1:
-        return [Series(name, runs(sweep_folder.best(arm)), arm) for name, arm in arms.items()]
+        return [Series(name, runs(sweep_folder.reported(arm)), arm) for name, arm in arms.items()]
     curves = [Series(group[0].describe(), runs(group)) for group in settings]
     return [*curves, Series("at the end", [], *arms.values())]
 

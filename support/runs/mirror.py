@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from support import folders
+from support import folders, paths
 from support.data.tokenizer import TOKENIZER_FILES
 from support.errors import UserError, blaming, note
 from support.files import atomic_write, remove
@@ -99,7 +99,8 @@ class Mirror:
         scratch = self._run / ".push.partial"  # hard links, so that the run can prune while the upload goes on
         try:
             remove(scratch)
-            folders.link_files(run_files.written(self._run), self._run, scratch)
+            shared = [path for path in run_files.written(self._run) if path.name != paths.PRIVATE]
+            folders.link_files(shared, self._run, scratch)
             with atomic_write(scratch / "metrics.jsonl") as log:  # the one file that grows in place
                 shutil.copy(self._run / "metrics.jsonl", log)
             self._thread = threading.Thread(target=self._upload, args=(scratch, wait), daemon=True)

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from configurator import keys
-from support import archs
+from support import archs, paths
 from support.errors import UserError, note, require
 from support.experiment import BUDGETS, Experiment
 from support.files import digest
 from support.plan import Plan
-from support.runs import checkpoint
+from support.runs import checkpoint, code
 from support.runs.checkpoint import Progress
 from support.upgrade import same_content
 
@@ -31,6 +30,7 @@ _MAY_CHANGE = {  # on resuming. The data, the tokenizer and the model are compar
     *("out_dir", "overwrite", "dry_run", "log_interval", "eval_interval", "save_interval", "keep_last", "keep_steps"),
     *("wandb_project", "trackio_project", "trackio_space", "hub_model_id"),
     *("val_data", "data_dir", "shard_tokens", "encoding", "lora_targets", "chat_template"),
+    *("chat_template_kwargs", "allow_overlap"),
 }
 _SCHEDULE = ("lr", "muon_lr", "min_lr", "schedule", "cooldown", "warmup_steps")
 _MAY_DIFFER = (*_SCHEDULE, "loops_from", "eval_tokens", "branch_from")  # between a branch and its parent
@@ -64,7 +64,7 @@ def find_start(plan: Plan, overwrite: bool) -> Start:
 
     folder, state = own or _open_parent(str(s.branch_from))
     start = _resume(plan, state) if own else _branch(plan, state)
-    checkpoint.note_changed_source(state["source"], plan.experiment.model, "this run's last checkpoint")
+    code.note_if_edited(state["source"], plan.experiment.model, "this run's last checkpoint")
     kept = _kept_options(plan.experiment, state)
     for key, value in kept.items():
         if getattr(plan.experiment.model.config, key) != value:
@@ -74,6 +74,8 @@ def find_start(plan: Plan, overwrite: bool) -> Start:
 
 def _resume(plan: Plan, state: _State) -> Start:
     if changes := differences(plan, state):
+        has_just_come = state["earlier_rules"] and not plan.s.earlier_rules
+        require(not has_just_come, "this run is of an earlier release. Now that it is here, run the same command again")
         run, caveat = plan.s.folder, state.get("if_the_data_differs") if "the data has changed" in changes else ""
         raise UserError(
             f"{run} holds another experiment: {'; '.join(changes)}. Choose another --out_dir (with --init_from={run} "
@@ -127,8 +129,7 @@ def identity(experiment: Experiment) -> dict[str, Any]:
     found = {key: getattr(s, key) for key in keys(type(s)) if key not in _MAY_CHANGE} | asdict(experiment.model.config)
     found |= {"arch": experiment.arch, "init_from": base and base.origin["revision"]}
     found |= {"data": data.fingerprint, "tokenizer": data.tokenizer.fingerprint}
-    if s.branch_from:  # however it is spelled, and wherever both have been moved
-        found["branch_from"] = os.path.relpath(_resolved(s.branch_from), s.folder.resolve())
+    found["branch_from"] = s.branch_from and paths.shareable(str(_resolved(s.branch_from)))
     if experiment.lora:
         found |= {"lora_targets": digest(experiment.lora.modules), "lora_draws_depths": experiment.draws_depths}
     del found["published"]
@@ -138,11 +139,18 @@ def identity(experiment: Experiment) -> dict[str, Any]:
 def differences(plan: Plan, state: _State) -> list[str]:
     """How a checkpoint of this run differs from what is now asked for. A larger budget is no difference."""
     was = Progress(**state["progress"])
-    has_its_parent = plan.s.branch_from and _may_be_its_parent(plan.s.branch_from, state)
-    changes = _changes(plan.experiment, state, but=["branch_from"] if has_its_parent else [])
+    changes = _changes(plan.experiment, state, but=["branch_from"])
+    parent, named = state["experiment"].get("branch_from"), plan.s.branch_from
+    if (parent or named) and not (parent and named and _may_be_its_parent(named, state)):
+        changes.append(f"branch_from was {parent} and is now {named}")
     if not changes and (steps := _steps_with(plan, was.shallow_steps)) < was.steps:
         return [f"the budget (max_steps, epochs or max_flops) was {was.steps} steps and is now {steps}"]
     return changes
+
+
+def differences_of_a_copy(plan: Plan, state: _State) -> list[str]:
+    """Of a run on the Hub. The data of an earlier release's can be compared only once that run is here."""
+    return differences(plan, state) if state["earlier_rules"] == plan.s.earlier_rules else []
 
 
 def _changes(experiment: Experiment, state: _State, but: Collection[str]) -> list[str]:
@@ -193,14 +201,12 @@ def _open_parent(name: str) -> tuple[Path, _State]:
 
 def _may_be_its_parent(name: str, branch: _State) -> bool:
     """Either may have been moved. A parent that is gone can't be checked, and the branch no longer needs it."""
-    if not (path := branch["experiment"].get("branch_from")):
-        return False
     try:
         folder, parent = _open_parent(name)
     except UserError:
         return True
     if not branch["progress"].get("parent"):  # it knows its parent only by the path
-        return str(_resolved(name)).endswith(path.lstrip("./"))
+        return str(_resolved(name)).endswith(branch["experiment"]["branch_from"].lstrip("./"))
     run_id, step = branch["progress"]["parent"]
     names_a_step = folder == Path(name).expanduser()  # a run's newest checkpoint may be a later one by now
     return parent["progress"]["run_id"] == run_id and (parent["progress"]["step"] == step or not names_a_step)

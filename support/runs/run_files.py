@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from support import folders
+from support import folders, paths
 from support.data.tokenizer import saved_files
 from support.errors import UserError, note
 from support.files import atomic_write, remove, write_json
@@ -55,6 +55,7 @@ def written(run: Path) -> list[Path]:
         if not folder.is_symlink() and (files := checkpoint.files_of(folder)):
             saved += _ours_among(folder, _OF_A_FINISHED_MODEL) + files
     config = _ours_among(run, ["config.json"]) if log or saved else []  # alone, it is a user's copy of some run's
+    config += [run / paths.PRIVATE] if config and (run / paths.PRIVATE).is_file() else []
     return _ours_among(run, RESULTS) + _adapter_files(run / "adapter") + config + saved + log
 
 
@@ -91,7 +92,7 @@ def claim(run: Path, overwrite: bool, in_adapter: Iterable[str] = ()) -> None:
 
 
 def has_results(run: Path) -> bool:
-    return any(path not in (run / "config.json", run / "metrics.jsonl") for path in written(run))
+    return any(path.name not in ("config.json", "metrics.jsonl", paths.PRIVATE) for path in written(run))
 
 
 def check_unpinned(folder: Path) -> None:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from support import folders
+from support import folders, paths
 from support.errors import UserError, note, require
 from support.experiment import Experiment
 from support.files import atomic_write, flush, locked, remove, write_json
 from support.hardware import World
 from support.parallel import gathered
 from support.plan import Plan
-from support.runs import checkpoint, resuming, run_files
+from support.runs import checkpoint, code, resuming, run_files
 from support.runs.checkpoint import Progress
 from support.runs.resuming import Start
 from support.runs.run_files import ADAPTER_FILES, COMPLETE, WHERE, read_metrics
@@ -57,7 +57,7 @@ class RunFolder(ExitStack):
         if s.hub_model_id:
             from support.runs.mirror import Mirror
 
-            self._mirror = Mirror(s.hub_model_id, self.path, partial(resuming.differences, plan))
+            self._mirror = Mirror(s.hub_model_id, self.path, partial(resuming.differences_of_a_copy, plan))
             self._mirror.pull(overwrite)
 
         start = resuming.find_start(plan, overwrite)
@@ -83,18 +83,22 @@ class RunFolder(ExitStack):
         if start.checkpoint:  # a branch's curves start with its parent's
             run = self.path if resumes else start.checkpoint.resolve().parents[1]
             log = [row for row in read_metrics(run) if row["step"] <= start.progress.step]
-        run_files.rewind(self._writes_to, start.progress.step if resumes else 0, experiment.options(), log)
+        options, origin = paths.shareable_options(experiment.options()), base and base.shareable_origin()
+        run_files.rewind(self._writes_to, start.progress.step if resumes else 0, options, log)
+        paths.remember(self._writes_to, experiment.options(), base.origin["name"] if base else None)
         if base and experiment.needs_its_base and not base.origin["hub"]:
             run_files.pin(Path(base.origin["name"]))
 
-        self._log = self.enter_context(closing(RunLog(self.s, experiment.options(), start.progress.run_id)))
+        self._log = self.enter_context(closing(RunLog(self.s, options, start.progress.run_id)))
         self._state = {
             "arch": experiment.arch,
-            "origin": base and base.origin,
-            "base": base.origin if base and experiment.needs_its_base else None,
+            "origin": origin,
+            "base": origin if experiment.needs_its_base else None,
             "lora": experiment.lora and asdict(experiment.lora),
             "experiment": resuming.identity(experiment),
-            "source": checkpoint.source_digests(experiment.model),
+            "source": code.of_run(experiment),
+            "earlier_rules": self.s.earlier_rules,
+            "trained_on_chats": experiment.data.are_chats,
             "seed": base.seed if base else self.s.seed,
             "earlier_budgets": list(start.earlier_budgets),
             **self._versions,

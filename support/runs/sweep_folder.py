@@ -14,7 +14,7 @@ from urllib.parse import quote
 from support import folders
 from support.errors import blaming
 from support.files import atomic_write, digest, read_json, write_json
-from support.runs import checkpoint
+from support.runs import checkpoint, code
 from support.upgrade import FORMAT, upgrade
 
 _LIST, TABLE = "sweep.json", "results.csv"
@@ -90,28 +90,44 @@ def shared_seeds(arm: list[Trial]) -> set[str | None]:
     return set.intersection(*({trial.swept.get("seed") for trial in group} for group in by_setting(arm)))
 
 
+def result_of(trials: Iterable[Trial]) -> str:
+    """The figure that these runs are judged by: that of best_by, or for puzzles exact_match, or else the loss."""
+    figures = next((trial.figures for trial in trials if trial.figures), {})
+    return "val_" + figures.get("best_by", "exact_match" if "val_exact_match" in figures else "loss")
+
+
 def best(arm: list[Trial]) -> list[Trial]:
-    """The runs of the setting with the lowest validation loss, on the seeds that all settings were run with."""
-    shared = shared_seeds(arm)
+    """The runs of the setting with the best result, on the seeds that all settings were run with."""
+    shared, result = shared_seeds(arm), result_of(arm)
 
-    def loss(group: list[Trial]) -> float:
-        compared = [trial for trial in group if trial.swept.get("seed") in shared]
-        return statistics.fmean(trial.figures.get("val_loss", math.inf) for trial in compared)
+    def shortfall(group: list[Trial]) -> tuple[float, float]:
+        """Lower is better. The loss breaks a tie."""
+        compared = [trial.figures for trial in group if trial.swept.get("seed") in shared]
+        if not all(result in figures for figures in compared):
+            return math.inf, math.inf
+        mean, loss = (statistics.fmean(figures[key] for figures in compared) for key in (result, "val_loss"))
+        return -mean if result == "val_exact_match" else mean, loss
 
-    winner = min(by_setting(arm), key=loss)
-    return [trial for trial in winner if trial.status == "finished"] if loss(winner) < math.inf else []
+    winner = min(by_setting(arm), key=shortfall)
+    return [trial for trial in winner if trial.status == "finished"] if shortfall(winner)[0] < math.inf else []
+
+
+def reported(arm: list[Trial]) -> list[Trial]:
+    """The best setting's runs, without the seeds that picked it if there are others: those were partly lucky."""
+    winner, picking = best(arm), shared_seeds(arm)
+    return [trial for trial in winner if trial.swept.get("seed") not in picking] or winner
 
 
 def source_of(run: Path) -> dict[str, str]:
-    """The hashes of the model's files when the run last saved; empty if it has not."""
+    """The hashes of its code when the run last saved; empty if it has not."""
     return checkpoint.peek(run).get("source", {})
 
 
 def first_edit(sources: dict[Path, dict[str, str]]) -> tuple[str, Path, Path] | None:
-    """Some files of the model, and two runs between which they were edited. The empty path, for today, comes last."""
+    """Some files, and two runs between which they were edited. The empty path, for today, comes last."""
     distinct = {digest(source): run for run, source in sources.items() if run != Path()}
     for a, b in itertools.combinations([*distinct.values(), *({Path()} & sources.keys())], 2):
-        if files := checkpoint.edited_files(sources[a], sources[b]):
+        if files := code.edited_files(sources[a], sources[b]):
             return files, a, b
     return None
 
@@ -122,14 +138,17 @@ class TestLosses:
 
     data: str = ""
     losses: dict[str, float] = field(default_factory=dict)  # by the run's folder
+    exact_matches: dict[str, float] = field(default_factory=dict)  # the same, of puzzles
 
     def added_to(self, summary: dict[str, Any], trial: Trial) -> dict[str, Any]:
         """A run that held out a test split has test figures of its own, which must not share a column with these."""
         if not self.losses:
             return summary
         figures = {f"own_{key}" if key.startswith("test_") else key: value for key, value in summary.items()}
-        loss = self.losses.get(trial.folder.as_posix())
-        return figures if loss is None else figures | {"test_loss": loss, "test_data": self.data}
+        run, tables = trial.folder.as_posix(), {"test_loss": self.losses, "test_exact_match": self.exact_matches}
+        if run not in self.losses:
+            return figures
+        return figures | {key: table[run] for key, table in tables.items() if run in table} | {"test_data": self.data}
 
 
 def read_test(folder: Path) -> TestLosses:

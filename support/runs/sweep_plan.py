@@ -12,6 +12,7 @@ from support.errors import blaming, require
 from support.experiment import BUDGETS, open_experiment, read_settings
 from support.hardware import World
 from support.plan import Plan, make_plan
+from support.runs import code
 from support.runs.resuming import Start, find_start
 from support.runs.run_files import COMPLETE
 
@@ -35,7 +36,6 @@ from configurator import Arguments, NoEffect, is_none
 from model import LanguageModel
 from support.errors import UserError, note
 from support.files import digest
-from support.runs import checkpoint
 from support.runs.flop_check import warn_if_flops_are_off
 from support.runs.sweep_folder import Trial, first_edit, source_of
 from support.runs.sweep_grid import option_names, read_arms, read_grid, read_match
@@ -47,7 +47,7 @@ class Planned:
     config: dict[str, Any]  # all of train.py's settings
     cost: dict[str, float]  # params, steps and flops
     finished: bool
-    source: dict[str, str] = field(default_factory=dict)  # hashes of its model's files, as they are now
+    source: dict[str, str] = field(default_factory=dict)  # hashes of its code, as it is now
 
 
 class Planner:
@@ -95,8 +95,10 @@ class Planner:
         plan = start.applied_to(plan)
         experiment, model = plan.experiment, plan.experiment.model
         finished = start.progress.step == plan.steps and (plan.s.folder / COMPLETE).exists()
-        now, trial.validation = checkpoint.source_digests(model), _validation_digest(experiment.data)
-        self._refuse_edited_code(trial, now, runs_again=not finished or bool(self.s.test_data))
+        trial.validation = _validation_digest(experiment.data)
+        now = {} if self.s.same_code else code.of_run(experiment)
+        if not self.s.same_code:
+            self._refuse_edited_code(trial, now, runs_again=not finished or bool(self.s.test_data))
         self._models[f"{experiment.arch} {model.config}"] = model, experiment.data.train.size(0)[0]
         flops = plan.flops(start.progress.step if plan.s.branch_from else 0)
         cost = {"params": experiment.params["params"], "steps": plan.steps, "flops": flops}
@@ -112,8 +114,9 @@ class Planner:
             files, older, newer = found
             between = f"since {older} was trained" if newer == Path() else f"between the runs {older} and {newer}"
             raise UserError(
-                f"{files} changed {between}, so the sweep would mix runs of different models. Undo the edit, "
-                f"remove the older runs from {self.folder}, or choose another out_dir"
+                f"{files} changed {between}, so the sweep would mix runs of different code. Undo the edit, "
+                f"remove the older runs from {self.folder}, choose another out_dir, or if the edit changes no "
+                "result, pass --same_code=True"
             )
 
     def _variant(self, arm: str) -> Arguments:

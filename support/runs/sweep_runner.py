@@ -16,9 +16,10 @@ from typing import Any
 
 import torch
 
+from support import paths
 from support.errors import note, show
 from support.files import lock_for, read_json, write_json
-from support.runs import checkpoint, sweep_folder
+from support.runs import code, sweep_folder
 from support.runs.sweep_folder import Trial, by_arm
 from support.runs.sweep_plan import Planned
 from support.script import handling
@@ -77,7 +78,7 @@ class Runner:
         self.folder, self.keys, self.workers = folder, keys, workers
         self.trials: list[Trial] = []
         self._test = sweep_folder.read_test(folder)
-        self._scored: dict[str, float] = {}
+        self._scored = sweep_folder.TestLosses()
         self.test_failures: list[str] = []
         self._lock = threading.Lock()
 
@@ -126,10 +127,11 @@ class Runner:
             failure = self.workers.run("train.py", [str(config)], run / "train.log")
         if failure and self.workers.signal:
             return None
-        if not failure and (edited := checkpoint.edited_files(plan.source, sweep_folder.source_of(run))):
+        if not failure and (edited := code.edited_files(plan.source, sweep_folder.source_of(run))):
             failure = f"{edited} changed while the sweep was running"
         self._record(trial, failure)
-        return f"{trial.folder}: {trial.status}" + ("" if failure else f", val_loss {trial.figures['val_loss']:.4f}")
+        result = sweep_folder.result_of([trial])
+        return f"{trial.folder}: {trial.status}" + ("" if failure else f", {result} {trial.figures[result]:.4f}")
 
     def _record(self, trial: Trial, failure: str | None) -> None:
         trial.figures = {} if failure else read_json(self.folder / trial.folder / "summary.json")
@@ -142,8 +144,10 @@ class Runner:
         if failure := self.workers.run("eval.py", [f"--model={run}", *flags], run / "train.log"):
             self.test_failures.append(f"{trial.folder}: {failure}")
             return f"{trial.folder}: test_data could not be scored"
-        loss = json.loads(last_line(run / "train.log"))["loss"]
+        scores = json.loads(last_line(run / "train.log"))
         with self._lock:
-            self._scored[trial.folder.as_posix()] = loss
-            self._test = sweep_folder.TestLosses(data, dict(self._scored))  # earlier losses may be of other content
-        return f"{trial.folder}: test_loss {loss:.4f}"
+            self._test = self._scored  # earlier figures may be of other content
+            self._test.data, self._test.losses[trial.folder.as_posix()] = paths.shareable(data), scores["loss"]
+            if "exact_match" in scores:
+                self._test.exact_matches[trial.folder.as_posix()] = scores["exact_match"]
+        return f"{trial.folder}: test_loss {scores['loss']:.4f}"

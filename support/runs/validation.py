@@ -48,8 +48,10 @@ class Validator:
             scores = replace(self.scorer, max_tokens=self.experiment.s.eval_tokens).score(self.experiment.data.val)
             progress.owes_evaluation, self._latest = False, scores
             self.folder.log(progress, self._figures(scores, whole=False))
-            if scores["loss"] < (math.inf if progress.best_loss is None else progress.best_loss):
-                progress.best_step, progress.best_loss = progress.step, scores["loss"]
+            best_by = self.experiment.s.best_by or "loss"
+            loss = 1 - scores[best_by] if best_by == "exact_match" else scores[best_by]
+            if loss < (math.inf if progress.best_loss is None else progress.best_loss):
+                progress.best_step, progress.best_loss = progress.step, loss
 
     def test(self, as_base: bool = False) -> Scores:
         """On the test split, if the data has one."""
@@ -72,8 +74,8 @@ class Validator:
         is_worse = start is not None and end > start
         summary = results | {key: getattr(progress, key) for key in ("steps", "tokens", "flops", "train_seconds")}
         summary |= {"skipped_updates": progress.skipped, "worse_than_start": is_worse}
-        if progress.departure:
-            summary["departure"] = progress.departure
+        remarks = {"departure": progress.departure, "best_by": self.experiment.s.best_by}
+        summary |= {key: value for key, value in remarks.items() if value}
         self.folder.finish(summary | self.experiment.params)
 
         shown = ", ".join(f"{key} {value:.4f}" for key, value in results.items() if isinstance(value, float))
