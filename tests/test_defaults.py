@@ -426,3 +426,8 @@ def test_a_cell_sees_the_whole_board_unless_the_user_says_otherwise():
     flags = [*(flag for flag in TRANSFORMER if "tokenizer" not in flag), "--train_on=cells", "--max_steps=1"]
     for more, causal in (([], False), (["--causal=True"], True)):
         assert looplab.load(pretrain(path, flags, *more, out=str(causal)))[0].config.causal is causal
+
+
+def test_rows_that_are_named_as_a_text_are_not_trained_on_as_one():
+    with pytest.raises(UserError, match="rows.txt is named as a text, but begins like JSON: rename it"):
+        chats(write_jsonl("rows.txt", chat_rows(3)))
