@@ -7,6 +7,7 @@ option's type, and no override silently does nothing: unknown options, and flags
 """
 
 import ast
+import copy
 import dataclasses
 import difflib
 import importlib
@@ -227,7 +228,7 @@ class Arguments:
             del self.given[key]
 
     def without(self, taken: Collection[str]) -> "Arguments":
-        rest = Arguments([])
+        rest = copy.copy(self)
         rest.given = {key: assignment for key, assignment in self.given.items() if key not in taken}
         return rest
 

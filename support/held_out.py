@@ -18,7 +18,7 @@ from support.data.dataset import open_data
 from support.data.ledger import Ledger
 from support.data.preparation import open_corpus
 from support.data.records import Record
-from support.data.rows import Columns, Row
+from support.data.rows import ANSWERS, PROMPTS, TURNS, Columns, Row
 from support.data.sequences import Sequences, Subset, Windows
 from support.data.settings import TASK, DataSettings
 from support.data.sources import open_source
@@ -85,7 +85,7 @@ def open_held_out(s: Settings, trained: Stored, config: ModelConfig, tokenizer: 
         records: Any = list(itertools.islice(read(), s.limit))
         require(records, f"data={s.data} has no rows")
         return HeldOut(boards_to_score(records, columns, config, tokenizer), records, are_puzzles=True)
-    if s.generate or s.prompt_column or not _is_text(read(), columns):
+    if s.generate or s.prompt_column or not _is_text(read(), columns, tokenizer):
         from support.chat.answering import rows_to_score
 
         return rows_to_score(s, list(itertools.islice(read(), s.limit)), named, config, tokenizer)
@@ -111,15 +111,16 @@ def problems_of(s: Settings, difficulty: int, config: ModelConfig, tokenizer: To
     return HeldOut(problems, are_puzzles=True)
 
 
-def _is_text(records: Iterator[Record], columns: Columns) -> bool:
-    """Rows that have a text are scored as that, whatever else they have."""
+def _is_text(records: Iterator[Record], columns: Columns, tokenizer: Tokenizer) -> bool:
+    """Rows that have both a text and an answer are scored in the form that the model was trained in."""
     head = itertools.islice(records, 100)
     names = {name for record in head for name in (record.fields if isinstance(record, Row) else ["text"])}
-    has_text = bool(names & {*columns.text_names()})
-    has_answers = not columns.text and names & {*columns.names()} - {"text"}
-    if has_answers and has_text:
-        note("these rows are scored as their text; --prompt_column and --response_column would score their answers")
-    return has_text or not has_answers
+    has_answers = not columns.text and names & {*TURNS, *ANSWERS, *PROMPTS, "problem"}
+    if has_answers and names & {*columns.text_names()}:
+        is_text = not (tokenizer.expects_chat and names & {*TURNS, *ANSWERS})
+        note(f"these rows are scored as their {'text' if is_text else 'answers'}; naming their columns would choose")
+        return is_text
+    return not has_answers
 
 
 def _windows(s: Settings, tokens: Any, config: ModelConfig, bytes_scale: float = 1.0) -> HeldOut:

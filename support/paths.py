@@ -44,16 +44,19 @@ def candidates(key: str, name: str, beside: Path) -> Iterator[Path]:
     around = [beside.resolve(), *beside.resolve().parents][:5]
     private = next((read_json(folder / PRIVATE) for folder in around[:3] if (folder / PRIVATE).is_file()), {})
     path = Path(private[key] if shareable(private.get(key)) == name else name.removeprefix(_ELIDED))
-    yield path
-    yield from (folder.joinpath(*path.parts[-n:]) for folder in around[1:] for n in (1, 2, 3))  # moved with the run
+    if path.is_absolute() or not glob.has_magic(str(path)):  # a bare *.txt would match anything
+        yield path
+        yield from (folder.joinpath(*path.parts[-n:]) for folder in around[1:] for n in (1, 2, 3))  # if it was moved
 
 
 def restored(options: dict[str, Any], folder: Path) -> dict[str, Any]:
     """From a config.json in this folder. A path that can't be found stays elided, and has to be given."""
-    defaults = {"out_dir": str(folder), "data_dir": "data"}
+    is_in_its_run = (folder / "metrics.jsonl").exists()  # beside a mere copy, a file of the same name is another file
+    usual = {"data_dir": "data"} | ({"out_dir": str(folder)} if is_in_its_run else {})
     found = {}
     for key in [key for key in _OPTIONS if is_elided(options.get(key))]:
-        places = (str(path) for path in candidates(key, options[key], folder))
+        may_look = key != "out_dir" and (is_in_its_run or (folder / "state.json").exists())
+        places = map(str, candidates(key, options[key], folder) if may_look else [])
         there = (place for place in places if os.path.exists(place.partition(":")[0]) or glob.glob(place))
-        found[key] = defaults[key] if key == "out_dir" else next(there, defaults.get(key, options[key]))
+        found[key] = next(there, usual.get(key, options[key]))
     return options | found

@@ -136,6 +136,11 @@ def test_all_of_a_long_text_is_trained_on_in_windows(as_a_row, monkeypatch):
         ({"question": "Q?", "options": {"A": "x", "B": "y"}, "answerKey": "A"}, "Q?\nA. x\nB. y\nAnswer:⟦A"),
         ({"question": "Q?", "A": "x", "B": "y", "answer": "B"}, "Q?\nA. x\nB. y\nAnswer:⟦B"),
         ({"question": "Q?", "option_a": "x", "option_b": "y", "label": 0}, "Q?\nA. x\nB. y\nAnswer:⟦A"),
+        ({"question": "Q?", "option1": "x", "option2": "y", "answer": "2"}, "Q?\nA. x\nB. y\nAnswer:⟦B"),
+        ({"question": "Q?", "a": 2, "b": 9, "answer": 9}, "Q?⟦9"),
+        ({"prompt": "Q?", "options": ["-l", "-a"], "response": "ls"}, "Q?⟦ls"),
+        ({"prompt": "Q?", "choices": [{"index": 0, "message": "x"}], "response": "x"}, "Q?⟦x"),
+        ({"text": "P.", "question": "Q?", "answer": "x"}, "Q?\n\nP.⟦x"),
         ({"context": "P.", "question": "Q?", "answers": {"text": ["x", "y"]}}, "Q?\n\nP.⟦x"),
         ({"passage": "P.", "question": "Q?", "answer": "no", "label": False}, "Q?\n\nP.⟦no"),
         ({"problem": "Q?", "solution": "x", "options": {"temperature": 1}}, "Q?⟦x"),
@@ -210,6 +215,9 @@ def test_no_shared_file_has_an_absolute_path_and_a_moved_run_finds_its_own(monke
             scores("far/a/b/c/d/tuned", *flags)
     with pytest.raises(UserError, match="does not say where its data .* give --data"):
         sft_lora.main(["far/a/b/c/d/tuned/config.json"])
+    shutil.copy("moved/runs/tuned/config.json", "moved/runs/copy.json")  # which says nothing of where its run was
+    with pytest.raises(UserError, match="does not say where its data"):
+        sft_lora.main(["moved/runs/copy.json", "--out_dir=again"])
 
 
 def test_a_token_without_an_embedding_is_refused_only_if_it_is_used():
@@ -281,7 +289,14 @@ def test_which_rows_are_held_out_depends_on_the_rows_and_the_seed_alone():
     [
         (
             "18",
-            [r"So \boxed{18} after 3 days.", r"\boxed{x = 18}", "18.0 apples", r"\boxed{18 \text{ cm}^2}"],
+            [
+                r"So \boxed{18} after 3 days.",
+                r"\boxed{x = 18}",
+                "18.0 apples",
+                r"\boxed{\textbf{18}}",
+                r"\boxed{18 km/h}",
+                r"\boxed{18 \text{ cm}^2}",
+            ],
             [r"\boxed{3}, not 18", r"\boxed{18\pi}", "(3, 18)"],
         ),
         ("8000", [r"\boxed{8{,}000}", "$8,000.", "8 000", "8'000", "8.000,00 €", "8e3"], ["8", "8,0"]),
@@ -289,10 +304,15 @@ def test_which_rows_are_held_out_depends_on_the_rows_and_the_seed_alone():
         (r"\frac{1}{2}", [r"\frac12", r"\dfrac {1}{2}", "0,5", "1/2"], ["12", r"\frac{\pi}{2}"]),
         ("2", ["It is 2."], [r"\dfrac{\pi}{2}", "25 cm^2", r"\sqrt{2}", r"2\sqrt{3}", "x^2"]),
         ("25", ["25 cm^2", r"25^\circ"], ["2"]),
+        ("-1/2", [r"\boxed{- \frac12}"], ["1/2"]),
         ("0", ["0"], ["#DIV/0!"]),
         ("Add them.\n#### -5", ["-$5", "\u22125"], ["5"]),
-        ("(4, 5)", ["(4,5)", "The point is (4, 5).", r"\boxed{\left( 4, 5 \right)}"], ["(3, 5)", "5", "(5, 4)"]),
-        (r"5\sqrt{3}", [r"\sqrt{75}", r"So it is $5 \sqrt3$."], [r"2\sqrt{3}", "3"]),
+        (
+            "(4, 5)",
+            ["(4,5)", "The point is (4, 5).", "So (4, 5) is the point.", r"\boxed{\left( 4, 5 \right)}"],
+            ["(3, 5)", "5", "(5, 4)"],
+        ),
+        (r"5\sqrt{3}", [r"\sqrt{75}", "5√3", r"So it is $5 \sqrt3$."], [r"2\sqrt{3}", "3"]),
         ("(0, 7]", [r"\boxed{(0,7]}"], ["[0, 7]"]),
         ("Paris", ["Paris", r"\boxed{\text{Paris}}"], ["Not Paris"]),
     ],
@@ -431,3 +451,15 @@ def test_a_cell_sees_the_whole_board_unless_the_user_says_otherwise():
 def test_rows_that_are_named_as_a_text_are_not_trained_on_as_one():
     with pytest.raises(UserError, match="rows.txt is named as a text, but begins like JSON: rename it"):
         chats(write_jsonl("rows.txt", chat_rows(3)))
+
+
+def test_a_list_as_the_response_is_not_cut_to_its_first_item():
+    with pytest.raises(UserError, match="line 1: its response is a list"):
+        chats(write_jsonl("rows.jsonl", [{"instruction": "sort", "output": ["a", "b"]}]))
+
+
+@pytest.mark.parametrize("script", [prepare_data, sweep, export])
+def test_help_needs_no_other_option(script, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        script.main(["--help"])
+    assert "--out_dir" in capsys.readouterr().out

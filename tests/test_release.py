@@ -139,3 +139,12 @@ def test_programs_that_follow_the_docs_of_0_3_give_its_results(name, with_its_pr
     }
     for key, expected in THIRD_FIGURES[f"program/{name}"].items():
         assert found[key] == pytest.approx(expected, abs=1e-4), key
+
+
+def test_a_sweep_of_0_3_takes_new_runs_only_under_the_same_rules(capsys):
+    shutil.copytree(THIRD / "stored", ".", dirs_exist_ok=True)
+    more = ["sweep_settings.json", "--dry_run", "--over=seed=7", "--more_seeds=", "--test_data=none"]
+    sweep.main(more)
+    assert "runs of an earlier release" in capsys.readouterr().err
+    with pytest.raises(UserError, match="read chats and boards in another way.*same_code"):
+        sweep.main([*more, "--data=rows.jsonl", "--train_on=assistant", "--seq_len=64"])

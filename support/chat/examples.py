@@ -110,6 +110,11 @@ class Encoder:
 
     def _read_row(self, posed: Posed) -> Conversation | str:
         if len(posed.accepted) > 1 and not posed.has_choices:
+            is_the_output = any(
+                isinstance(posed.as_given.fields.get(name), list) for name in ("output", "completion", "response")
+            )
+            cause = "its response is a list. Save it as one text, or if these are alternatives, name the column answer"
+            require(self.s.kind != "chat" or not is_the_output, f"{posed.row.where}: {cause}")
             self.ledger.add("the first of several accepted answers is the target in", "rows", posed.row.where)
         return read_for_training(posed.row, self.s.columns, self.ledger, self.s.earlier_rules)
 

@@ -13,6 +13,7 @@ from support.errors import UserError, blaming, optional, require
 from support.generate import Completion
 
 _LOOKS_LIKE_MATH = re.compile(r"\\[A-Za-z{]|[\^\u221a\u03c0]|^[(\[]\s*-?\d.*,.*[)\]]$|^\$.*\$$")
+_WORDS_AFTER = re.compile(r"(?<=\d) [A-Za-z]{2}[A-Za-z /]*$")  # 18 km/h
 _PROSE = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,} [A-Za-z]{2,} ")
 
 
@@ -115,20 +116,14 @@ class Grader:
 
     def _equals(self, text: str, reference: _Reference) -> bool:
         marked = None if self._compare == "text" else marked_answer(text)
-        if reference.text in (text, marked):
-            return True
-        if reference.how == "text":
-            return (
-                marked is not None and re.sub(r"^\\\w+\{(.*)\}$", r"\1", marked).strip() == reference.text
-            )  # \text{B}
+        if reference.text in (text, marked) or reference.how == "text":
+            return reference.text in (text, marked)
         if reference.how == "number":
-            said = marked and marked.rpartition("=")[2]
-            if said is None or is_a_number(said) or not _LOOKS_LIKE_MATH.search(said):
-                is_one = said is None or is_a_number(said) or re.fullmatch(r"[^A-Za-z,+]* [A-Za-z ]+", said)
-                if is_one and last_number(said or text) == last_number(reference.text):
-                    return True
+            said = marked and _WORDS_AFTER.sub("", marked.rpartition("=")[2]).strip()
+            if (not said or is_a_number(said)) and last_number(said or text) == last_number(reference.text):
+                return True
             if self._compare != "math":
-                return False
+                return (marked or text).replace(" ", "") == reference.text  # 1,3 may also be a list
         verify = optional("math_verify", "comparing expressions", "math-verify").verify
         return verify(_parsed(reference.text), _parsed(marked or text, may_be_prose=not marked))
 
@@ -165,6 +160,8 @@ def _parsed(text: str, may_be_prose: bool = False) -> list[Any]:
     math_verify = optional("math_verify", "comparing expressions", "math-verify")
     marks_its_math = may_be_prose and re.search(r"\$.+\$|\\[(\[]", text)
     if may_be_prose and not marks_its_math:
-        text = re.split(r"(?:[A-Za-z]{2,}:?|:) (?=[^A-Za-z])", text.strip().removesuffix("."))[-1]  # It is (4, 5).
+        between_words = re.split(r"(?:^|\s)[A-Za-z]{2,}[:,]?(?=\s|$)", text.strip().removesuffix("."))
+        text = next(filter(str.strip, reversed(between_words)), text)  # So (4, 5) is the point.
+    text = re.sub(r"\u221a\s*(\d+|\([^()]*\)|\w)", r"\\sqrt{\1}", text).replace("\u03c0", r"\pi ")
     latex = text if marks_its_math else rf"\boxed{{{text.strip('$')}}}"
     return math_verify.parse(latex, [math_verify.LatexExtractionConfig()], fallback_mode="no_fallback")

@@ -16,7 +16,8 @@ _DECIMAL = rf"(?:(?:{_WHOLE})(?:[.\u066b]\d+)?|(?<![A-Za-z\d.])\.\d+)(?:[eE][-+]
 _ARGUMENT = rf"\ ?(?:\{{\ ?-?{_DECIMAL}\ ?\}}|\d)"  # of \frac
 _NUMBER = re.compile(
     rf"""
-    (?P<minus> (?<![A-Za-z\d)\]%]) (?<!\d\}}) [-\u2212\u2013] (?:\\?\$|[€£¥₹])? )?  # in 3-4 it is a hyphen
+    (?P<minus> (?<![A-Za-z\d)\]%]) (?<!\d\}})   # in 3-4 it is a hyphen
+        (?:[-\u2212\u2013] (?:\\?\$|[€£¥₹])? | \A-\ (?=\\)) )?
     (?: (?P<hours>\d\d?) : (?P<minutes>[0-5]\d) (?![\d:])
       | (?P<with_decimal_comma>{_WITH_DECIMAL_COMMA}) (?![,.]?\d)
       | (?:(?P<whole>\d+)\ ?)? \\[dt]?frac (?P<top>{_ARGUMENT}) (?P<bottom>{_ARGUMENT})
@@ -33,6 +34,7 @@ _IN_AN_EXPRESSION = re.compile(  # around a number, which stands for "#"
     r"(?:[\^_\u221a/]\{?|\\sqrt(?:\[.\])?\ ?\{?|\\[dt]?frac\ ?\{[^{}]*|\}\{|[(\[][^()\[\]A-Za-z]*\d,\ ?|sqrt\()#"
     r"|#(?:\ ?(?:\\pi|\\sqrt|\u03c0|\u221a)|\^)"
 )
+_FONT = re.compile(r"^\\(?:text|textbf|mathbf|mathrm)\s*\{([^{}]*)\}$")
 _DECORATION = re.compile(r"\\?[$%]|[€£¥₹°\s]|\\[,!;]|\.$")
 
 
@@ -81,6 +83,6 @@ def marked_answer(text: str) -> str | None:
         for brace in re.finditer(r"\\.|[{}]", text[box.end() :]):
             depth += {"{": 1, "}": -1}.get(brace[0], 0)
             if not depth:
-                return text[box.end() :][: brace.start()].strip()
+                return _FONT.sub(r"\1", text[box.end() :][: brace.start()].strip())
     found = re.search(r"(?:^|\s)#### *([^\n]*\d[^\n]*)\s*\Z", text)
     return found[1].strip() if found else None

@@ -24,7 +24,11 @@ from support.errors import UserError, require
 _LETTERS = string.ascii_uppercase
 _PASSAGES = ("passage", "article", "paragraph", "story")
 _CHOICES = ("options", "answer_choices", "candidates", "endings")
-_LETTERED = ("", "option_", "option ", "option", "choice_", "choice ", "answer_")  # before a, b, c... in columns' names
+_NUMBERED = (
+    "",
+    "op",
+    *(word + gap for word in ("option", "choice", "answer") for gap in ("", "_", " ")),
+)  # a, b or 1, 2
 _OTHER_ANSWERS = ("answers", "answerkey", "answer_key", "correct_answer", "solution")
 
 
@@ -83,14 +87,18 @@ def _under_usual_names(row: Row, columns: Columns) -> Row:
         rename("question", "problem")
     if not fields.first("context"):
         rename("context", *_PASSAGES)
-    if "choices" not in fields:
-        for prefix in _LETTERED:
-            lettered = [*itertools.takewhile(fields.first, (prefix + letter for letter in _LETTERS.lower()))]
-            if len(lettered) > 1 and not set(lettered) & set(named):
-                fields["choices"] = [fields.pop(name) for name in lettered]
-        rename("choices", *(name for name in _CHOICES if _are_choices(fields.get(name), row)))
     if not fields.first(*ANSWERS):
-        rename("answer", *_OTHER_ANSWERS, *(["label"] if "choices" in fields else []))
+        rename("answer", *_OTHER_ANSWERS)
+    if not fields.first("context") and str(fields.get("question", "")) not in str(fields.get("text", "")):
+        rename("context", *["text"] * ("question" in fields))
+    if fields.first("choices") and not _is_a_log_of_replies(fields["choices"]):
+        used, choices = ["choices"], fields["choices"]
+    else:
+        used, choices = _other_choices(row.with_fields(fields), columns, row.spellings)
+        fields |= {"replies": fields.pop("choices")} if "choices" in fields else {}
+    if used:
+        fields = Unread({name: cell for name, cell in fields.items() if name not in used} | {"choices": choices})
+        rename("answer", *["label"] * (not fields.first(*ANSWERS)))
     prompt = normalized_name(columns.prompt)
     if (
         "context" not in named
@@ -101,12 +109,30 @@ def _under_usual_names(row: Row, columns: Columns) -> Row:
     return row.with_fields(fields)
 
 
-def _are_choices(cell: Any, row: Row) -> bool:
-    """`options` may also be an object of settings."""
-    value = _as_structure(cell, row)
-    if isinstance(value, dict):
-        return "text" in value or all(len(key) == 1 for key in value)
-    return isinstance(value, list) and 2 <= len(value) <= len(_LETTERS)
+def _is_a_log_of_replies(cell: Any) -> bool:
+    """As OpenAI's API returns them."""
+    return isinstance(cell, list) and isinstance(cell[0], dict) and "index" in cell[0]
+
+
+def _other_choices(row: Row, columns: Columns, spellings: Sequence[str]) -> tuple[list[str], Any]:
+    """The columns that hold choices under another name, and those choices. They count if the answer is one of them."""
+    fields, named = Unread(row.fields), {normalized_name(name) for name in columns if name}
+    answer = _answer_column(row, columns) or fields.first("label")
+    found = [([name], fields[name]) for name in _CHOICES if fields.first(name)]
+    for prefix, labels in itertools.product(_NUMBERED, (_LETTERS.lower(), "0123456789", "123456789")):
+        names = [*itertools.takewhile(fields.first, (prefix + label for label in labels))]
+        # Plain a and b may as well be operands
+        is_a_letter = answer and str(fields[answer]).lower() in names
+        if len(names) > 1 and (prefix or is_a_letter or {"A", "B", "C"} <= set(spellings)):
+            found.append((names, {"text": [fields[name] for name in names], "label": [*labels.upper()]}))
+    for names, cell in found:
+        with suppress(UserError):
+            choices = _read_choices(row.with_fields({"choices": cell}))
+            if choices and answer:
+                _readings(row, answer, choices)  # raises if it is none of them
+            if choices and all(len(label) <= 1 for label in choices.labels) and not named & set(names):
+                return names, cell
+    return [], None
 
 
 def _answer_column(row: Row, columns: Columns) -> str | None:
@@ -196,7 +222,7 @@ def _readings(row: Row, column: str, choices: _Choices) -> dict[str, int]:
         return {"label": choices.labels.index(reference)}
     if letter in list(_LETTERS[:count]):
         readings["letter"] = _LETTERS.index(letter)
-    if index in map(str, range(count)):
+    if index in map(str, range(count)) and not "".join(choices.labels).isdigit():  # else it would be such a label
         readings["index"] = int(index)
     if reference in choices.texts:
         readings["text"] = choices.texts.index(reference)

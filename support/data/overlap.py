@@ -47,6 +47,6 @@ def refuse_overlap(s: DataSettings, shared: int, n_val: int, tokenizer: Tokenize
         f"{shared / n_val:.0%} of the validation text ({shared:,} of {n_val:,} tokens) is also in the training text"
     )
     way_out = "Take it out of the data, give other val_data, or pass --allow_overlap=True"
-    require(shared < n_val / 2, f"{overlap}, so the validation loss would be too low. {way_out}")
+    require(shared < n_val / 3, f"{overlap}, so the validation loss would be too low. {way_out}")
     if shared > n_val / 20:
         note(overlap)

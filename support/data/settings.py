@@ -24,7 +24,7 @@ class DataSettings(Options):
     train_on: Literal["text", "assistant", "all", "cells"] = "text"  # assistant, all: chat data; cells: boards
     val_data: str | None = None  # validation data; none: the data's own split, or val_fraction of it
     val_fraction: float = 0.1  # the fraction that is held out when there is no validation data
-    allow_overlap: bool = False  # train although most of the validation text is in the training text
+    allow_overlap: bool = False  # train although much of the validation text is in the training text
     encoding: str | None = None  # of files that are neither UTF-8 nor UTF-16, such as cp1252
     data_dir: str = "data"  # where shards and downloads are kept
     guess_splits: bool = True  # by the names of files and folders, such as valid.txt

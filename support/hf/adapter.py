@@ -54,7 +54,7 @@ def write_adapter(folder: Path, tensors: dict[str, Tensor], experiment: Experime
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": paths.shareable(experiment.s.init_from),
+        "base_model_name_or_path": paths.shareable(str(experiment.s.init_from).removeprefix(f"{Path.cwd()}/")),
         "revision": base["revision"] if base["hub"] else None,
         "r": lora.r,
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,

@@ -9,10 +9,10 @@ from support import archs
 from support.data.dataset import Data
 from support.data.sequences import NO_TARGET
 from support.errors import blaming, require
-from support.experiment import BUDGETS, open_experiment, read_settings
+from support.experiment import BUDGETS, Experiment, open_experiment, read_settings
 from support.hardware import World
 from support.plan import Plan, make_plan
-from support.runs import code
+from support.runs import checkpoint, code
 from support.runs.resuming import Start, find_start
 from support.runs.run_files import COMPLETE
 
@@ -99,6 +99,8 @@ class Planner:
         now = {} if self.s.same_code else code.of_run(experiment)
         if not self.s.same_code:
             self._refuse_edited_code(trial, now, runs_again=not finished or bool(self.s.test_data))
+            if not start.checkpoint:
+                self._refuse_other_rules(trial, experiment)
         self._models[f"{experiment.arch} {model.config}"] = model, experiment.data.train.size(0)[0]
         flops = plan.flops(start.progress.step if plan.s.branch_from else 0)
         cost = {"params": experiment.params["params"], "steps": plan.steps, "flops": flops}
@@ -118,6 +120,21 @@ class Planner:
                 f"remove the older runs from {self.folder}, choose another out_dir, or if the edit changes no "
                 "result, pass --same_code=True"
             )
+
+    def _refuse_other_rules(self, trial: Trial, experiment: Experiment) -> None:
+        """For a new run. The code of an earlier release's runs can't be compared, but two of its defaults differed."""
+        states = (checkpoint.peek(run) for run in sorted((self.folder / trial.arm).glob("*/")))
+        if not (earlier := next((state for state in states if state.get("earlier_rules")), None)):
+            return
+        is_alike = (
+            experiment.s.kind != "chat" and earlier["model"].get("causal", True) == experiment.model.config.causal
+        )
+        require(
+            is_alike,
+            f"{self.folder} has runs of an earlier release, which read chats and boards in another way. Choose "
+            "another out_dir, or pass --same_code=True to mix them",
+        )
+        self._say("this sweep has runs of an earlier release, so edits of the code since then can't be noticed")
 
     def _variant(self, arm: str) -> Arguments:
         """Its file. A budget on the command line is for all variants, in whichever unit their files have theirs."""
