@@ -27,7 +27,6 @@ import torch
 
 from configurator import Arguments, Options, inert_if, keys
 from model import LanguageModel, ModelConfig
-from support import archs
 from support.cache import bytes_per_token
 from support.data.batches import Layout
 from support.data.dataset import refuse_peeking
@@ -41,7 +40,7 @@ from support.generate import Decoding, unescaped
 from support.hardware import Precision, World
 from support.held_out import HeldOut, open_held_out, problems_of
 from support.loading import Stored, open_model
-from support.model_options import checked_drafting, for_inference
+from support.model_options import checked_drafting, for_inference, model_schemas
 from support.runs.run_files import keep_result
 from support.script import explain_out_of_memory, run_script
 
@@ -73,6 +72,7 @@ class Settings(Options):
     response_column: str | None = None  # the reference answer
     split: Literal["val", "test"] | None = None  # none: the run's val, or the test split of data that has one
     chat: bool = False  # put lm-eval's tasks through the chat template
+    arch: str | None = None  # the file of a model of your own, if it is not in the working folder
     base: str | None = None  # where an adapter's base model is, if not where the adapter says
     guess_splits: bool = True  # by the names of a folder's files, such as test.txt; false: score them all
     compare: Literal["auto", "text", "number", "math"] = "auto"  # auto: as each reference is written
@@ -114,15 +114,15 @@ class Settings(Options):
 
 def main(argv: list[str]) -> None:
     arguments = Arguments(argv)
-    arguments.check(__doc__, [Settings], unlisted=archs.schemas())
+    arguments.check(__doc__, [Settings], unlisted=model_schemas(arguments))
     s = arguments.build(Settings)
     world, trained = World.detect(s.device, s.dtype), open_model(s.model, base=s.base)
     require(world.size == 1, "eval.py runs in one process; start it with python, not torchrun")
     is_longer = (s.seq_len or 0) > trained.config.seq_len  # then the model must hear of it, and not only the windows
-    own_options = [key for key in keys(Settings) if not (is_longer and key == "seq_len")]
+    own_options = [key for key in keys(Settings) if key != "arch" and not (is_longer and key == "seq_len")]
     stored = for_inference(trained, arguments.without(own_options), s.n_loops)
     config, tokenizer = replace(stored.config, seq_len=s.seq_len or stored.config.seq_len), stored.read_tokenizer()
-    s = replace(s, n_loops=s.n_loops or (config.n_loops,), cached=_scores_through_the_cache(s, config))
+    s = replace(s, n_loops=s.n_loops or (config.default_depth(),), cached=_scores_through_the_cache(s, config))
     if s.tasks or s.generate or not tokenizer.answers_in_place:
         refuse_peeking(config)
     if s.tasks:

@@ -33,7 +33,7 @@ from support.hf.configs import LOOPED_FAMILIES, to_hf
 from support.hf.tokenizer import PretrainedTokenizer, in_hf_format
 from support.hf.weights import Naming, write_weights
 from support.loading import Stored, open_model
-from support.model_options import for_inference
+from support.model_options import for_inference, model_schemas
 from support.parallel import Weights
 from support.script import run_script
 
@@ -45,6 +45,7 @@ class Settings(Options):
     model: str = ""  # a run, a checkpoint, an adapter, a Hub id or a Hugging Face folder
     out_dir: str = ""  # a new or empty folder
     dtype: Precision = "auto"  # auto: float32 if we trained it, which loses nothing; else that of its files
+    arch: str | None = None  # the file of a model of your own, if it is not in the working folder
     base: str | None = None  # where an adapter's base model is, if not where the adapter says
 
     def __post_init__(self) -> None:
@@ -53,10 +54,12 @@ class Settings(Options):
 
 def main(argv: list[str]) -> None:
     arguments = Arguments(argv)
-    arguments.check(__doc__, [Settings], unlisted=archs.schemas())
+    arguments.check(__doc__, [Settings], unlisted=model_schemas(arguments))
     s = arguments.build(Settings)
     folder = Path(s.out_dir).expanduser().resolve()
-    stored = for_inference(open_model(s.model, base=s.base), arguments.without(keys(Settings)))
+    stored = for_inference(open_model(s.model, base=s.base), arguments.without(set(keys(Settings)) - {"arch"}))
+    if stored.config.test_loops:  # transformers knows of one depth
+        stored = stored.run_as(stored.arch, n_loops=stored.config.test_loops, test_loops=0)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"out_dir={s.out_dir} is not empty; choose another, or remove it")
     published, own_tokenizer = stored.config.published or {}, stored.read_tokenizer()

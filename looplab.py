@@ -42,7 +42,8 @@ def load(
 ) -> tuple[LanguageModel, Tokenizer]:
     """The model at a path or model id, as for --model, frozen and in eval mode, and its tokenizer.
 
-    `keys` are model options that leave the shapes of its weights alone, such as n_loops or loop_layers.
+    `keys` are model options that leave the shapes of its weights alone, such as n_loops or loop_layers; or `arch`, the
+    file of a model of your own.
     `base` is where an adapter's base model is, if not where the adapter says.
     """
     _import_library()
@@ -51,14 +52,16 @@ def load(
     from support.errors import UserError
     from support.hardware import World
     from support.loading import open_model
-    from support.model_options import with_options
+    from support.model_options import model_schemas, with_options
 
     dtype = str(dtype).removeprefix("torch.")
     if dtype not in ("auto", "float32", "bfloat16", "float16", "float64"):
         raise UserError(f"dtype takes auto, float32, bfloat16, float16 or float64, but got {dtype!r}")
     arguments = Arguments([f"--{key}={value}" for key, value in keys.items()])
-    arguments.check(None, archs.schemas())
-    stored = with_options(open_model(str(place), base=str(base) if base else None), arguments)
+    model_schemas(arguments)  # which imports the file that `arch` names
+    stored = open_model(str(place), base=str(base) if base else None)
+    arguments.without(["arch"]).check(None, archs.schemas())
+    stored = with_options(stored, arguments)
     return stored.load(World.detect(str(device), dtype)), stored.read_tokenizer()
 
 

@@ -25,11 +25,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from support import board, kernels, tracing
+from support import board, carrying, kernels, tracing
 from support.attention import attend
 from support.cache import KV, KVCache, LayerCache, slot
+from support.carrying import Carried, per_sequence
 from support.errors import require
 from support.positions import Positions, positions_of
+from support.shrinking import Shrinking, after_no_grad, h_of
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The config. Each field is a command-line option, and its comment is its line in --help
@@ -62,6 +64,7 @@ class ModelConfig:
     loop_loss: Literal["last", "every"] = "last"  # every: the objective is the mean loss over the loops with gradient
     depth_per: Literal["sequence", "update"] = "sequence"  # update: all sequences of an update share one drawn depth
     kv_slots: int = 0  # in decoding, loop t writes its keys and values over those of loop t - n; 0: all are kept
+    test_loops: int = 0  # the depth of validation, scoring and sampling when none is given; 0: n_loops
     vocab_size: int = derived(256)
     n_loops: int = derived(1)
     norm_eps: float = derived(1e-6)
@@ -83,7 +86,7 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         self.at_least(1, "dim", "n_heads", "seq_len", "n_loops", "min_loops")
-        self.at_least(0, "n_kv_heads", "head_dim", "intermediate_dim", "sliding_window", "kv_slots")
+        self.at_least(0, "n_kv_heads", "head_dim", "intermediate_dim", "sliding_window", "kv_slots", "test_loops")
         if self.rope_theta or self.rope_scaling:
             self.at_least(1, "rope_theta")
         require(0 <= self.dropout < 1, f"dropout={self.dropout} must be at least 0 and below 1")
@@ -118,6 +121,10 @@ class ModelConfig:
     def can_decode(self) -> bool:
         """False if the model reads its whole input at once, as it does a board."""
         return self.causal and not self.grid
+
+    def default_depth(self) -> int:
+        """Outside training."""
+        return self.test_loops or self.n_loops
 
     def trained_loops(self, depth: int) -> int:
         """How many of a sequence's loops carry gradient."""
@@ -275,7 +282,7 @@ class Loop:
     """What a model's step is told."""
 
     t: int  # the loop's number, from 0; it names the loop's slot in the cache
-    done: Tensor  # (B,) loops that each sequence has run so far. That is t, except with backprop_loops
+    done: Tensor  # (B,) loops that each sequence has run so far. That is t, except with backprop_loops or carry_loops
     running: list[int]  # the sequences of the batch that take this loop; B is their number
     depths: list[int]  # of all sequences of the batch
     has_gradient: bool
@@ -306,44 +313,56 @@ class Hidden(NamedTuple):
     depth: Tensor | None = None  # (B, T) the loops that each token took; by default its sequence's
     penalty: Tensor | None = None  # (B, T) added to the objective, but not to the reported loss
     tally: Tensor | None = None  # statistics, such as each expert's tokens; summed over an update for `after_update`
-    loop_state: State = None  # that all this was made from; `loop_outputs` fills it in
+    figures: dict[str, Tensor] | None = None  # (B,) each, such as a search's guesses: logged, scored and printed
+    loop_state: State = None  # that all this was made from; the shared loop fills it in
+    is_done: Tensor | None = None  # (B,) what Recurrence.is_done says of that state; the shared loop fills it in
 
 
 class Recurrence(NamedTuple):
     start: State
     step: Step  # one loop. It gets only the sequences that are still running
     finish: Callable[[State], Hidden]
+    is_done: Callable[[State], Tensor] | None = None  # (B,) bools after a loop: those sequences take no more
 
 
 def run_loops(
-    step: Step, state: State, depths: list[int], backprop_loops: int, read: set[str]
-) -> Iterator[tuple[Loop, State]]:
-    """The loop of every model: apply `step` to sequence i depths[i] times. Yields each loop, and the state after it.
+    recurrence: Recurrence, depths: list[int], backprop_loops: int, read: set[str], ages: list[int] | None = None
+) -> Iterator[tuple[Loop, Shrinking]]:
+    """The loop of every model: apply the step to sequence i depths[i] times. Yields each loop, and the state after it.
 
     With backprop_loops=2, sequences of depths 5 and 3 first run 3 and 1 loops without gradient. Then both run their
-    last two loops side by side.
+    last two loops side by side. `ages` are the loops that they have had in earlier updates.
     """
-    first_h, with_gradient = kernels.h_of(state), torch.is_grad_enabled()
+    start, step, _, is_done = recurrence
+    state, first_h = Shrinking.of(start), h_of(start)
+    with_gradient, taken = torch.is_grad_enabled(), list(ages or [0] * len(depths))
     cut = [max(depth - backprop_loops, 0) if backprop_loops and with_gradient else 0 for depth in depths]
+    ends = [age + depth for age, depth in zip(taken, depths, strict=True)]
     phases = [([0] * len(depths), cut, False), (cut, depths, with_gradient)]  # without gradient, and then with it
-    for start, stop, has_gradient in phases:
-        if has_gradient and any(cut):
-            state = kernels.after_no_grad(state, first_h)  # the same values, with what autograd needs to start again
-        counts = [b - a for a, b in zip(start, stop, strict=True)]
-        for t in range(max(counts)):
-            running = [i for i, count in enumerate(counts) if t < count]  # the others wait, and cost nothing
-            done = kernels.to_device([start[i] + t for i in running], first_h.device)
-            loop = Loop(max(start) + t, done, running, depths, has_gradient, read)
+    for first, stop, has_gradient in phases:
+        if has_gradient and any(cut):  # the same values, with what autograd needs to start again
+            state = Shrinking.of(after_no_grad(state.whole(), first_h))
+        running = list(range(len(depths)))  # one that was done before its loops with gradient still takes the first
+        for t in range(max(b - a for a, b in zip(first, stop, strict=True))):
+            running = [i for i in running if first[i] + t < stop[i]]  # the others wait, and cost nothing
+            done = kernels.to_device([taken[i] for i in running], first_h.device)
+            loop = Loop(max(first) + t, done, running, ends, has_gradient, read)
             state = take_step(step, state, loop)
             yield loop, state
+            for i in running:
+                taken[i] += 1
+            if is_done and running:
+                leaving = per_sequence(is_done(state.part), len(running), "is_done").tolist()
+                running = [i for i, leaves in zip(running, leaving, strict=True) if not leaves]
 
 
-def take_step(step: Step, state: State, loop: Loop) -> State:
-    """state[running] = step(state[running]), with no copy if all sequences run."""
-    before = kernels.take(state, loop.running)
+def take_step(step: Step, state: Shrinking, loop: Loop) -> Shrinking:
+    """state[running] = step(state[running])"""
+    if not loop.running:
+        return state
+    state = state.only(loop.running)
     with torch.set_grad_enabled(loop.has_gradient):
-        after = step(before, loop)
-    return kernels.put(state, loop.running, before, after)
+        return state.with_part(step(state.part, loop))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -359,11 +378,41 @@ class Batch:
     cu_seqlens: Tensor | None = None  # if examples are packed into one sequence: where each starts, and then T
     padding: Tensor | None = None  # (B, T) true after the end of a shorter sequence; None: there is no padding
     answers: Tensor | None = None  # (N,) for exact match: the problem that a target answers, from 1; 0: none
+    carried: list[Carried] | None = None  # with carry_loops, what each sequence brings from the updates before
+
+    @property
+    def labels(self) -> Tensor:
+        """(B, T) the targets in their places, and elsewhere -100, which torch's losses ignore."""
+        if self.scored is None:
+            return self.targets.view_as(self.tokens)
+        return torch.full_like(self.tokens, -100).put(self.scored, self.targets)
 
     def at_targets(self, values: Tensor) -> Tensor:
         """From (B, T, ...) to (N, ...)."""
         values = values.flatten(0, 1)
         return values if self.scored is None else values.index_select(0, self.scored)
+
+    def for_each_target(self, values: Tensor) -> Tensor:
+        """From (B,) to (N,)."""
+        return self.at_targets(values[:, None].expand_as(self.tokens))
+
+
+class Loops(NamedTuple):
+    """What the objective is made from: the last loop, or with loop_loss=every, each of the L that have gradient."""
+
+    outputs: list[Hidden]  # each has the loop's whole state, as `loop_state`
+    normed: Tensor  # (L, N, C) what the head reads at the targets
+    losses: Tensor  # (L, N) their cross-entropies
+    ran: Tensor  # (L, N) false once a target's sequence has had all its loops
+
+
+class Objective(NamedTuple):
+    """Sums, and not means: the trainer divides once, by the targets of all micro-batches and ranks."""
+
+    loss: Tensor  # () what is backpropagated
+    figures: dict[str, Tensor] | None = None  # for the log
+    state: State = None  # with carry_loops, the state to go on from, if not the last loop's
+    is_done: Tensor | None = None  # with carry_loops, (B,) bools: the sequences that end here
 
 
 class LanguageModel(nn.Module):
@@ -391,13 +440,19 @@ class LanguageModel(nn.Module):
             return self.logits(tracing.as_tokens(self, batch), tracing.as_depth(self, n_loops))[0]
         with kernels.autocast_for(self.head):  # only for a model whose weights are 16-bit
             x, pos = self.embed(batch.tokens, None, batch.cu_seqlens, batch.padding)
-            if self.has_loss_at_every_loop():
-                deepest = max(batch.depths)
-                trained = range(deepest - self.config.trained_loops(deepest) + 1, deepest)
-                outputs = self.loop_outputs(x, pos, batch.depths, None, exits=trained)
+            deepest, every = max(batch.depths), self.has_loss_at_every_loop()
+            exits = range(deepest - self.config.trained_loops(deepest) + 1, deepest) if every else ()
+            if batch.carried:  # with carry_loops, each sequence goes on from where the last update left it
+                recurrence = carrying.resumed(self.recurrence(x, pos, None), batch.carried)
+                outputs = self.run_recurrence(recurrence, batch.depths, exits, [each.age for each in batch.carried])
+            elif every:
+                outputs = self.loop_outputs(x, pos, batch.depths, None, exits)
             else:
                 outputs = [self.hidden(x, pos, batch.depths, None)]
-            return self.summed_loss(outputs, batch)
+            sums, objective = self.summed_loss(outputs, batch)
+            if batch.carried:
+                return sums | {"carried": carrying.handed_on(batch, recurrence.start, outputs[-1], objective)}
+            return sums
 
     def embed(
         self, tokens: Tensor, cache: KVCache | None = None, cu_seqlens: Tensor | None = None, padding: Any = None
@@ -416,47 +471,59 @@ class LanguageModel(nn.Module):
     def loop_outputs(
         self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None, exits: Collection[int] = ()
     ) -> list[Hidden]:
-        """Run the recurrence. Returns the output of a run that ends after each of `exits` loops, then its own."""
-        state, step, finish = self.recurrence(x, pos, cache)
+        """The output of a run that ends after each of `exits` loops, and then that of the whole run."""
+        recurrence = self.recurrence(x, pos, cache)
+        # In decoding no sequence leaves early, since later tokens need the keys and values of every loop
+        return self.run_recurrence(recurrence._replace(is_done=None) if cache else recurrence, depths, exits)
+
+    def run_recurrence(
+        self, recurrence: Recurrence, depths: list[int], exits: Collection[int], ages: list[int] | None = None
+    ) -> list[Hidden]:
         if self.compile_step and self.training:
-            step = self.compile_step(step)
-        outputs = []
-        for loop, stepped in run_loops(step, state, depths, self.config.backprop_loops, self.read_by_step):
+            recurrence = recurrence._replace(step=self.compile_step(recurrence.step))
+        state, outputs, taken = Shrinking.of(recurrence.start), [], [0] * len(depths)
+        for loop, stepped in run_loops(recurrence, depths, self.config.backprop_loops, self.read_by_step, ages):
+            for i in loop.running:
+                taken[i] += 1
             if loop.t + 1 in exits:
-                # A user's step may act differently in its last loop. Only such a step is run again for this exit
-                ended = take_step(step, state, replace(loop, is_exit=True)) if "last" in loop.read else stepped
-                outputs.append(_with_depths(finish(ended), [loop.t + 1] * len(depths), stepped))
+                whole = ended = stepped.whole()
+                if "last" in loop.read:  # a user's step may act differently in its last loop, so it is run again
+                    ended = take_step(recurrence.step, state, replace(loop, is_exit=True)).whole()
+                outputs.append(_finished(recurrence, ended, taken)._replace(loop_state=whole))
             state = stepped
-        return [*outputs, _with_depths(finish(state), depths, state)]
+        return [*outputs, _finished(recurrence, state.whole(), taken)]
 
-    def summed_loss(self, outputs: list[Hidden], batch: Batch) -> dict[str, Tensor]:
-        """`objective` is backpropagated, and the rest is logged. There is one output, or with loop_loss=every, L.
-
-        These are sums, not means: the caller divides once, by the targets of all micro-batches and ranks.
-        """
-        every, last = self.has_loss_at_every_loop(), outputs[-1]
-        states = torch.stack([self.norm(batch.at_targets(out.states)) for out in outputs])  # (L, N, C)
-        # F.cross_entropy(states @ head.T, targets, reduction="none"), without ever holding all the logits.
-        # The losses may be weighted in any way below: will_be_summed only says which kernel is likely to be faster.
+    def summed_loss(self, outputs: list[Hidden], batch: Batch) -> tuple[dict[str, Tensor], Objective]:
+        """Sums over the targets: `objective` is backpropagated, and the rest is logged. `loss` is the last loop's."""
+        last, is_plain = outputs[-1], not (self.has_loss_at_every_loop() or self.overrides("objective"))
+        normed = torch.stack([self.norm(batch.at_targets(out.states)) for out in outputs])  # (L, N, C)
+        # F.cross_entropy(normed @ head.T, targets, reduction="none"), without ever holding all the logits.
+        # The losses may be weighted in any way: will_be_summed only says which kernel is likely to be faster.
         losses, is_right = kernels.cross_entropy(
-            states, self.head, batch.targets, self.softmax, will_be_summed=not every
+            normed, self.head, batch.targets, self.softmax, will_be_summed=is_plain
         )
 
-        objectives, figures = losses, dict[str, Tensor]()
-        if every:
-            trained = _per_token([self.config.trained_loops(depth) for depth in batch.depths], batch.tokens)  # (B, T)
-            ran = torch.arange(len(outputs), device=states.device)[:, None] < batch.at_targets(trained)  # (L, N)
-            objectives, figures = self.weigh_loops(losses * ran, states, ran)
-        objective = objectives.sum()
-        if last.penalty is not None:
-            objective = objective + batch.at_targets(last.penalty).sum()
-
+        trained = kernels.to_device([self.config.trained_loops(depth) for depth in batch.depths], losses.device)
+        ran = torch.arange(len(losses), device=losses.device)[:, None] < batch.for_each_target(trained)  # (L, N)
+        loops = Loops(outputs, normed, losses, ran)
+        objective = self.objective(batch, loops) if torch.is_grad_enabled() else Objective(losses.sum())
+        is_a_sum = isinstance(objective, Objective) and getattr(objective.loss, "shape", None) == ()
+        require(is_a_sum, "objective must return an Objective whose loss is one number: the sum over the batch")
         depth = torch.ones_like(batch.targets) if last.depth is None else batch.at_targets(last.depth)
-        sums = {
-            name: values.detach().sum(-1) for name, values in (figures | {"loss": losses[-1], "depth": depth}).items()
-        }
+        figures = {name: batch.for_each_target(values) for name, values in (last.figures or {}).items()}
+        figures |= (objective.figures or {}) | {"loss": losses[-1], "depth": depth}
+        sums = {name: values.detach().sum() for name, values in figures.items()} | {"objective": objective.loss}
         extras = {"tally": last.tally, "is_right": is_right}  # the second only without gradient, for accuracy
-        return sums | {"objective": objective} | {name: value for name, value in extras.items() if value is not None}
+        if is_right is not None and last.is_done is not None:
+            extras["is_done"] = batch.for_each_target(last.is_done)
+        return sums | {name: value for name, value in extras.items() if value is not None}, objective
+
+    def objective(self, batch: Batch, loops: Loops) -> Objective:
+        """What training minimises: by default the cross-entropy, plus the model's penalty if it has one."""
+        losses, figures, penalty = loops.losses, None, loops.outputs[-1].penalty
+        if self.has_loss_at_every_loop():
+            losses, figures = self.weigh_loops(losses * loops.ran, loops.normed, loops.ran)
+        return Objective(losses.sum() + (0 if penalty is None else batch.at_targets(penalty).sum()), figures)
 
     def weigh_loops(self, losses: Tensor, states: Tensor, ran: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """loop_loss=every: each target's objective (N,) from its losses (L, N), and figures (N,) for the log."""
@@ -477,7 +544,7 @@ class LanguageModel(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Logits (B, T, V) and the loops taken (B, T), at the `last` positions (0: all)."""
         with kernels.autocast_for(self.head):
-            out = self.hidden(*self.embed(tokens, cache), [n_loops or self.config.n_loops] * len(tokens), cache)
+            out = self.hidden(*self.embed(tokens, cache), [n_loops or self.config.default_depth()] * len(tokens), cache)
             logits = self.apply_head(self.norm(out.states[:, -last:]))
         depth = torch.ones_like(tokens) if out.depth is None else out.depth
         return logits, depth[:, -last:]
@@ -497,6 +564,10 @@ class LanguageModel(nn.Module):
         elif self.config.depth_sampling == "geometric" and mean > least:
             more = more.geometric_(1 / (mean - least + 1), generator=generator) - 1
         return (least + more).clamp(max=2 * mean).long().tolist()
+
+    def configure_optimizers(self, settings: Any) -> Any:
+        """Optimizers, or groups of parameters for AdamW, in a list. Parameters that are in none get train.py's."""
+        return []
 
     def after_update(self, tally: Tensor | None) -> dict[str, Any]:
         """Called after every optimizer step. Returns the tensors and numbers that the model wants in the log."""
@@ -562,14 +633,13 @@ class LanguageModel(nn.Module):
         return self.config.depth_sampling == "fixed" and not self.overrides("draw_depths")
 
 
-def _per_token(numbers: list[int], like: Tensor) -> Tensor:
-    """(B, T) from a number for each sequence."""
-    return kernels.to_device(numbers, like.device)[:, None].expand(like.shape[:2])
-
-
-def _with_depths(out: Hidden, depths: list[int], state: State) -> Hidden:
-    depth = _per_token(depths, out.states) if out.depth is None else out.depth
-    return out._replace(depth=depth, loop_state=state)
+def _finished(recurrence: Recurrence, state: State, depths: list[int]) -> Hidden:
+    out = recurrence.finish(state)
+    depth = out.depth
+    if depth is None:
+        depth = kernels.to_device(depths, out.states.device)[:, None].expand(out.states.shape[:2])
+    is_done = recurrence.is_done(state) if recurrence.is_done else None
+    return out._replace(depth=depth, loop_state=state, is_done=is_done)
 
 
 # ---------------------------------------------------------------------------------------------------------------------

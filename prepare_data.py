@@ -13,11 +13,11 @@ from dataclasses import dataclass, replace
 
 import train
 from configurator import Arguments, keys
-from support import archs
 from support.data.preparation import open_corpus, prepare
 from support.data.settings import ROW_OPTIONS, DataSettings
 from support.errors import note, require, show
 from support.loading import open_model
+from support.model_options import model_schemas
 from support.script import run_script
 
 
@@ -25,6 +25,7 @@ from support.script import run_script
 class Settings(DataSettings):
     init_from: str | None = None  # use this model's tokenizer
     out_dir: str | None = None  # the folder of the shards; none: the one under data_dir where train.py looks
+    arch: str | None = None  # the file that defines init_from, if that is a model of your own
     overwrite: bool = False  # replace other shards in that folder
 
     without = ("train_on", "seed", "difficulty", "augment", "reveal", *ROW_OPTIONS)
@@ -33,7 +34,7 @@ class Settings(DataSettings):
 def main(argv: list[str]) -> None:
     arguments = Arguments(argv)
     # train.py's config files are accepted, without the options that don't affect the shards. Its out_dir is a run's
-    theirs = {key for schema in (train.Settings, *archs.schemas()) for key in keys(schema)}
+    theirs = {key for schema in (train.Settings, *model_schemas(arguments)) for key in keys(schema)}
     unrelated = (theirs - set(keys(Settings))) | {"out_dir", "overwrite"}
     arguments = arguments.without([key for key in unrelated if not arguments.is_flag(key)])
     arguments.check(__doc__, [Settings])

@@ -28,6 +28,7 @@ from support.experiment import open_experiment, read_settings
 from support.hardware import World
 from support.hf.adapter import write_adapter
 from support.lora import LoRA, find_targets
+from support.model_options import model_schemas
 from support.parallel import placed_like
 from support.runs.validation import Validator
 from support.runs.weights import trained_tensors
@@ -44,7 +45,7 @@ class Settings(train.Settings):
     seq_len: int | None = None  # longer examples are cut; none: the model's context, 1,024 for a pretrained one
 
     # train.py's, with other defaults or meanings
-    arch: Literal["repeated"] | None = None  # loop the base, as loop_layers also does
+    arch: str | None = None  # repeated: loop the base, as loop_layers also does; or the file of the base's own model
     train_on: Literal["assistant", "all"] = "assistant"  # whose tokens are targets
     dry_run: bool = False  # show some examples and the counts, and load no weights
     batch_size: int = 8  # examples in one update, over all ranks
@@ -59,6 +60,8 @@ class Settings(train.Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.init_from, "init_from is not set: name the model to fine-tune")
+        is_of_the_base = self.arch in (None, "repeated") or archs.is_a_file(self.arch)
+        require(is_of_the_base, f"arch takes repeated, or the file of the base's model, but got {self.arch!r}")
         self.require_positive("lora_r", "lora_alpha")
         require(0 <= self.lora_dropout < 1, f"lora_dropout={self.lora_dropout} must be at least 0 and below 1")
         require(not (self.use_4bit and self.parallel == "fsdp"), "use_4bit does not go with parallel=fsdp; use ddp")
@@ -76,7 +79,7 @@ class Settings(train.Settings):
 
 def main(argv: list[str]) -> None:
     arguments = Arguments(argv)
-    arguments.check(__doc__, [Settings], unlisted=archs.schemas())
+    arguments.check(__doc__, [Settings], unlisted=model_schemas(arguments))
     s = read_settings(arguments, Settings, "sft_lora")
     optional("safetensors", "fine-tuning")
     if s.seq_len is None:

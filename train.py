@@ -28,7 +28,7 @@ from torch.optim import AdamW, Optimizer
 
 from configurator import Arguments, inert_if
 from model import LanguageModel
-from support import archs, optim, parallel, whole_loop
+from support import parallel, whole_loop
 from support.data.batches import Layout
 from support.data.sequences import hash_ints
 from support.data.settings import DataSettings
@@ -37,14 +37,17 @@ from support.evaluate import Scorer
 from support.experiment import BUDGETS, Experiment, open_experiment, read_settings
 from support.hardware import Precision, World
 from support.lora import LoRA
-from support.optim import Muon, Scaler
+from support.model_options import model_schemas
+from support.optim import Average, Muon, Scaler
 from support.plan import Plan, make_plan
 from support.runs import checkpoint, memory
 from support.runs.checkpoint import Progress
+from support.runs.learner import Learner
 from support.runs.memory import Memory
 from support.runs.resuming import Start
 from support.runs.run_folder import RunFolder
 from support.runs.runlog import Clock
+from support.runs.slots import Slots
 from support.runs.stopping import Signals, Stopped
 from support.runs.validation import Validator
 from support.runs.weights import load_weights, trained_tensors
@@ -56,9 +59,10 @@ class Settings(DataSettings):
     """Options of the command line and of config files. The data's are in DataSettings, and a model's in its file."""
 
     # The model
-    arch: str | None = None  # a name in support/archs.py, such as ultron; none: that of init_from, or transformer
+    arch: str | None = None  # such as ultron, or a file such as my_model.py; none: that of init_from, or transformer
     init_from: str | None = None  # start from a run, a Hub id or a Hugging Face folder
     loops_from: float = 0  # train at min_loops until this step; if below 1, a fraction of the run
+    carry_loops: int = 0  # a sequence stays in the batch, with its state, until it is done or has had this many loops
 
     # The budget
     batch_size: int = 64  # sequences in one update, over all ranks
@@ -80,6 +84,7 @@ class Settings(DataSettings):
     beta2: float = 0.95  # AdamW's
     eps: float = 1e-8  # AdamW's
     grad_clip: float = 1.0  # the largest gradient norm; 0: no clipping
+    ema: float = 0.0  # keep a moving average of the weights, such as 0.999, to validate, load and export; 0: none
 
     # The hardware
     device: str = "auto"  # cuda, mps or cpu
@@ -112,9 +117,9 @@ class Settings(DataSettings):
         super().__post_init__()
         self.require_positive(*BUDGETS, "batch_size", "micro_batch", "lr", "muon_lr", "eps", "max_memory_gb")
         self.require_positive("log_interval", "eval_interval", "save_interval", "eval_tokens", "keep_last")
-        self.require_not_negative("warmup_steps", "weight_decay", "grad_clip", "loops_from")
-        for name, beta in ("beta1", self.beta1), ("beta2", self.beta2):
-            require(0 <= beta < 1, f"{name}={beta} must be at least 0 and below 1")
+        self.require_not_negative("warmup_steps", "weight_decay", "grad_clip", "loops_from", "carry_loops")
+        for name in "beta1", "beta2", "ema":
+            require(0 <= getattr(self, name) < 1, f"{name}={getattr(self, name)} must be at least 0 and below 1")
         require(0 <= (self.min_lr or 0) <= self.lr, f"min_lr={self.min_lr} must be between 0 and lr={self.lr}")
         require(0 < self.cooldown <= 1, f"cooldown={self.cooldown} must be above 0 and at most 1")
         require(all(step > 0 for step in self.keep_steps), "keep_steps must be positive")
@@ -148,7 +153,7 @@ class Settings(DataSettings):
 
 def main(argv: list[str]) -> None:
     arguments = Arguments(argv)
-    arguments.check(__doc__, [Settings, *archs.schemas()])
+    arguments.check(__doc__, [Settings, *model_schemas(arguments)])
     s = read_settings(arguments, Settings, "train")
     if s.dry_run:
         from support.runs import dry_run
@@ -192,22 +197,24 @@ def run(plan: Plan, start: Start, folder: RunFolder, world: World, test: Callabl
     if dist.is_initialized() and not use_fsdp:  # every rank has the same weights already, so none are broadcast
         module = DistributedDataParallel(model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
 
-    optimizers, scaler = make_optimizers(model, s, world), Scaler(world)
+    slots = Slots(plan, world) if s.carry_loops else None
+    learner = Learner(model, module, make_optimizers(model, s, world), Scaler(world), Average(model, s.ema), slots)
     if start.checkpoint:
-        optim.load_state(checkpoint.read_tensors(start.checkpoint, "optimizer"), model, optimizers, scaler)
+        learner.load(checkpoint.read_tensors(start.checkpoint, "optimizer"))
         next_lr = learning_rate(s, min(progress.step, plan.steps - 1), plan.steps)
         say(f"resuming from step {progress.step}; lr goes from {progress.lr:.3g} to {next_lr:.3g}")
 
     signals = Signals(world)
     scorer = Scorer(model, data.tokenizer, layout, before_each_batch=signals.stop_if_sent)
     validator = Validator(experiment, progress, folder, scorer, borrowed)
-    validator.before_training(is_new=not start.checkpoint)
+    with learner.averaged():
+        validator.before_training(is_new=not start.checkpoint)
 
     # The loop. Ctrl-C or SIGTERM lets the step finish, and then the run saves and stops
     with signals.caught(folder, progress):
         clock = Clock(progress, world)
         while progress.step < plan.steps:
-            metrics = update(module, optimizers, scaler, plan, layout, progress)
+            metrics = update(learner, plan, layout, progress)
 
             log_now = plan.is_due(s.log_interval, progress.step) or progress.step == 1
             validate_now = plan.is_due(s.eval_interval, progress.step)
@@ -215,30 +222,31 @@ def run(plan: Plan, start: Start, folder: RunFolder, world: World, test: Callabl
             if not (log_now or validate_now or save_now or signals.were_sent()):
                 continue  # most steps end here, without waiting for the GPU. On the last one everything is due
 
-            with clock.paused():
-                progress.skipped += scaler.newly_skipped(plan.steps)
+            with clock.paused(), learner.averaged():
+                progress.skipped += learner.scaler.newly_skipped(plan.steps)
                 if log_now:
                     folder.log(progress, clock.figures(metrics))
                 if validate_now:
                     validator.validate()
                 stop_now = signals.were_sent()
                 if save_now or stop_now or progress.best_step == progress.step:
-                    weights, state = trained_tensors(model, borrowed), optim.state_of(model, optimizers, scaler)
+                    weights, state = trained_tensors(model, borrowed), learner.state()
                     goes_on = progress.step < plan.steps and not stop_now
                     folder.save(plan, progress, push=goes_on, model=weights, optimizer=state)
                 if stop_now:
                     raise Stopped
-        validator.finish(test(validator))  # scores the whole validation split, and writes the summary
+        with learner.averaged():
+            validator.finish(test(validator))  # scores the whole validation split, and writes the summary
 
 
-def update(
-    module: nn.Module, optimizers: list[Optimizer], scaler: Scaler, plan: Plan, layout: Layout, progress: Progress
-) -> dict[str, Any]:
+def update(learner: Learner, plan: Plan, layout: Layout, progress: Progress) -> dict[str, Any]:
     """One optimizer step. The metrics that it returns are still on the device, so nothing here waits for the GPU."""
-    s, model, sequences, world = plan.s, plan.experiment.model, plan.experiment.data.train, layout.world
+    s, sequences, world = plan.s, plan.experiment.data.train, layout.world
+    model, module, scaler, slots = learner.model, learner.module, learner.scaler, learner.slots
 
     # Every rank knows the whole batch, and so the number of targets to divide the loss by
     indices, depths = plan.batch(progress.step)  # which sequences, and how many loops each gets
+    indices = slots.indices() if slots else indices  # with carry_loops, most are still those of the last update
     sizes = [sequences.size(i) for i in indices]  # (inputs, targets) of each
     n_targets = sum(targets for _, targets in sizes)
     to_mean = world.size / n_targets  # the mean over all ranks' targets; world.size undoes the all-reduce's averaging
@@ -246,14 +254,16 @@ def update(
 
     # Forward and backward over this rank's micro-batches
     sums: dict[str, Any] = {}
-    for batch, is_last in layout.batches(sequences, indices, depths):
+    for batch, is_last in slots.batches(layout, depths) if slots else layout.batches(sequences, indices, depths):
+        is_real = len(batch.targets) > 0  # a rank that has run out of sequences gets a filler, to keep in step
         # The gradients are all-reduced inside backward(): by DDP only on the last micro-batch, by FSDP on each
         with module.no_sync() if isinstance(module, DistributedDataParallel) and not is_last else nullcontext():
             with torch.autocast(world.device.type, world.dtype, enabled=world.dtype != torch.float32):
                 out = module(batch)  # LanguageModel.forward, in model.py
-            objective = out.pop("objective")  # the cross-entropy plus the model's penalty, summed over the targets
-            (objective * scaler.scale * to_mean).backward()  # the loss scale is 1, except in float16
-        is_real = len(batch.targets) > 0  # a rank that has run out of sequences gets a filler, to keep in step
+            objective = out.pop("objective")  # by default the cross-entropy, summed over the targets
+            (objective * scaler.scale * (is_real * to_mean)).backward()  # the loss scale is 1, except in float16
+        if slots:
+            slots.keep(out.pop("carried"))
         for name, value in out.items():
             sums[name] = sums.get(name, 0) + is_real * value.float()
     sums = world.sum(sums)
@@ -261,7 +271,7 @@ def update(
     # Unscale, clip and step. A loss or a gradient that is inf or NaN skips the step
     grad_norm, is_finite = scaler.clip(model, sums["loss"], s.grad_clip)
     progress.lr = learning_rate(s, progress.step, plan.steps)
-    for optimizer in optimizers:
+    for optimizer in learner.optimizers:
         for group in optimizer.param_groups:
             peak = group.setdefault("peak_lr", group["lr"])  # the rate that the group was made with
             group["lr"] = progress.lr * (peak / s.lr)
@@ -271,9 +281,10 @@ def update(
     # Updates that use no gradient: Ultron moves each expert's selection bias by that expert's count of tokens
     tally = torch.where(is_finite, sums.pop("tally"), 0) if "tally" in sums else None
     with torch.no_grad():
-        model_metrics = model.after_update(tally)
+        model_metrics = model.after_update(tally) | (slots.advance(is_finite) if slots else {})
 
     progress.step += 1
+    learner.average.update(progress.step)
     progress.tokens += sum(inputs for inputs, _ in sizes)
     progress.flops += sum(map(plan.flops_of, sizes, depths))
     means = {name: total / n_targets for name, total in sums.items()}  # the model may have added figures of its own
@@ -282,10 +293,18 @@ def update(
 
 def make_optimizers(model: LanguageModel, s: Settings, world: World) -> list[Optimizer]:
     """Matrices (any `...weight` of two or more dimensions) get weight decay, and all but embeddings may get Muon."""
+    own = model.configure_optimizers(s)  # as in nanoGPT, a model may bring its own optimizers or groups
+    own = own if isinstance(own, list | tuple) else [own]
+    groups = [each for each in own if isinstance(each, dict)]
+    optimizers = [each for each in own if isinstance(each, Optimizer)]
+    require(len(groups + optimizers) == len(own), "configure_optimizers must return optimizers, or dicts with params")
+    groups = [group | {"params": list(group["params"])} for group in groups]
+    taken = {p for group in groups + [g for each in optimizers for g in each.param_groups] for p in group["params"]}
+
     tables = {m.weight for name, m in model.named_modules() if isinstance(m, nn.Embedding) or name == "lm_head"}
     decayed, undecayed, for_muon = list[Tensor](), list[Tensor](), list[Tensor]()
     for name, p in model.named_parameters():
-        if not p.requires_grad:
+        if not p.requires_grad or p in taken:
             continue
         if p.ndim < 2 or not name.endswith("weight"):  # norms, biases, gates and routers
             undecayed.append(p)
@@ -293,9 +312,9 @@ def make_optimizers(model: LanguageModel, s: Settings, world: World) -> list[Opt
             for_muon.append(p)
         else:
             decayed.append(p)
-    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
-    adamw = AdamW(groups, s.lr, (s.beta1, s.beta2), s.eps, s.weight_decay, fused=True)
-    return [adamw, Muon(for_muon, s.muon_lr, s.weight_decay, world.dtype)] if for_muon else [adamw]
+    groups += [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
+    optimizers.append(AdamW(groups, s.lr, (s.beta1, s.beta2), s.eps, s.weight_decay, fused=True))
+    return [*optimizers, Muon(for_muon, s.muon_lr, s.weight_decay, world.dtype)] if for_muon else optimizers
 
 
 def learning_rate(s: Settings, step: int, steps: int) -> float:

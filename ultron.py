@@ -243,15 +243,16 @@ class Ultron(LanguageModel):
         shape = (*tokens.shape, self.config.dim)
         require(h.shape == shape, f"h has the shape {tuple(h.shape)}, but a state of these tokens has {shape}")
         with kernels.autocast_for(self.head):
-            start, step, _ = self.recurrence(*self.embed(tokens), None)
+            recurrence = self.recurrence(*self.embed(tokens), None)
+            step = recurrence.step
 
             def patched(state: _State, loop: Loop) -> _State:
                 if loop.t == done:
                     return step(state._replace(h=h), loop)
                 return step(state, loop) if self.halting else state  # which tokens stop, and what keys they leave
 
-            *_, (_, state) = run_loops(patched, start, [done + 1] * len(h), 0, set())
-        return state.h
+            *_, (_, state) = run_loops(recurrence._replace(step=patched), [done + 1] * len(h), 0, set())
+        return state.whole().h
 
     def readout(self, h: Tensor) -> Tensor:
         """Head(RMSNorm(Coda(h))): the logits (B, T, V) of a state. With halting, a real run reads y, not h."""

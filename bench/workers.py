@@ -144,10 +144,10 @@ def launches(checkout: str, warm: str, *flags: str) -> dict[str, float]:
     World.connected = lambda _: contextlib.nullcontext()
     update, counts, loops = train.update, [], []
 
-    def counted(module, optimizers, scaler, plan, layout, progress):
-        step = functools.partial(update, module, optimizers, scaler, plan, layout, progress)
+    def counted(learner, plan, layout, progress):
+        step = functools.partial(update, learner, plan, layout, progress)
         if progress.step == 0:
-            module.register_comm_hook(None, noop_hook)
+            learner.module.register_comm_hook(None, noop_hook)
         if progress.step < int(warm):
             return step()
         loops.append(max(plan.batch(progress.step)[1]))

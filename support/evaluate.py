@@ -39,19 +39,21 @@ class Scorer:
         """`loss`, `perplexity`, `bpb` (bits per byte), `accuracy`, `tokens` and `mean_depth`.
 
         For puzzles also their number, `rows`, and `exact_match`: the fraction whose whole answer is right.
+        For a model with `is_done`, also the fractions `done` and `done_but_wrong`. Then its own figures' means.
         """
-        return self.by_depth(sequences, [n_loops or self.model.config.n_loops])[0]
+        return self.by_depth(sequences, [n_loops or self.model.config.default_depth()])[0]
 
     def by_depth(self, sequences: Sequences, depths: Sequence[int]) -> list[Scores]:
         """The same at each depth. A model on the shared loop takes one pass for all of them, unless `cached`."""
         by_batch = []  # (depths, counts) each, left on the device until the end so that nothing waits for it
         with self._evaluating():
             for batch in self._batches(sequences, max(depths)):
-                by_batch.append(torch.stack([_counts(sums, batch) for sums in self._sums(batch, depths)]))
+                counts = [_counts(sums, batch) for sums in self._sums(batch, depths)]
+                by_batch.append(torch.stack([torch.stack([*each.values()]) for each in counts]))
         totals = self.layout.world.sum({"all": torch.stack(by_batch).cpu().double().sum(0)})["all"]
         targets = np.concatenate([sequences[i].targets for i in evenly_spaced(sequences, self.max_tokens)])
         n_bytes = self.tokenizer.count_bytes(targets[targets != NO_TARGET]) * sequences.bytes_scale
-        return [_scores(n_bytes, *counts) for counts in totals.tolist()]
+        return [_scores(dict(zip(counts[0], row, strict=True)), n_bytes) for row in totals.tolist()]
 
     def by_loop(self, sequences: Sequences, n_loops: int) -> list[Scores]:
         """For each loop t: the mean of |h_t - h_{t-1}| / |h_t| over the targets, and the fraction that skip it."""
@@ -89,7 +91,7 @@ class Scorer:
             return [model(replace(batch, depths=[n_loops] * len(batch.depths))) for n_loops in depths]
         x, pos = model.embed(batch.tokens, None, batch.cu_seqlens, batch.padding)
         outputs = tracing.outputs_by_depth(model, x, pos, distinct)
-        return [model.summed_loss([outputs[distinct.index(n_loops)]], batch) for n_loops in depths]
+        return [model.summed_loss([outputs[distinct.index(n_loops)]], batch)[0] for n_loops in depths]
 
     def _batches(self, sequences: Sequences, n_loops: int) -> Iterator[Batch]:
         indices = evenly_spaced(sequences, self.max_tokens)
@@ -125,27 +127,36 @@ def _decoded_sums(model: LanguageModel, batch: Batch, n_loops: int) -> dict[str,
     return {"loss": loss.sum(), "is_right": is_right, "depth": depth.sum()}
 
 
-def _counts(sums: dict[str, Tensor], batch: Batch) -> Tensor:
-    """One batch's part of the arguments of `_scores`."""
-    is_right = sums["is_right"]  # (N,)
-    counts: list[Any] = [sums["loss"], is_right.sum(), sums["depth"], len(is_right)]
-    if batch.answers is None:
-        counts += [0, 0]
-    else:
-        counts += [batch.answers.max(), batch.answers[~is_right].unique().count_nonzero()]
+def _counts(sums: dict[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+    """One batch's part of what `_scores` is made from. The sums include any figures of the model's own."""
+    is_right, is_done = sums.pop("is_right"), sums.pop("is_done", None)  # (N,)
+
+    def problems(where: Tensor) -> Any:
+        return 0 if batch.answers is None else batch.answers[where].unique().count_nonzero()
+
+    counts: dict[str, Any] = {name: total for name, total in sums.items() if name not in ("objective", "tally")}
+    counts |= {"accuracy": is_right.sum(), "tokens": len(is_right)}
+    counts |= {"rows": problems(torch.ones_like(is_right)), "failed": problems(~is_right)}
+    if is_done is not None:
+        counts |= {"done": is_done.sum(), "done_but_wrong": problems(is_done & ~is_right)}
     zero = upcast(sums["loss"].new_zeros(()))
-    return torch.stack([zero + count for count in counts])
+    return {name: zero + count for name, count in counts.items()}
 
 
-def _scores(
-    n_bytes: float, loss: float, right: float, depth: float, tokens: float, problems: float, failed: float
-) -> Scores:
+def _scores(counts: dict[str, float], n_bytes: float) -> Scores:
+    tokens, rows, failed = (counts.pop(name) for name in ("tokens", "rows", "failed"))
+    done_but_wrong = counts.pop("done_but_wrong", None)
+    means = {name: total / tokens for name, total in counts.items()}
+    loss = means.pop("loss")
     scores = {
-        "loss": loss / tokens,
-        "perplexity": perplexity(loss / tokens),
-        "bpb": loss / math.log(2) / max(n_bytes, 1),
-        "accuracy": right / tokens,
+        "loss": loss,
+        "perplexity": perplexity(loss),
+        "bpb": counts["loss"] / math.log(2) / max(n_bytes, 1),
+        "accuracy": means.pop("accuracy"),
         "tokens": int(tokens),
-        "mean_depth": depth / tokens,
+        "mean_depth": means.pop("depth"),
     }
-    return scores | {"exact_match": 1 - failed / problems, "rows": int(problems)} if problems else scores
+    if rows:
+        scores |= {"exact_match": 1 - failed / rows, "rows": int(rows)}
+        means |= {} if done_but_wrong is None else {"done_but_wrong": done_but_wrong / rows}
+    return scores | {name: mean for name, mean in means.items() if name not in scores}

@@ -18,7 +18,7 @@ from support.data.dataset import Data, estimate_data, open_data, refuse_peeking
 from support.data.sequences import Windows
 from support.data.shards import find_shards, open_shards
 from support.data.tokenizer import Tokenizer, load_tokenizer
-from support.errors import note, require
+from support.errors import blaming, note, require
 from support.hardware import check_host_memory
 from support.loading import Stored, open_model
 from support.lora import LoRA, add_lora
@@ -66,13 +66,15 @@ class Experiment:
     @property
     def needs_its_base(self) -> bool:
         """Then checkpoints leave out what is frozen."""
-        return self.params["params_trainable"] < self.params["params"]
+        return bool(self.base) and self.params["params_trainable"] < self.params["params"]
 
     def options(self) -> dict[str, Any]:
         """Every option, as in config.json."""
         given = {key: getattr(self.s, key) for key in keys(type(self.s))}
         if not self.lora:
             given["arch"] = self.arch if self.arch in archs.ARCHS else None  # gpt2, say, can only come from init_from
+        elif archs.is_a_file(given["arch"]):
+            given["arch"] = self.arch
         unused = ["overwrite", *(key for key in BUDGETS if given[key] is None)]
         return {key: value for key, value in given.items() if key not in unused} | self.model_options
 
@@ -124,8 +126,8 @@ def open_experiment(s: Settings, arguments: Arguments, with_weights: bool = True
     lora = s.lora_for(empty)
     if lora:
         model_options = arguments.values(type(config))
-    is_trainable = base or all(p.requires_grad for p in empty.parameters())
-    require(is_trainable, f"arch={arch} leaves most weights frozen, so it needs init_from")
+    is_trainable = base or all(p.requires_grad for block in empty.blocks() for p in block.parameters())
+    require(is_trainable, f"arch={arch} leaves weights frozen in its blocks, so it needs init_from")
     _check_depths(s, arguments, empty, "depth_sampling" in model_options if lora else config.depth_sampling != "fixed")
     for holds, warning in _pitfalls(arch, config):
         if holds:
@@ -208,6 +210,16 @@ def _check_depths(s: Settings, arguments: Arguments, model: LanguageModel, are_d
         | inert_if(not (are_drawn or s.loops_from), "a fixed depth and no loops_from", "min_loops")
         | inert_if(has_no_loop, "a model that does not use the shared loop", "loop_loss")
     )
+    with blaming("test_loops: ", ValueError):
+        model.check_depth(config.default_depth())
+    if s.carry_loops:
+        require(model.has_shared_loop(), "carry_loops needs a model that runs the shared loop")
+        require(
+            s.carry_loops > config.n_loops,
+            f"carry_loops={s.carry_loops} has no effect unless it is above n_loops={config.n_loops}",
+        )
+        require(not (s.kind == "chat" and s.packing), "carry_loops needs a state per sequence: pass --packing=False")
+        require(config.depth_sampling != "difficulty", "carry_loops does not go with depth_sampling=difficulty")
     if has_no_loop:
         note("loop_loss=every has no effect with a model that does not use the shared loop")
 

@@ -78,7 +78,7 @@ class Drafting:
     accepted: int = 0
 
     def check(self, model: LanguageModel, n_loops: int | None) -> None:
-        depth = n_loops or model.config.n_loops
+        depth = n_loops or model.config.default_depth()
         require(model.has_shared_loop(), "draft_loops needs a model that runs the shared loop")
         require(0 < self.loops < depth, f"draft_loops={self.loops} must be at least 1, and below n_loops={depth}")
         require(self.tokens > 0, f"draft_tokens={self.tokens} must be at least 1")
@@ -224,12 +224,13 @@ def stream_text(
 ) -> Iterator[tuple[int, str, int | None]]:
     """Yields the sequence, the text and the loops of each token, up to a stop token or a text of `until`.
 
-    A sequence that max_new_tokens has cut off ends with what was still held back, and with no loops.
+    A sequence that is cut off ends with what was still held back, and with no loops.
     """
     if tokenizer.answers_in_place:
         puzzle_tokenizer: Any = tokenizer
         for row, prompt in enumerate(prompts):
-            yield from ((row, char, loops) for char, loops in puzzle_tokenizer.fill_in(model, prompt, how))
+            text, depths, _ = puzzle_tokenizer.fill_in(model, prompt, how)
+            yield from [(row, "", None)] if text is None else zip([row] * len(text), text, depths, strict=True)
         return
     tokenizer.check_id(max(map(max, prompts)), model.config.vocab_size)
     how = replace(how, vocab_size=tokenizer.vocab_size, context=context_for(model, tokenizer, prompts, how))
@@ -252,7 +253,7 @@ def context_for(model: LanguageModel, tokenizer: Tokenizer, prompts: Sequence[li
 class Completion(NamedTuple):
     text: str
     depths: list[int]  # the loops of each token
-    cut_off: bool  # by max_new_tokens
+    cut_off: bool  # by max_new_tokens; or a puzzle, which then has no text, by n_loops
 
 
 def complete_all(

@@ -178,6 +178,13 @@ class World:
             dist.broadcast_object_list(box, group=self._patient, device=torch.device("cpu"))
         return box[0]
 
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._patient)
+        return values
+
     def wait(self) -> None:
         """Until every rank has come here, which may take hours."""
         if self.size > 1:

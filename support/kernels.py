@@ -13,11 +13,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from support.cpu_kernels import faster_matmul, rms_norm_on_cpu
-from support.errors import require
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**24}
@@ -334,42 +332,3 @@ class Permutation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return grad.index_select(0, *ctx.saved_tensors), None, None
-
-
-# The loop's state: h, or a tuple that starts with h
-
-
-def h_of(state: Any) -> Tensor:
-    return state if isinstance(state, Tensor) else state[0]
-
-
-def take(state: Any, rows: list[int]) -> Any:
-    """tensor[rows] for each tensor in the state."""
-    if len(rows) == len(h_of(state)):
-        return state
-    index = to_device(rows, h_of(state).device)
-    return tree_map_only(Tensor, lambda tensor: tensor.index_select(0, index), state)
-
-
-def put(state: Any, rows: list[int], before: Any, after: Any) -> Any:
-    """The state with `after` in these rows, which were taken from it as `before`."""
-    has_its_size = len(h_of(after)) == len(rows)
-    require(has_its_size, "a step mixed in finished sequences: put every tensor that has the batch in its state")
-    if before is state:
-        return after
-    index = to_device(rows, h_of(state).device)
-
-    def merged(whole: Any, old: Any, new: Any) -> Any:
-        if not isinstance(new, Tensor):
-            return new
-        dtype = torch.promote_types(whole.dtype, new.dtype)
-        return whole if new is old else whole.to(dtype).index_copy(0, index, new.to(dtype))
-
-    return tree_map(merged, state, before, after)
-
-
-def after_no_grad(state: Any, first_h: Tensor) -> Any:
-    """Whatever made the first h gets a gradient of zero, and not None, which DDP and FSDP would wait for."""
-    torch.clear_autocast_cache()  # the weights that were cast so far have no gradient, and must not be reused
-    (h, *others), structure = tree_flatten(state)
-    return tree_unflatten([h + 0 * first_h.flatten()[0], *others], structure) if first_h.requires_grad else state

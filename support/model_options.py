@@ -2,14 +2,37 @@
 
 import dataclasses
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from configurator import Arguments, keys
-from support import archs
+from support import archs, folders
 from support.errors import UserError, blaming, require
+from support.files import read_json
 from support.generate import Drafting
 from support.loading import Stored
+from support.runs import checkpoint
 from support.skeleton import draws_alike, skeleton
+
+
+def model_schemas(arguments: Arguments) -> list[Any]:
+    """The configs whose options a script accepts: also that of the file in `arch`, or of a stored model's file."""
+    given = arguments.given.get("arch")
+    if given and archs.is_a_file(given.value):
+        if given.file and given.file.suffix == ".json":  # it may have come with a run, so it can name no other folder
+            archs.classes(given.value)
+        else:
+            path = Path(given.value).expanduser()
+            found = [each for each in (path, Path(__file__).parents[1] / path) if each.is_file()]
+            require(found, f"arch={given.value}: there is no such file")
+            archs.load_file(found[0])
+    for key in {"model", "init_from"} & arguments.given.keys():
+        folder = Path(str(arguments.given[key].value)).expanduser()
+        records = [checkpoint.peek(folder), folders.record(folder / "looplab.json")]
+        records += [read_json(folder / "config.json")] if (folder / "modeling_looplab.py").exists() else []
+        for arch in filter(archs.is_a_file, (record.get("arch") for record in records)):
+            archs.classes(str(arch))
+    return archs.schemas()
 
 
 def choose_model(arguments: Arguments, arch: str | None, base: Stored | None) -> tuple[str, Any, dict[str, Any]]:
@@ -29,10 +52,15 @@ def choose_model(arguments: Arguments, arch: str | None, base: Stored | None) ->
 
 def with_options(stored: Stored, arguments: Arguments) -> Stored:
     """A stored model under the model's options that were given for it."""
+    if "arch" in arguments.given:  # it says where the model's file is, which `model_schemas` has read
+        name = Path(str(arguments.given["arch"].value)).name
+        require(name == stored.arch, f"arch={name} contradicts the model, which is defined in {stored.arch}")
     if (arch := _choose_arch(arguments, None, stored)) != stored.arch:
         stored = stored.run_as(arch, n_loops=archs.classes(arch)[0].n_loops)
     _drop_options_of_other_archs(arguments, stored.arch)
-    config = _change(stored.arch, stored.config, arguments.values(type(stored.config)), "the model")
+    given = arguments.values(type(stored.config))
+    given = {"test_loops": 0} | given if "n_loops" in given else given  # a depth that is asked for is the depth
+    config = _change(stored.arch, stored.config, given, "the model")
     arguments.refuse_inert(config.inert())
     return dataclasses.replace(stored, config=config)
 
@@ -56,7 +84,10 @@ def _choose_arch(arguments: Arguments, arch: str | None, base: Stored | None) ->
         arch = base.arch if base else "transformer"
         asks_for_a_loop = "loop_layers" in arguments.given or "between_loops" in arguments.given
         return archs.REPEATED.get(arch, arch) if asks_for_a_loop else arch
-    require(arch in archs.ARCHS, f"arch takes {' or '.join(archs.ARCHS)}, but got {arch!r}")
+    arch = Path(arch).name if archs.is_a_file(arch) else arch
+    require(
+        arch in archs.ARCHS, f"arch takes {' or '.join(archs.ARCHS)} or a file such as my_model.py, but got {arch!r}"
+    )
     if arch == "repeated" and base:
         arch = archs.REPEATED.get(archs.unlooped(base.arch), arch)
     if base and not issubclass(archs.classes(arch)[1], archs.classes(base.arch)[1]):

@@ -1,4 +1,4 @@
-"""Muon, the guard against updates that are not finite, and optimizers' state in files. None waits for the device."""
+"""Muon, the guard against updates that are not finite, and the average of the weights. None waits for the device."""
 
 from collections import defaultdict
 from typing import Any
@@ -112,22 +112,24 @@ class Scaler:
         return count
 
 
-def state_of(model: nn.Module, optimizers: list[torch.optim.Optimizer], scaler: Scaler) -> dict[str, Tensor]:
-    """By parameter name, so that it does not depend on how the run was laid out."""
-    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-    states = [(names[p], state) for optimizer in optimizers for p, state in optimizer.state.items()]
-    tensors = {f"{name}:{key}": value for name, state in states for key, value in state.items()}
-    return tensors | {"scale": scaler.scale, "streak": scaler.streak}
+class Average:
+    """ema: a moving average of the trained weights. It has no bias towards their initial values."""
 
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        self.decay = decay
+        self.params = {name: p for name, p in model.named_parameters() if p.requires_grad and decay}
+        self.other = {name: p.detach().clone() for name, p in self.params.items()}  # the set that the model lacks
 
-def load_state(
-    tensors: dict[str, Tensor], model: nn.Module, optimizers: list[torch.optim.Optimizer], scaler: Scaler
-) -> None:
-    scaler.streak.copy_(tensors.pop("streak"))
-    if (scale := tensors.pop("scale")) != 1 and scaler.is_scaling:  # the run may have begun in another dtype
-        scaler.scale.copy_(scale)
-    owners = {p: optimizer for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
-    for full_name, value in tensors.items():
-        name, key = full_name.split(":")
-        p, value = model.get_parameter(name), value.clone()  # out of the mapped file
-        owners[p].state[p][key] = placed_like(value, p) if value.ndim else value.to(p.device)
+    @torch.no_grad()
+    def update(self, n_updates: int) -> None:
+        if self.decay:
+            weight = (1 - self.decay) / (1 - self.decay**n_updates)
+            torch._foreach_lerp_([*map(local, self.other.values())], [*map(local, self.params.values())], weight)
+
+    @torch.no_grad()
+    def swap(self) -> None:
+        """Give the model the average, or take it back."""
+        for name, p in self.params.items():
+            held = local(p).clone()
+            local(p).copy_(local(self.other[name]))
+            local(self.other[name]).copy_(held)

@@ -109,7 +109,7 @@ class Plan:
                 depths = f"{average.least_depth} to {depths}, {average.depth:.2f} on average"
             if self.shallow_steps:
                 depths += f", after {self.shallow_steps:,} steps at {config.min_loops}"
-            lines.append(f"depth   {depths}; validation at {config.n_loops}")
+            lines.append(f"depth   {depths}; validation at {config.default_depth()}")
         return "\n".join(lines)
 
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from support.errors import require
-from support.kernels import autocast_for, h_of
+from support.kernels import autocast_for
+from support.shrinking import h_of
 
 if TYPE_CHECKING:
     from model import Hidden, LanguageModel
@@ -66,7 +67,7 @@ def kept_once_stopped(states: list[Tensor], depth: Tensor) -> list[Tensor]:
 
 
 def as_depth(model: LanguageModel, n_loops: int | None) -> int:
-    n_loops = model.config.n_loops if n_loops is None else n_loops
+    n_loops = model.config.default_depth() if n_loops is None else n_loops
     model.check_depth(n_loops)
     return n_loops
 

@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 
 gc.disable()  # until the imports are done: they make millions of objects, and no garbage
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests' tensors are tiny, and pytest runs a worker on each core
@@ -12,6 +13,8 @@ if "LOOPLAB_DATA" not in os.environ:
 
 import pytest
 from helpers import ULTRON_MOE, pretrain, prose
+
+from support import archs
 
 
 def pytest_collection_modifyitems(items):
@@ -40,6 +43,14 @@ def without_waiting_for_the_disk_or_git(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def forgetting_models_from_files():
+    yield
+    for name in [name for name in archs.ARCHS if archs.is_a_file(name)]:
+        sys.modules.pop(archs.ARCHS.pop(name)[1].__module__, None)
+    sys.modules.pop("shared_block", None)
 
 
 @pytest.fixture

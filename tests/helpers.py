@@ -5,6 +5,7 @@ import io
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -69,6 +70,12 @@ def first_is_quick(cases):
         first,
         *(pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.slow) for case in others),
     ]
+
+
+def example(start):
+    """The file in docs/your-model.md whose docstring starts so."""
+    page = (ROOT / "docs/your-model.md").read_text("utf-8")
+    return re.search(f'```python\n("""{start}.*?)```', page, re.DOTALL)[1]
 
 
 def randomize(model, std=0.2):

@@ -10,7 +10,6 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import sft_lora
 import train
-from support import optim
 from support.hardware import World
 from support.parallel import local
 from support.puzzles import opening
@@ -18,11 +17,11 @@ from support.puzzles import opening
 update = train.update
 
 
-def watched(module, optimizers, scaler, plan, layout, progress):
-    values = update(module, optimizers, scaler, plan, layout, progress)
+def watched(learner, plan, layout, progress):
+    values = update(learner, plan, layout, progress)
     held = {
-        "parameters": module.parameters(),
-        "state": optim.state_of(plan.experiment.model, optimizers, scaler).values(),
+        "parameters": learner.module.parameters(),
+        "state": learner.state().values(),
     }
     sizes = {key: sum(local(t).numel() for t in tensors if t.ndim) for key, tensors in held.items()}
     (plan.s.folder / f"held{layout.world.rank}.json").write_text(json.dumps(sizes))

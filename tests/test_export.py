@@ -135,6 +135,8 @@ def test_the_exported_code_is_our_own_files(monkeypatch):
         "tracing",
         "positions",
         "errors",
+        "carrying",
+        "shrinking",
         "board",
         "board_attention",
     ]

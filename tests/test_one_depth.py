@@ -221,11 +221,11 @@ def test_the_flagship_as_the_first_and_the_last_of_eight_ranks(corpus, monkeypat
         collectives.append(("gradients", bucket.buffer().numel()))
         return noop_hook(state, bucket)
 
-    def watched(module, optimizers, scaler, plan, layout, progress, update=train.update):
+    def watched(learner, plan, layout, progress, update=train.update):
         if progress.step == 0:
-            module.register_comm_hook(None, reduced)
+            learner.module.register_comm_hook(None, reduced)
         with torch.autograd.profiler.profile(record_shapes=True) as profile:
-            metrics = update(module, optimizers, scaler, plan, layout, progress)
+            metrics = update(learner, plan, layout, progress)
         events = profile.kineto_results.events()
         collectives.extend((event.name(), event.shapes()) for event in events if event.name().startswith("c10d::"))
         updates.append(

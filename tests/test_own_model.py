@@ -1,7 +1,6 @@
 """A model of one's own, and keys that change how a stored model is run."""
 
 import json
-import re
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -11,12 +10,12 @@ import pytest
 import torch
 from helpers import (
     MODELS,
-    ROOT,
     TINY,
     TRANSFORMER,
     ULTRON,
     assert_close,
     batch_of,
+    example,
     fine_tune,
     gradients,
     ids,
@@ -42,24 +41,21 @@ from support.files import digest
 from support.runs import checkpoint, code
 from support.skeleton import skeleton
 
-IN_THE_DOCS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your-model.md").read_text("utf-8"), re.DOTALL)
 CONTINUE = ["--init_from=base", *(flag for flag in TINY if not flag.startswith(("--dim", "--n_heads", "--tokenizer")))]
 
 
 @pytest.fixture
 def shared_block(monkeypatch):
-    """The model of docs/your-model.md, added as that page says."""
-    source, line, *_ = IN_THE_DOCS
-    Path("shared_block.py").write_text(source)
+    """The model of docs/your-model.md, with a line in ARCHS."""
+    Path("shared_block.py").write_text(example("One block"))
     monkeypatch.syspath_prepend(".")
     monkeypatch.delitem(sys.modules, "shared_block", raising=False)
-    for name, classes in eval("{" + line + "}", vars(archs)).items():
-        monkeypatch.setitem(archs.ARCHS, name, classes)
+    monkeypatch.setitem(archs.ARCHS, "shared_block", archs._from_file("shared_block", "SharedBlock"))
     return [*TINY, "--arch=shared_block", "--n_loops=3", "--seq_len=64"]
 
 
 def test_the_docs_exit_gate_weighs_the_losses_and_its_figures_are_logged(shared_block, corpus, monkeypatch):
-    Path("exit_gate.py").write_text(IN_THE_DOCS[2])
+    Path("exit_gate.py").write_text(example("The losses, weighted"))
     monkeypatch.setitem(archs.ARCHS, "exit_gate", archs._from_file("exit_gate", "ExitGate"))
     run = pretrain(corpus, shared_block, "--arch=exit_gate", "--max_steps=2")
     assert all(

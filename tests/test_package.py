@@ -19,11 +19,11 @@ SCRIPTS = {"train", "sft_lora", "prepare_data", "sample", "eval", "export", "plo
 REFERENCES = {"transformers", "peft", "trl", "accelerate", "bitsandbytes"}
 WRAPPER = "support.hf.in_transformers"  # runs only in the transformers of whoever loads an export
 UNDER_THE_MODELS = ["kernels", "cpu_kernels", "attention", "cache", "tracing", "positions", "board", "errors"]
-UNDER_THE_MODELS += ["board_attention"]
+UNDER_THE_MODELS += ["board_attention", "carrying", "shrinking"]
 OPTIONAL = ("support.chat", "support.puzzles", "support.hf")
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("support/**/*.py")]
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("recipes/*.py"), *ROOT.glob("support/**/*.py")]
 }
 
 

@@ -212,12 +212,12 @@ def test_the_best_checkpoint_is_kept_besides_the_last_ones(corpus):
 @pytest.mark.parametrize("where", ["loss", "gradient"])
 @pytest.mark.slow
 def test_a_step_that_is_not_finite_changes_nothing(corpus, monkeypatch, where):
-    def poison(module, optimizers, scaler, plan, layout, progress, update=train.update):
+    def poison(learner, plan, layout, progress, update=train.update):
         if progress.step == 3 and where == "loss":
-            module.norm.register_forward_hook(lambda _, __, out: out * torch.nan)
+            learner.module.norm.register_forward_hook(lambda _, __, out: out * torch.nan)
         elif progress.step == 3:
-            module.core[0].self_attn.q_proj.weight.register_hook(lambda grad: grad * torch.inf)
-        return update(module, optimizers, scaler, plan, layout, progress)
+            learner.module.core[0].self_attn.q_proj.weight.register_hook(lambda grad: grad * torch.inf)
+        return update(learner, plan, layout, progress)
 
     monkeypatch.setattr(train, "update", poison)
     monkeypatch.setattr("support.optim._MAX_SKIPPED", 4)

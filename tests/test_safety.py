@@ -265,10 +265,10 @@ def test_a_failed_plot_leaves_the_old_picture(corpus, monkeypatch):
 
 
 def test_skipped_updates_are_counted_and_a_run_that_got_worse_says_so(corpus, capsys, monkeypatch):
-    def poison(module, optimizers, scaler, plan, layout, progress, update=train.update):
+    def poison(learner, plan, layout, progress, update=train.update):
         spoil = torch.nan if progress.step in (1, 4) else 1
-        with module.norm.register_forward_hook(lambda _, __, out: out * spoil):
-            return update(module, optimizers, scaler, plan, layout, progress)
+        with learner.module.norm.register_forward_hook(lambda _, __, out: out * spoil):
+            return update(learner, plan, layout, progress)
 
     good = summary(pretrain(corpus, TRANSFORMER, out="good"))
     assert (good["skipped_updates"], good["worse_than_start"]) == (

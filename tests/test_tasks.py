@@ -95,10 +95,10 @@ def test_a_problem_is_a_function_of_seed_and_index_and_scored_ones_are_others():
 def test_a_row_runs_its_difficulty_plus_the_slack(monkeypatch):
     seen = set()
 
-    def spy(module, optimizers, scaler, plan, layout, progress, update=train.update):
+    def spy(learner, plan, layout, progress, update=train.update):
         problems = plan.experiment.data.train
         seen.update((problems[i].difficulty, n) for i, n in zip(*plan.batch(progress.step), strict=True))
-        return update(module, optimizers, scaler, plan, layout, progress)
+        return update(learner, plan, layout, progress)
 
     monkeypatch.setattr(train, "update", spy)
     run = pretrain("task:s3", TASK, "--difficulty=3..4", "--depth_slack=1", "--batch_size=32", "--max_flops=3e8")

@@ -212,7 +212,7 @@ def test_a_trace_keeps_the_tokens_that_it_was_given():
 def test_a_step_that_reads_finished_rows_is_refused():
     x = torch.ones(2, 1, 1)
     with pytest.raises(ValueError, match="in its state"):
-        list(run_loops(lambda h, loop: h + x, x, [1, 2], 0, set()))
+        list(run_loops(Recurrence(x, lambda h, loop: h + x, Hidden), [1, 2], 0, set()))
 
 
 def test_the_shared_loop_takes_each_row_to_its_depth():
@@ -221,7 +221,10 @@ def test_the_shared_loop_takes_each_row_to_its_depth():
         return 2 * h + loop.done[:, None, None], lasts + loop.last
 
     x = torch.ones(4, 1, 1, requires_grad=True)
-    *_, (_, (h, lasts)) = run_loops(step, (x, torch.zeros(4)), [2, 4, 1, 3], backprop_loops=2, read=set())
+    *_, (_, state) = run_loops(
+        Recurrence((x, torch.zeros(4)), step, Hidden), [2, 4, 1, 3], backprop_loops=2, read=set()
+    )
+    h, lasts = state.whole()
     assert h.flatten().tolist() == [5, 27, 2, 12] and lasts.tolist() == [1] * 4
     assert torch.autograd.grad(h.sum(), x)[0].flatten().tolist() == [4, 0, 2, 0]
 

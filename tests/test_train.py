@@ -71,13 +71,13 @@ def test_the_layout_changes_nothing(corpus, flag):
 def test_the_gradient_is_that_of_the_mean_over_all_targets(corpus, monkeypatch):
     seen = {}
 
-    def spy(module, optimizers, scaler, plan, layout, progress, update=train.update):
+    def spy(learner, plan, layout, progress, update=train.update):
         examples = [plan.experiment.data.train[i] for i in plan.batch(0)[0]]
         inputs, targets = (torch.tensor(np.stack([each[part] for each in examples])) for part in (0, 1))
-        loss = torch.nn.functional.cross_entropy(module.logits(inputs)[0].mT, targets)
-        grads = torch.autograd.grad(loss, list(module.parameters()))
+        loss = torch.nn.functional.cross_entropy(learner.module.logits(inputs)[0].mT, targets)
+        grads = torch.autograd.grad(loss, list(learner.module.parameters()))
         seen.update(loss=loss.item(), grad_norm=torch.nn.utils.get_total_norm(grads).item())
-        return update(module, optimizers, scaler, plan, layout, progress)
+        return update(learner, plan, layout, progress)
 
     monkeypatch.setattr(train, "update", spy)
     row = read_metrics(pretrain(corpus, TRANSFORMER, "--max_steps=1", "--micro_batch=2"))[0]

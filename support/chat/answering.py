@@ -108,7 +108,7 @@ def answer_prompts(s: sample.Settings, stored: Stored, tokenizer: Tokenizer, wor
         answers = complete_all(model, getattr(encoder, "tokenizer", tokenizer), prompts, how, s.micro_batch)
     pairs = zip(questions, answers, strict=True)
     write_responses(s.out, [Response(q.row, a.text.strip() if chat else a.text, a.cut_off, {}) for q, a in pairs])
-    _note_cut_off(answers, how)
+    _note_cut_off(answers, how, tokenizer.answers_in_place)
 
 
 def _read_prompts(s: sample.Settings, tokenizer: Tokenizer) -> list[Question]:
@@ -130,6 +130,7 @@ def _read_prompts(s: sample.Settings, tokenizer: Tokenizer) -> list[Question]:
     return [question for question in questions for _ in range(s.num_samples)]
 
 
-def _note_cut_off(answers: Sequence[Completion], how: Decoding) -> None:
+def _note_cut_off(answers: Sequence[Completion], how: Decoding, in_place: bool = False) -> None:
     if count := sum(answer.cut_off for answer in answers):
-        note(f"{count:,} of {len(answers):,} answers were cut off by max_new_tokens={how.max_new_tokens}")
+        limit = "n_loops, and are empty" if in_place else f"max_new_tokens={how.max_new_tokens}"
+        note(f"{count:,} of {len(answers):,} answers were cut off by {limit}")

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,10 @@ class _Job(NamedTuple):
     depth: int
     length: int
     number: int  # of the sequence
+    slot: int  # its place in the batch
+
+
+Shares = list[list[list[_Job]]]  # the sequences of each micro-batch of each rank
 
 
 def _balance(jobs: list[_Job], ranks: int) -> list[list[_Job]]:
@@ -60,30 +64,33 @@ class Layout:
     micro_batch: int
     config: ModelConfig
     packing: bool = False  # concatenate a micro-batch's examples into one sequence; they must have one depth
+    carries: bool = False  # sequences bring a state of their own length, so they are never padded
 
     def batches(
         self, sequences: Sequences, indices: Sequence[int], depths: Sequence[int]
     ) -> Iterator[tuple[Batch, bool]]:
-        """This rank's micro-batches, and whether each is the last.
+        """This rank's micro-batches, and whether each is the last."""
+        return self.collated(sequences, self.shares(sequences, indices, depths))
 
-        All ranks get equally many, so that their collectives match. One that has run out of sequences gets a filler
-        with no targets.
-        """
-        shares = self.shares(sequences, indices, depths)
+    def collated(self, sequences: Sequences, shares: Shares) -> Iterator[tuple[Batch, bool]]:
+        """All ranks get equally many, so their collectives match. One that runs out gets fillers, with no target."""
         mine, count = shares[self.world.rank], max(map(len, shares))
-        length = 2 if self.config.can_decode() else sequences.size(indices[0])[0]
+        least = min(job for share in shares for group in share for job in group)
+        length = 2 if self.config.can_decode() else least.length
         filler = Example(np.zeros(length, int), np.full(length, NO_TARGET))
         for n in range(count):
             if n < len(mine):
                 batch = self._collate([sequences[job.number] for job in mine[n]], [job.depth for job in mine[n]])
             else:
-                batch = self._collate([filler], [min(depths)])
+                batch = self._collate([filler], [least.depth])
             yield batch, n == count - 1
 
-    def shares(self, sequences: Sequences, indices: Sequence[int], depths: Sequence[int]) -> list[list[list[_Job]]]:
-        """The sequences of each micro-batch of each rank."""
-        jobs = [_Job(depth, sequences.size(i)[0], i) for i, depth in zip(indices, depths, strict=True)]
-        return [self._group(sorted(share, reverse=True)) for share in _balance(jobs, self.world.size)]
+    def shares(self, sequences: Sequences, indices: Sequence[int], depths: Sequence[int]) -> Shares:
+        """With about the same work for each rank; or if sequences carry a state, with each slot always on one rank."""
+        jobs = [_Job(depths[slot], sequences.size(i)[0], i, slot) for slot, i in enumerate(indices)]
+        ranks = self.world.size
+        by_rank = [jobs[rank::ranks] for rank in range(ranks)] if self.carries else _balance(jobs, ranks)
+        return [self._group(sorted(share, reverse=True)) for share in by_rank]
 
     def _group(self, jobs: list[_Job]) -> list[list[_Job]]:
         """Neighbours in depth and length go together, so that little shrinks and little is padded."""
@@ -92,7 +99,7 @@ class Layout:
             by_depth = itertools.groupby(jobs, key=lambda job: job.depth)
             return [group for _, equals in by_depth for group in _pack(list(equals), capacity)]
         lots = [jobs]
-        if not self.config.can_decode():  # a model that looks ahead would see the padding
+        if self.carries or not self.config.can_decode():  # a model that looks ahead would see the padding
             lots = [[job for job in jobs if job.length == n] for n in sorted({job.length for job in jobs})]
         return [lot[i : i + self.micro_batch] for lot in lots for i in range(0, len(lot), self.micro_batch)]
 
@@ -114,7 +121,7 @@ class Layout:
         is_scored = targets != NO_TARGET
         if not is_scored.all():
             optional["scored"] = np.flatnonzero(is_scored)
-        on_device = {name: self._send(array) for name, array in optional.items()}
+        on_device: dict[str, Any] = {name: self._send(array) for name, array in optional.items()}
         return Batch(self._send(tokens), self._send(targets[is_scored]), depths, **on_device)
 
     def _send(self, array: np.ndarray) -> torch.Tensor:

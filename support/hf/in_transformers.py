@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
-from typing import Any, ClassVar, get_type_hints
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +16,17 @@ from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTra
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
-from model import Transformer as Model  # export.py names the model's own class here
+from model import Transformer as Model  # export.py names the model's own classes here
+from model import TransformerConfig as Config
 from model import run_loops
 from support.cache import KVCache, ignores_padding, select
 from support.errors import require
 from support.hf.unpadding import Unpadded
-from support.kernels import autocast_for, h_of, upcast
+from support.kernels import autocast_for, upcast
+from support.shrinking import h_of
 from support.tracing import kept_once_stopped
 
-_SCHEMA = get_type_hints(Model.__init__)["config"]
-_OPTIONS = {field.name for field in dataclasses.fields(_SCHEMA) if field.metadata.get("key", True)} - {"n_loops"}
+_OPTIONS = {field.name for field in dataclasses.fields(Config) if field.metadata.get("key", True)} - {"n_loops"}
 _CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"  # as of version 4
 _Writer = tuple[weakref.ref[nn.Module], int]  # of a cache: the model, and its depth
 _PACKED_FOR_FLASH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")  # from TRL's collator
@@ -119,8 +120,8 @@ def _built(config: Any, seed: int) -> Any:
 def _model_of(config: LooplabConfig, options: dict[str, Any]) -> Any:
     """With `options`, such as act_threshold, which `config` then keeps."""
     keys = (config.model_keys or {}) | {"vocab_size": config.vocab_size}  # which resize_token_embeddings changes
-    fields = [field.name for field in dataclasses.fields(_SCHEMA) if field.init]
-    trained = _SCHEMA(**{name: keys[name] for name in fields if name in keys})
+    fields = [field.name for field in dataclasses.fields(Config) if field.init]
+    trained = Config(**{name: keys[name] for name in fields if name in keys})
     options = {name: config.__dict__.pop(name) for name in _OPTIONS & vars(config).keys()} | options
     if not options:
         return _built(trained, config.seed)
@@ -255,9 +256,11 @@ class _Looplab(PreTrainedModel):
 def _hidden_and_states(model: Any, x: Tensor, pos: Any, n_loops: int, cache: Any) -> tuple[Any, list[Tensor]]:
     """What `hidden` returns, and h after each loop."""
     require(not model.overrides("hidden"), "this model has no states to show, since it does not run the shared loop")
-    start, step, finish = model.recurrence(x, pos, cache)
-    states = [state for _, state in run_loops(step, start, [n_loops] * len(x), model.config.backprop_loops, set())]
-    out, hs = finish(states[-1]), list(map(h_of, states))
+    recurrence = model.recurrence(x, pos, cache)
+    recurrence = recurrence._replace(is_done=None) if cache else recurrence
+    loops = run_loops(recurrence, [n_loops] * len(x), model.config.backprop_loops, set())
+    states = [state.whole() for _, state in loops]
+    out, hs = recurrence.finish(states[-1]), list(map(h_of, states))
     return out, hs if out.depth is None else kept_once_stopped(hs, out.depth)
 
 

@@ -17,7 +17,7 @@ from support.hf import unpadding  # noqa: F401 (only the wrapper uses it, and an
 _ROOT = Path(__file__).parents[2]
 _MODEL_TYPE = "looplab"
 _WRAPPER = "modeling_looplab"
-_STAND_IN = "from model import Transformer as Model  # export.py names the model's own class here"
+_STAND_INS = "from model import TransformerConfig as Config", "from model import Transformer as Model"
 _CARD = """---
 library_name: transformers
 pipeline_tag: text-generation
@@ -88,9 +88,10 @@ def as_saved(raw: dict[str, Any], name: str) -> Any:
 
 def write_code(folder: Path, arch: str) -> None:
     """The wrapper, the model's file, and all of ours that those import."""
-    model = archs.classes(arch)[1]
     wrapper = Path(__file__).with_name("in_transformers.py").read_text("utf-8")
-    sources = {_WRAPPER: wrapper.replace(_STAND_IN, f"from {model.__module__} import {model.__name__} as Model")}
+    for line, own in zip(_STAND_INS, archs.classes(arch), strict=True):
+        wrapper = wrapper.replace(line, f"from {own.__module__} import {own.__name__} as {line.split()[-1]}")
+    sources = {_WRAPPER: wrapper}
     for_later = list(sources)
     while for_later:
         module = for_later.pop()
@@ -116,6 +117,7 @@ def _is_ours(module: str) -> bool:
     """A file of this checkout, or of a user's model; not one that pip installed."""
     file = Path(getattr(sys.modules.get(module), "__file__", None) or "__init__.py")
     at_the_root = file == _ROOT.joinpath(*module.split(".")).with_suffix(".py")
+    at_the_root = at_the_root or file.parent == _ROOT / "recipes"
     installed = any(map(file.is_relative_to, (sys.prefix, sys.base_prefix))) or "site-packages" in file.parts
     return file.name != "__init__.py" and (at_the_root or not installed)
 

@@ -39,10 +39,10 @@ def draw_board(board: dict[str, Any], axes: Any) -> None:
     for i, loop in enumerate(loops):
         frame = axes.inset_axes([(i + 0.04) / len(loops), 0, 0.92 / len(loops), 1])
         frame.set_title(f"after loop {loop}" if loop else "the puzzle", size=10)
-        _draw_frame(board, loop, frame)
+        draw_frame(board, loop, frame)
 
 
-def _draw_frame(board: dict[str, Any], loop: int, axes: Any) -> None:
+def draw_frame(board: dict[str, Any], loop: int, axes: Any) -> None:
     rows, columns = shape(board["grid"])
     shade = np.zeros(rows * columns)
     for cell, (given, wanted) in enumerate(zip(board["question"], board["answer"], strict=True)):

@@ -1,7 +1,7 @@
 """A puzzle's tokenizer: a character a token. It also knows how its model is asked, and how that answers."""
 
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -11,12 +11,21 @@ from support.data.settings import TASK
 from support.data.tokenizer import OURS, CharTokenizer, Tokenizer
 from support.errors import UserError, blaming
 from support.generate import Decoding
+from support.kernels import autocast_for
 
 if TYPE_CHECKING:
     from tasks import Task
 
 CELLS = "cells"  # its name if the model was trained on a file of boards; else that is the task's, as in task:sudoku
 BLANK, DIGITS = ".", "123456789"
+
+
+class Filled(NamedTuple):
+    """What a model says under a puzzle's inputs."""
+
+    text: str | None  # with a space where nothing is asked; None: the model has `is_done`, and its loops ran out first
+    depths: list[int]  # the loops of each character
+    figures: dict[str, float]  # the model's own
 
 
 class PuzzleTokenizer(CharTokenizer):
@@ -51,15 +60,19 @@ class PuzzleTokenizer(CharTokenizer):
         return cells.replace("0", BLANK) if is_sudoku else cells
 
     @torch.inference_mode()
-    def fill_in(self, model: LanguageModel, prompt: list[int], how: Decoding) -> list[tuple[str, int]]:
-        """What the model says under each input, or a space where nothing is asked, with the loops that it took."""
-        inputs = self.decode(prompt)
-        tokens = prompt if self.has_start_token(model.config) else prompt[1:]
-        logits, depth = model.logits(torch.tensor([tokens], device=model.head.device), how.n_loops, last=len(inputs))
-        said = self.decode(how.choose(logits[0, :, : self.eos]).tolist())
+    def fill_in(self, model: LanguageModel, prompt: list[int], how: Decoding) -> Filled:
+        inputs, n_loops = self.decode(prompt), how.n_loops or model.config.default_depth()
+        tokens = torch.tensor([prompt if self.has_start_token(model.config) else prompt[1:]], device=model.head.device)
+        with autocast_for(model.head):
+            out = model.hidden(*model.embed(tokens), [n_loops], None)
+            logits = model.apply_head(model.norm(out.states[0, -len(inputs) :]))  # (T, V)
+        said = self.decode(how.choose(logits[:, : self.eos]).tolist())
         unasked = "" if self.name == CELLS else find_task(self.name).unasked
-        chars = [" " if char in unasked else answer for char, answer in zip(inputs, said, strict=True)]
-        return list(zip(chars, depth[0].long().tolist(), strict=True))
+        text = "".join(" " if char in unasked else answer for char, answer in zip(inputs, said, strict=True))
+        depths = [1] * len(text) if out.depth is None else out.depth[0, -len(text) :].long().tolist()
+        figures = {name: values.item() for name, values in (out.figures or {}).items()}
+        ran_out = out.is_done is not None and not out.is_done
+        return Filled(None if ran_out else text, depths, figures)
 
 
 def find_task(data: str) -> "Task":

@@ -4,11 +4,10 @@ import dataclasses
 import json
 import math
 import statistics
-from typing import Any
 
 import torch
 
-from support.data.batches import Layout
+from support.data.batches import Layout, Shares
 from support.data.dataset import Data
 from support.data.sequences import Windows
 from support.errors import note, say
@@ -20,7 +19,6 @@ from support.runs.flop_check import warn_if_flops_are_off
 from support.runs.resuming import Start, find_start
 
 _STEPS_LOOKED_AT = 100
-_Step = list[list[list[Any]]]  # the sequences of each micro-batch of each rank
 
 
 class _AbsentGPU(World):
@@ -105,14 +103,14 @@ def _checkpoint_bytes(plan: Plan, first_step: int) -> int:
     return count * 4 * plan.experiment.params["params_trainable"] * (2 if s.optimizer == "muon" else 3)
 
 
-def _deepest(steps: list[_Step], layout: Layout) -> float:
+def _deepest(steps: list[Shares], layout: Layout) -> float:
     """The loops with gradient in the heaviest micro-batch, as a mean over the sequences of a full one."""
     batches = [batch for step in steps for share in step for batch in share]
     loops = [[layout.config.trained_loops(job.depth) for job in batch] for batch in batches]
     return max(map(max, loops)) if layout.packing else max(map(sum, loops)) / max(map(len, loops))
 
 
-def _idle_share(steps: list[_Step], plan: Plan) -> float:
+def _idle_share(steps: list[Shares], plan: Plan) -> float:
     """1 - the mean rank's work / the busiest rank's."""
     size, mean, most = plan.experiment.data.train.size, 0.0, 0.0
     for step in steps:

@@ -8,7 +8,7 @@ import copy
 import functools
 import math
 import weakref
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,9 @@ from support.data.sequences import ENDLESS, Windows
 from support.errors import UserError, note, say
 from support.hardware import World
 from support.nf4 import NF4Linear
-from support.plan import Plan
+
+if TYPE_CHECKING:
+    from support.plan import Plan
 
 _USABLE = 0.85  # of a device's memory; the rest is for the allocator's gaps, and for CUDA's and NCCL's own needs
 _PROCESS = 0.45e9  # bytes of Python and torch, which count on a CPU
@@ -73,7 +75,7 @@ def _choose(micro_batch: Any, recompute: Any, memory: "Memory") -> Fit:
 class Memory:
     """A rank's memory in bytes, uncompiled, with every sequence as long as the longest."""
 
-    def __init__(self, plan: Plan, world: World) -> None:
+    def __init__(self, plan: "Plan", world: World) -> None:
         self.s, self._experiment, self._world, self.depth = plan.s, plan.experiment, world, plan.average.greatest_depth
         self._model, self._data = plan.experiment.model, plan.experiment.data
         self.rows = math.ceil(plan.s.batch_size / world.size)

@@ -116,7 +116,8 @@ class RunFolder(ExitStack):
             for name, tensor in tensors.items():
                 whole = gathered(tensor.detach())
                 cause = f"{name} is not finite at step {progress.step}"
-                require(whole.isfinite().all(), f"{cause}; nothing was saved. Try a lower lr")
+                is_a_weight = not name.startswith(("slot ", "group "))  # a carried state may use -inf as a mask
+                require(not is_a_weight or whole.isfinite().all(), f"{cause}; nothing was saved. Try a lower lr")
                 if self._log:
                     on_host[file][name] = whole.cpu()
         if self._log:

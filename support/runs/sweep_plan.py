@@ -11,6 +11,7 @@ from support.data.sequences import NO_TARGET
 from support.errors import blaming, require
 from support.experiment import BUDGETS, Experiment, open_experiment, read_settings
 from support.hardware import World
+from support.model_options import model_schemas
 from support.plan import Plan, make_plan
 from support.runs import checkpoint, code
 from support.runs.resuming import Start, find_start
@@ -48,6 +49,7 @@ class Planned:
     cost: dict[str, float]  # params, steps and flops
     finished: bool
     source: dict[str, str] = field(default_factory=dict)  # hashes of its code, as it is now
+    flags: list[str] = field(default_factory=list)  # that say where its model's file is
 
 
 class Planner:
@@ -104,7 +106,14 @@ class Planner:
         self._models[f"{experiment.arch} {model.config}"] = model, experiment.data.train.size(0)[0]
         flops = plan.flops(start.progress.step if plan.s.branch_from else 0)
         cost = {"params": experiment.params["params"], "steps": plan.steps, "flops": flops}
-        return Planned(trial, experiment.options(), cost, finished, now)
+        return Planned(
+            trial,
+            experiment.options(),
+            cost,
+            finished,
+            now,
+            [f"--arch={plan.s.arch}"] if archs.is_a_file(plan.s.arch) else [],
+        )
 
     def _refuse_edited_code(self, trial: Trial, now: dict[str, str], runs_again: bool) -> None:
         """Runs from before and after an edit are of different models, and must not be averaged or compared."""
@@ -226,7 +235,7 @@ class Planner:
 
 def _open_run(arguments: Arguments) -> Plan:
     """As train.py would plan it, but with no weights."""
-    arguments.check(__doc__, [train.Settings, *archs.schemas()])
+    arguments.check(__doc__, [train.Settings, *model_schemas(arguments)])
     s = read_settings(arguments, train.Settings, "train")
     require(not s.hub_model_id, "hub_model_id names one run's mirror, so a sweep can't have it")
     require(not s.overwrite, "a sweep has no overwrite, since it could not be resumed then; choose another out_dir")

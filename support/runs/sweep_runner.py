@@ -80,10 +80,12 @@ class Runner:
         self._test = sweep_folder.read_test(folder)
         self._scored = sweep_folder.TestLosses()
         self.test_failures: list[str] = []
+        self._flags: dict[Path, list[str]] = {}
         self._lock = threading.Lock()
 
     def run(self, plans: list[Planned]) -> None:
         self.trials += [plan.trial for plan in plans]
+        self._flags |= {plan.trial.folder: plan.flags for plan in plans}
         for plan in plans:
             if plan.finished:
                 self._record(plan.trial, None)
@@ -124,7 +126,7 @@ class Runner:
             pass
         with tempfile.TemporaryDirectory() as scratch:
             write_json(config := Path(scratch, "config.json"), plan.config)
-            failure = self.workers.run("train.py", [str(config)], run / "train.log")
+            failure = self.workers.run("train.py", [str(config), *plan.flags], run / "train.log")
         if failure and self.workers.signal:
             return None
         if not failure and (edited := code.edited_files(plan.source, sweep_folder.source_of(run))):
@@ -141,7 +143,9 @@ class Runner:
         run = self.folder / trial.folder
         if self.workers.signal:
             return None
-        if failure := self.workers.run("eval.py", [f"--model={run}", *flags], run / "train.log"):
+        if failure := self.workers.run(
+            "eval.py", [f"--model={run}", *flags, *self._flags[trial.folder]], run / "train.log"
+        ):
             self.test_failures.append(f"{trial.folder}: {failure}")
             return f"{trial.folder}: test_data could not be scored"
         scores = json.loads(last_line(run / "train.log"))

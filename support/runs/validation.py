@@ -38,7 +38,7 @@ class Validator:
     def score_base(self, sequences: Sequences, max_tokens: int | None = None) -> Scores:
         assert self.experiment.base
         scorer = replace(self.scorer, model=as_base(self.experiment, self.scorer.layout.world), max_tokens=max_tokens)
-        return scorer.score(sequences, self.experiment.base.config.n_loops)
+        return scorer.score(sequences, self.experiment.base.config.default_depth())
 
     def validate(self) -> None:
         """Score and log. If a signal cuts that short, the resumed run makes up for it."""
