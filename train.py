@@ -258,7 +258,8 @@ def update(learner: Learner, plan: Plan, layout: Layout, progress: Progress) -> 
         is_real = len(batch.targets) > 0  # a rank that has run out of sequences gets a filler, to keep in step
         # The gradients are all-reduced inside backward(): by DDP only on the last micro-batch, by FSDP on each
         with module.no_sync() if isinstance(module, DistributedDataParallel) and not is_last else nullcontext():
-            with torch.autocast(world.device.type, world.dtype, enabled=world.dtype != torch.float32):
+            # With autocast's cache, a looped weight's gradients would be summed over the loops in 16 bits
+            with torch.autocast(world.device.type, world.dtype, world.dtype != torch.float32, cache_enabled=False):
                 out = module(batch)  # LanguageModel.forward, in model.py
             objective = out.pop("objective")  # by default the cross-entropy, summed over the targets
             (objective * scaler.scale * (is_real * to_mean)).backward()  # the loss scale is 1, except in float16

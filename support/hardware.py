@@ -151,9 +151,9 @@ class World:
                 time.sleep(0.01)
         return mine
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self, cache: bool = True) -> torch.autocast:
         on = self.dtype in (torch.bfloat16, torch.float16)
-        return torch.autocast(self.device.type, self.dtype if on else None, enabled=on)
+        return torch.autocast(self.device.type, self.dtype if on else None, enabled=on, cache_enabled=cache)
 
     def sum(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         """Each tensor summed over the ranks, in one collective."""

@@ -130,9 +130,12 @@ class Softmax(nn.Module):
             hit = ids == targets[:, None]
             return -torch.where(hit, log_p, 0).sum(-1), (log_p.exp() - hit.float()).to(logits.dtype)
         logits[:, vocab_size:] = -math.inf
-        log_p = upcast(logits)
-        picked = torch.log_softmax(log_p, -1, out=log_p).gather(1, targets[:, None])
-        return -picked[:, 0], logits.copy_(log_p.exp_().scatter_(1, targets[:, None], picked.expm1()))
+        # One pass of exp serves both. A target's p may round to 0, so its log is taken from the largest p instead
+        wide = upcast(logits)
+        below_the_top = wide.amax(-1, keepdim=True) - wide.gather(1, targets[:, None])
+        p = torch.softmax(wide, -1, out=wide)
+        losses = below_the_top - p.amax(-1, keepdim=True).log()
+        return losses[:, 0], logits.copy_(p.scatter_(1, targets[:, None], (-losses).expm1()))
 
 
 def cross_entropy(
@@ -180,6 +183,14 @@ def _recomputed_losses(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     return torch.cat([checkpoint(_plain_losses, chunk, head, ids, use_reentrant=False) for chunk, ids in chunks])
 
 
+def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b"""
+    if total.dtype == a.dtype and not (a.is_cpu and faster_matmul(a, b.T)):
+        total.addmm_(a, b)
+    else:
+        total += matmul(a, b.T)
+
+
 class _FusedLosses(torch.autograd.Function):
     """The gradients of the losses' sum are taken in the forward pass, while each chunk's logits are still there."""
 
@@ -187,18 +198,16 @@ class _FusedLosses(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, head: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
         V, dtype = len(head), matmul_dtype(head)
         padded = F.pad(head.to(dtype), (0, 0, 0, -V % 64)) if x.is_cuda else head.to(dtype)  # for tensor cores
-        dw = torch.zeros_like(padded, dtype=head.dtype) if ctx.needs_input_grad[1] else None
+        dw = head.new_zeros(padded.T.shape) if ctx.needs_input_grad[1] else None  # (C, V)
         losses, dx = [], []
         for chunk, ids in _chunks(x.to(dtype), targets, head):
             part, d_logits = softmax(matmul(chunk, padded), ids, V)
             losses.append(part)
             dx.append(matmul(d_logits, padded.T))
-            if dw is not None and dw.dtype == dtype:
-                dw.addmm_(d_logits.T, chunk)
-            elif dw is not None:
-                dw += d_logits.T @ chunk
+            if dw is not None:
+                _add_matmul(dw, chunk.T, d_logits)
             del d_logits  # before the next chunk's are made
-        ctx.save_for_backward(x, head, targets, torch.cat(dx).to(x.dtype), None if dw is None else dw[:V])
+        ctx.save_for_backward(x, head, targets, torch.cat(dx).to(x.dtype), None if dw is None else dw.T[:V])
         return torch.cat(losses)
 
     @staticmethod

@@ -2,11 +2,12 @@
 
 Compiled block by block, every loop casts and joins the core's weights again, and autograd adds up each weight's
 gradients one loop at a time. Here the weights are cast and joined before the first loop, into one flat tensor for
-each dtype. The loops read views of it, so their gradients add up in one kernel, in the dtype of the matmuls (as they do
-under autocast without compilation).
+each dtype. The loops read views of it, so their gradients add up in one kernel. That sum is in float32: in bfloat16 it
+would be off by 1% at 16 loops, and by 3% at 32.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from ultron import Experts, Ultron
 
 _MOST_BLOCKS = 8  # compile time grows with the core, and what one call saves on each block does not
 _Group = tuple[Tensor, ...]  # weights that a kernel asks for together
+_Flat = tuple[Tensor, Tensor | None]  # joined weights, and if their kernels read another dtype, a copy in that
 
 
 def pays_for(model: LanguageModel) -> bool:
@@ -24,9 +26,23 @@ def pays_for(model: LanguageModel) -> bool:
     return is_small and model.has_one_depth() and model.config.loop_loss == "last"
 
 
-def one_loop(step: Step, state: State, loop: Loop, flats: list[Tensor], layouts: list[list[_Group]]) -> State:
+class _AlreadyCast(torch.autograd.Function):
+    """wide.to(narrow.dtype), for which `narrow` has been computed once for all loops."""
+
+    @staticmethod
+    def forward(ctx: Any, wide: Tensor, narrow: Tensor) -> Tensor:
+        ctx.dtype = wide.dtype
+        return narrow.view_as(narrow)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.to(ctx.dtype), None
+
+
+def one_loop(step: Step, state: State, loop: Loop, flats: list[_Flat], layouts: list[list[_Group]]) -> State:
     """The function to compile. `layouts` has the groups that each flat tensor holds, in their order."""
-    for flat, groups in zip(flats, layouts, strict=True):
+    for (wide, narrow), groups in zip(flats, layouts, strict=True):
+        flat = wide if narrow is None else _AlreadyCast.apply(wide, narrow)
         parts = flat.split([sum(weight.numel() for weight in group) for group in groups])
         for group, part in zip(groups, parts, strict=True):
             shape = group[0].shape  # matrices are joined along their rows
@@ -72,9 +88,10 @@ def _trained(groups: Iterable[_Group]) -> list[_Group]:
     return sorted(trained, key=lambda group: any(weight.numel() % 8 for weight in group))
 
 
-def _flattened(groups: list[_Group], dtype: torch.dtype | None) -> Tensor:
+def _flattened(groups: list[_Group], dtype: torch.dtype | None) -> _Flat:
     pieces: list[Tensor] = []
     for group in groups:
         interleaves = group[0].ndim > 2 and len(group) > 1  # stacked experts are joined expert by expert
         pieces += [torch.cat(group, dim=-2)] if interleaves else group
-    return torch.cat([piece.flatten() for piece in pieces]).to(dtype)
+    wide = torch.cat([piece.flatten() for piece in pieces])
+    return wide, None if dtype in (None, wide.dtype) else wide.detach().to(dtype)

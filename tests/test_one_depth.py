@@ -192,6 +192,31 @@ def test_a_whole_loop_in_one_call_gives_the_plain_gradients(name, recompute, fre
     assert_close(model.eval()(batch.tokens), plain.eval()(batch.tokens), 0)
 
 
+@pytest.mark.parametrize("whole", [False, True])
+def test_the_cores_gradients_are_summed_over_the_loops_in_float32(whole, corpus, monkeypatch, fresh_compiler):
+    """Each loop's gradient is a bfloat16 matmul's. Their exact sum must be what the optimizer gets."""
+    parts, sums, linear, clip = [], [], F.linear, train.Scaler.clip
+
+    def watched(x, weight, bias=None):
+        out = linear(x, weight, bias)
+        if weight.shape == (32, 40) and out.requires_grad:  # the core's down_proj
+            assert (weight.dtype == torch.bfloat16) == whole
+            out.register_hook(lambda grad: parts.append((grad.flatten(0, 1).T @ x.flatten(0, 1)).detach().double()))
+        return out
+
+    def clipped(scaler, model, *others):
+        sums.append(model.core[0].mlp.down_proj.weight.grad.double())
+        return clip(scaler, model, *others)
+
+    monkeypatch.setattr(F, "linear", watched)
+    monkeypatch.setattr(train.Scaler, "clip", clipped)
+    monkeypatch.setattr(torch, "compile", lambda function: function)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: whole)
+    flags = ["--prelude_layers=0", "--coda_layers=0", "--intermediate_dim=40", "--n_loops=32", "--depth_sampling=fixed"]
+    pretrain(corpus, ULTRON, *flags, "--dtype=bfloat16", "--max_steps=1", f"--compile={whole}")
+    assert len(parts) == 32 and (sums[0] - sum(parts)).norm() < 2e-4 * sums[0].norm()
+
+
 @pytest.mark.slow
 def test_packed_examples_break_the_loops_graph_and_still_get_the_plain_gradients(fresh_compiler):
     plain, batch = tiny("experts", recurrent_layers=1), batch_of(ids(1, 13), [3])

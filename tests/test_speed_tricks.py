@@ -66,3 +66,16 @@ def test_ranks_get_equally_many_rows_and_the_least_uneven_work():
     best = min(max(sum(half), sum(depths) - sum(half)) for half in itertools.combinations(depths, 4))
     assert sorted(job.number for share in shares for job in share) == list(range(8)) and len(shares[0]) == 4
     assert max(sum(job.depth for job in share) for share in shares) == best
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_all_three_matmuls_of_the_loss_take_the_faster_kernel_and_a_hopeless_target_keeps_its_loss(monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "_MKL_SKIPS_AVX512", True)
+    x, head, targets = torch.randn(1, 128, 64, requires_grad=True), torch.randn(600, 64) * 9, torch.arange(128)
+    head.requires_grad_()
+    with torch.profiler.profile() as profile:
+        fused = kernels.cross_entropy(x, head, targets, kernels.Softmax(), will_be_summed=True)[0][0]
+    assert [event.name for event in profile.events()].count("mkldnn::_linear_pointwise") == 3
+    plain = F.cross_entropy(x[0] @ head.T, targets, reduction="none")
+    assert plain.max() > 200
+    assert_close(*([losses, torch.autograd.grad(losses.sum(), [x, head])] for losses in (fused, plain)), 1e-3)

@@ -171,7 +171,7 @@ def _trace(
 
         def forward(loops: int) -> tuple[Tensor, int]:
             """The objective, and the bytes that are held for its backward pass."""
-            with cpu.autocast():
+            with cpu.autocast(cache=False):  # as in train.py
                 objective = model(Batch(tokens, tokens.flatten(), depths=[loops] * rows))["objective"]
             return objective, meter.held
 
