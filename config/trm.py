@@ -1,4 +1,7 @@
-"""A small TRM learns Sudoku from generated puzzles, in about ten minutes on two cores."""
+"""A small TRM learns Sudoku from generated puzzles, in about ten minutes on two cores.
+
+docs/puzzles.md says where it departs from the paper, and gives the command for the paper's size.
+"""
 
 data = "task:sudoku"
 difficulty = "45..55"  # blanks
