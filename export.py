@@ -25,6 +25,7 @@ import torch
 
 from configurator import Arguments, Options, keys
 from support import archs, board, hub
+from support.data.tokenizer import OURS, Tokenizer
 from support.errors import UserError, note, require
 from support.files import atomic_write, write_json
 from support.hardware import Precision
@@ -38,6 +39,7 @@ from support.parallel import Weights
 from support.script import run_script
 
 _MOST_LAYERS = 1024
+_LLAMA_CPP_LAYERS = 512
 
 
 @dataclass(frozen=True)
@@ -63,20 +65,19 @@ def main(argv: list[str]) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"out_dir={s.out_dir} is not empty; choose another, or remove it")
     published, own_tokenizer = stored.config.published or {}, stored.read_tokenizer()
-    task = own_tokenizer.name if own_tokenizer.is_for_puzzles else None
     tokenizer = in_hf_format(own_tokenizer, own_tokenizer.has_start_token(stored.config))
     dtype: str = s.dtype
     if dtype == "auto":  # a short fine-tune moves many weights by less than a step of 16 bits
         as_published = {} if stored.data or stored.base_weights else published
         dtype = as_published.get("dtype") or as_published.get("torch_dtype") or "float32"
-    written, config = _choose_form(stored)
+    written, config = _choose_form(stored, own_tokenizer)
     config |= {"eos_token_id": tokenizer.eos, "dtype": dtype, "torch_dtype": dtype}
     config |= {"bos_token_id": published.get("bos_token_id"), "_trained_on_chats": own_tokenizer.expects_chat}
+    if own_tokenizer.is_for_puzzles:  # so that we still know how to pose them, also after transformers has saved it
+        config["_puzzles"] = json.loads(own_tokenizer.files[OURS])
 
     with atomic_write(folder) as scratch:
         _write_tokenizer(scratch, tokenizer, config)
-        if task:  # so that we still know how to pose its problems
-            own_tokenizer.save(scratch)
         write_weights(
             scratch,
             Naming(written.skeleton(), wrapped.is_wrapped(config)),
@@ -89,20 +90,23 @@ def main(argv: list[str]) -> None:
             wrapped.write_code(scratch, stored.arch)
             prompt = tokenizer.decode([0]) if tokenizer.alphabet else "The"
             prompt *= board.cells(stored.config.grid or "1x1")
-            wrapped.write_card(scratch, folder.name, stored.arch, stored.config, params, prompt, task)
+            wrapped.write_card(scratch, folder.name, stored.arch, stored.config, params, prompt, own_tokenizer)
     unrolled = f", unrolled to {written.config.n_layers} layers" if written.arch != stored.arch else ""
     how = "; it loads with trust_remote_code=True" if "auto_map" in config else ""
     note(f"wrote {config['architectures'][0]} in {dtype} to {s.out_dir}{unrolled}{how}")
+    if not wrapped.is_wrapped(config) and (fault := _differs_in_llama_cpp(written.config, config["model_type"])):
+        note(f"this export is not for llama.cpp, which {fault}")
     if dtype != "float32":
         _say_what_is_rounded_away(stored, dtype)
 
 
-def _choose_form(stored: Stored) -> tuple[Stored, dict[str, Any]]:
+def _choose_form(stored: Stored, tokenizer: Tokenizer) -> tuple[Stored, dict[str, Any]]:
     """The model as it is written, and its config.json: the first form that computes just what it does."""
-    for candidate in [] if stored.config.kv_slots else filter(None, [stored, _unrolled(stored)]):
+    is_for_boards = tokenizer.is_for_puzzles and not tokenizer.has_start_token(stored.config)
+    for candidate in [] if stored.config.kv_slots or is_for_boards else filter(None, [stored, _unrolled(stored)]):
         with suppress(UserError):
             return candidate, to_hf(candidate.arch, candidate.config)
-    return stored, wrapped.to_config(stored.arch, stored.config, stored.seed)
+    return stored, wrapped.to_config(stored.arch, stored.config, stored.seed, tokenizer.answers_in_place)
 
 
 def _unrolled(stored: Stored) -> Stored | None:
@@ -164,6 +168,15 @@ def _write_tokenizer(folder: Path, tokenizer: PretrainedTokenizer, config: dict[
             (folder / name).unlink(missing_ok=True)
         elif not (folder / name).exists():
             note(f"the base had no {name}, which transformers needs; copy it from the model's own repository")
+
+
+def _differs_in_llama_cpp(config: Any, family: str) -> str | None:
+    """Its converter accepts these models without a word."""
+    if config.sliding_window:
+        return f"ignores sliding_window={config.sliding_window}, and computes something else on any longer text"
+    if family == "nanbeige" and config.qk_norm:
+        return "would leave out this model's QK norm"
+    return f"can't run more than {_LLAMA_CPP_LAYERS} layers" if config.n_layers > _LLAMA_CPP_LAYERS else None
 
 
 def _say_what_is_rounded_away(stored: Stored, dtype: str) -> None:

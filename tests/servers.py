@@ -48,12 +48,15 @@ class Hub:
         self.repos, self.private, self.gated = {}, set(), set()
         self.refuses_commits = False
         self.busy = []  # the statuses that the next requests get
+        self.limited, self.limit_headers = [], {}  # requests with the first of these in their path get a 429
         self.commits = Counter()  # in each repository's history
         self.revisions = {}  # each commit's files, once it has been named
 
     def __call__(self, method, path, query, body, headers):
         if self.busy:
             return self.busy.pop(0), {}, {}
+        if self.limited and self.limited[0] in path:
+            return 429, {}, self.limit_headers
         if path == "/api/repos/create":
             asked = json.loads(body)
             repo = f"{asked['organization']}/{asked['name']}"

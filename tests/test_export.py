@@ -5,18 +5,34 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import MODELS, ROOT, ULTRON_MOE, assert_close, decode, ids, logits_of, losses, pretrain, tiny, write_jsonl
+from helpers import (
+    BOARD,
+    MODELS,
+    ROOT,
+    ULTRON_MOE,
+    assert_close,
+    decode,
+    ids,
+    logits_of,
+    losses,
+    pretrain,
+    scores,
+    tiny,
+    write_jsonl,
+)
 
 import export
 import looplab
 import sft_lora
+import tasks
 from support import archs
 from support.data.tokenizer import load_tokenizer
-from support.loading import Stored
+from support.loading import Stored, open_model
 from support.parallel import lazy
 
 TOKENS = ids(2, 9)
@@ -29,7 +45,7 @@ import torch
 from model import attend
 
 class Mine(repeated.Repeated):
-    def __init__(self, config: repeated.RepeatedConfig):
+    def __init__(self, config):
         super().__init__(config)
         self.register_buffer("table", torch.linspace(0.5, math.pi, config.dim), persistent=False)
 
@@ -86,8 +102,24 @@ def first_loss_of_our_fine_tuning(folder):
     return losses(f"tuned_{folder}")[0]
 
 
+def export_boards(monkeypatch):
+    run = pretrain("task:sudoku", BOARD, "--difficulty=30", "--max_steps=20")
+    monkeypatch.setattr(export, "open_model", open_model)
+    export.main([f"--model={run}", "--out_dir=boards"])
+    rows = [tasks.sudoku(30, Random(seed))[:2] for seed in range(4)]
+    rows = [(question.replace(".", "0"), answer) for question, answer in rows]
+    Path("boards.csv").write_text("question,answer\n" + "".join(f"{question},{answer}\n" for question, answer in rows))
+    return {"rows": rows, "loss": scores(run, "--data=boards.csv")[0]["loss"]}
+
+
+@pytest.mark.parametrize(("name", "warned"), [("transformer", False), ("windowed", True)])
+def test_it_says_when_llama_cpp_would_compute_something_else(name, warned, monkeypatch, capsys):
+    export_tiny(name, monkeypatch)
+    assert ("not for llama.cpp, which ignores sliding_window=4" in capsys.readouterr().err) == warned
+
+
 @pytest.mark.slow
-def test_exports_behave_in_transformers_and_trl_without_looplab(monkeypatch):
+def test_exports_behave_in_transformers_and_trl_without_looplab(monkeypatch, few_validation_problems):
     """The checks are in without_looplab.py. LOOPLAB_OTHER_PYTHON names the interpreter of another environment."""
     Path("mine.py").write_text(OWN_MODEL)
     monkeypatch.syspath_prepend(".")
@@ -100,6 +132,12 @@ def test_exports_behave_in_transformers_and_trl_without_looplab(monkeypatch):
         model, depths = export_tiny(name, monkeypatch), (2, 1) if MODELS[name][0] == "looped_qwen" else (3, 6)
         expected["models"][name] = [as_we_run_it(model, n_loops) for n_loops in depths]
     export_tiny("odd", monkeypatch)
+    export_tiny("repeated", monkeypatch)
+    Path("repeated").rename("stock")
+    with monkeypatch.context() as patch:
+        patch.setattr(export, "_unrolled", lambda stored: None)
+        export_tiny("repeated", monkeypatch)
+    expected["boards"] = export_boards(monkeypatch)
     expected["first_loss"] = {name: first_loss_of_our_fine_tuning(name) for name in ("experts", "damped", "looped")}
     Path("expected.json").write_text(json.dumps(expected))
 
@@ -110,6 +148,7 @@ def test_exports_behave_in_transformers_and_trl_without_looplab(monkeypatch):
     assert done.returncode == 0, done.stdout + done.stderr
     for name in ("experts", "halting", "looped", "injected"):
         assert_close(logits_of(f"saved_{name}", TOKENS), torch.load(f"saved_{name}.pt"))
+    assert scores("saved_boards", "--data=boards.csv")[0]["loss"] == pytest.approx(expected["boards"]["loss"], abs=1e-5)
     assert_close(
         logits_of("saved_experts", TOKENS)[..., :256], looplab.load("experts", act_threshold=0.5)[0](TOKENS)[..., :256]
     )

@@ -172,6 +172,23 @@ def test_a_busy_hub_is_asked_again_and_never_counts_as_empty(hub, corpus, capsys
     assert open_model("me/model").arch == "transformer"
 
 
+@pytest.mark.parametrize("headers", [{"RateLimit": '"api";r=0;t=290'}, {"Retry-After": "290"}])
+def test_a_limited_download_or_push_waits_for_the_window_says_so_and_finishes(hub, corpus, headers, monkeypatch, capfd):
+    hub.limit_headers = headers
+    monkeypatch.setattr("time.sleep", lambda seconds: seconds > 290 and hub.limited.pop(0))
+    publish("llama")
+    upload(hub, "me/model", "base")
+    hub.limited = ["/revision/", "/resolve/"]  # we wait for the one, and the client for the other
+    monkeypatch.setattr("support.hub.SMALL_FILES", ["config.json"])  # one file, so one wait
+    assert open_model("me/model").arch == "transformer"
+    assert not hub.limited and "waiting 291 s" in capfd.readouterr().err
+
+    hub.limited = ["/repos/create", "/commit/"]
+    pretrain(corpus, MIRRORED)
+    assert "waiting 291 s" in capfd.readouterr().err
+    assert "TRAINING_COMPLETE" in hub.repos["me/run"] and not hub.limited
+
+
 def test_a_run_that_a_signal_stops_is_pushed(hub, corpus, monkeypatch):
     def signalled(*arguments, update=train.update):
         if arguments[-1].step == 2:

@@ -3,14 +3,18 @@
 import json
 import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from helpers import TRANSFORMER, lm_eval_of, pretrain, scores
+from helpers import ROOT, TRANSFORMER, lm_eval_of, pretrain, scores
 
 import export
+import looplab
 import sample
 import sft_lora
 from support.chat.conversations import read_row
@@ -26,6 +30,7 @@ from support.loading import open_model
 pytestmark = pytest.mark.real
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(os.environ.get("LOOPLAB_DATA") or "absent").resolve()
+LLAMA_CPP = os.environ.get("LOOPLAB_LLAMA_CPP")  # the folder of its source, which has the converter
 with_data = pytest.mark.skipif(not DATA.is_dir(), reason="DATA names no folder")
 TEXT = "Looped models reuse their layers.  Naïve 字 😀\n\n\tdef f(x): return x'll <|endoftext|> 12345 "
 
@@ -134,3 +139,30 @@ def test_gsm8k_is_graded_by_the_number_after_its_hashes():
         value = int(question.reference.rpartition("####")[2].replace(",", ""))
         said = {f"So it is ${value:,}.00.": True, f"#### {value}": True, f"{value}.5": False, f"{value + 1:,}": False}
         assert {text: grader.is_right(row, Completion(text, [1], False)) for text in said} == said
+
+
+@pytest.mark.skipif(not (LLAMA_CPP and shutil.which("llama-completion")), reason="llama.cpp is not installed")
+@pytest.mark.parametrize(
+    "looped", [[], ["--arch=repeated", "--loop_layers=1:2", "--n_loops=3"]], ids=["plain", "looped"]
+)
+def test_llama_cpp_gives_our_greedy_text(looped):
+    """On a run that has half learned a text, so that each token depends on those before it."""
+    Path("a.txt").write_text(this := (ROOT / "LICENSE").read_text("utf-8"), "utf-8")
+    flags = ["--tokenizer=gpt2", "--dim=64", "--n_kv_heads=1", "--seq_len=32", "--max_steps=60", "--optimizer=muon"]
+    run = pretrain(
+        "a.txt", TRANSFORMER, *flags, "--val_fraction=0.15", "--lr=1e-2", "--schedule=wsd", "--batch_size=4", *looped
+    )
+    export.main([f"--model={run}", "--out_dir=out"])
+    converter = [
+        sys.executable,
+        Path(LLAMA_CPP, "convert_hf_to_gguf.py"),
+        "out",
+        "--outfile=model.gguf",
+        "--outtype=f32",
+    ]
+    subprocess.run(converter, check=True)
+    prompt = " ".join(this.split("free of charge,")[1].split()[:4])
+    options = ["-m", "model.gguf", "-p", prompt, "-n", "20", "--temp", "0", "-no-cnv", "--no-display-prompt", "-t", "1"]
+    theirs = subprocess.run(["llama-completion", *options], capture_output=True, text=True, check=True).stdout
+    ours = looplab.generate(*looplab.load(run), prompt, 20)
+    assert theirs.strip() == ours.strip() and len(set(load_tokenizer("gpt2").encode(ours))) > 5

@@ -298,3 +298,119 @@ def test_trl_trains_a_lora_adapter():
     )
     logs = trained("SFT", "experts", EXPECTED["rows"], {"bf16": False}, peft_config=lora)
     assert logs[0]["loss"] == pytest.approx(EXPECTED["first_loss"]["experts"], abs=1e-4)
+
+
+# A looped model beside the same weights unrolled as a stock model. Their first update differs, and nothing before it
+
+
+def pair():
+    looped, stock = load("repeated"), load("stock")
+    assert (type(looped).__name__, type(stock).__name__) == ("LooplabForCausalLM", "Qwen3ForCausalLM")
+    return looped, stock
+
+
+def unshifted_mean(outputs, labels, num_items_in_batch=None):
+    return outputs.logits[labels >= 0].logsumexp(-1).mean()
+
+
+@pytest.mark.parametrize(
+    ("options", "more"),
+    [
+        ({"label_smoothing_factor": 1e-4}, {}),
+        ({"label_smoothing_factor": 0.2, "gradient_accumulation_steps": 2}, {}),
+        ({"label_smoothing_factor": 0.2}, {"lora": True}),
+        ({"gradient_accumulation_steps": 2, "gradient_checkpointing": True}, {}),
+        ({"neftune_noise_alpha": 5}, {}),
+        ({"eval_accumulation_steps": 1, "include_num_input_tokens_seen": True, "weight_decay": 0.1}, {}),
+        ({}, {"compute_loss_func": unshifted_mean}),
+    ],
+    ids=str,
+)
+def test_trainer_gives_the_stock_models_losses_and_predictions(options, more):
+    tokens = [[7 * n % 256 + 1 for n in range(length)] for length in (9, 4, 7, 6)]
+    rows, results = [{"input_ids": row, "labels": [-100, -100, *row[2:]]} for row in tokens], []
+    collator = transformers.DataCollatorForSeq2Seq(AutoTokenizer.from_pretrained("stock", pad_token="a"))
+    for model in pair():
+        if more.get("lora"):
+            model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+        settings = transformers.TrainingArguments(
+            "out", max_steps=1, per_device_train_batch_size=2, use_cpu=True, report_to=[], **options
+        )
+        trainer = transformers.Trainer(model, settings, collator, rows, compute_loss_func=more.get("compute_loss_func"))
+        predicted = trainer.predict(rows)
+        logits = torch.tensor(predicted.predictions[predicted.label_ids >= 0])
+        results.append([predicted.metrics["test_loss"], trainer.train().training_loss, *logits.flatten().tolist()])
+    close(torch.tensor(results[0]), results[1])
+
+
+@pytest.mark.parametrize(
+    ("trainer", "options"),
+    [
+        ("SFT", {}),
+        ("SFT", {"loss_type": "dft"}),
+        ("SFT", {"loss_type": "nll", "label_smoothing_factor": 0.1}),
+        ("SFT", {"completion_only_loss": False, "pad_to_multiple_of": 8, "per_device_train_batch_size": 3}),
+        ("SFT", {"packing": True, "packing_strategy": "wrapped", "max_length": 16}),
+        ("DPO", {}),
+        ("DPO", {"loss_type": "ipo", "precompute_ref_log_probs": True}),
+    ],
+    ids=str,
+)
+def test_trl_logs_the_stock_models_first_step(trainer, options):
+    pairs = [{"prompt": "it " * n, "chosen": "halts", "rejected": "runs again"} for n in range(1, 9)]
+    rows = pairs if trainer == "DPO" else EXPECTED["rows"]
+    looped, stock = (trained(trainer, name, rows, options | {"bf16": False})[0] for name in ("repeated", "stock"))
+    compared = stock.keys() & {"loss", "entropy", "mean_token_accuracy", "num_tokens", "logps/chosen", "logps/rejected"}
+    assert {key: looped[key] for key in compared} == pytest.approx({key: stock[key] for key in compared}, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.9, "num_return_sequences": 2},
+        {"do_sample": True, "min_p": 0.1, "num_beams": 2},
+        {"num_beams": 3, "length_penalty": 2.0, "num_return_sequences": 2},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "bad_words_ids": [[5]]},
+        {"eos_token_id": list(range(0, 256, 3)), "min_new_tokens": 2},
+        {"guidance_scale": 2.0},
+        {"prefill_chunk_size": 4},
+        {"use_cache": False},
+        {"cache_implementation": "dynamic"},
+    ],
+    ids=str,
+)
+def test_generate_gives_the_stock_models_tokens_and_scores(options):
+    inputs, results = left_padded([TOKENS[0].tolist(), TOKENS[1, 3:].tolist()]), []
+    for model in pair():
+        torch.manual_seed(0)
+        returned = {"return_dict_in_generate": True, "output_logits": True}
+        results.append(model.generate(**inputs, max_new_tokens=6, **GREEDY | returned | options))
+    assert torch.equal(results[0].sequences, results[1].sequences)
+    close(*(torch.stack(each.logits)[:2] for each in results))
+
+
+def test_a_board_models_labels_are_not_shifted_and_its_blanks_may_be_zeros():
+    """test_export.py then scores the saved folder in looplab."""
+    questions, answers = map(list, zip(*EXPECTED["boards"]["rows"], strict=True))
+    for name in "boards", "saved_boards":
+        model, tokenizer = load(name), AutoTokenizer.from_pretrained(name, trust_remote_code=True)
+        inputs, labels = (tokenizer(texts, return_tensors="pt").input_ids for texts in (questions, answers))
+        assert model(inputs, labels=labels).loss.item() == pytest.approx(EXPECTED["boards"]["loss"], abs=1e-5)
+        model.save_pretrained("saved_boards")
+        tokenizer.save_pretrained("saved_boards")
+    assert tokenizer(" \n".join(questions[0].replace("0", "."))).input_ids == inputs[0].tolist()
+    with pytest.raises(Exception, match="a character that this model does not know"):
+        tokenizer("x" + questions[0][1:])
+    with pytest.raises(ValueError, match="does not generate"):
+        model.generate(inputs)
+
+    rows = [{"input_ids": row, "labels": wanted} for row, wanted in zip(inputs.tolist(), labels.tolist(), strict=True)]
+    for smoothing in 0, 1e-5:
+        options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 1}
+        settings = transformers.TrainingArguments(
+            "out", use_cpu=True, report_to=[], label_smoothing_factor=smoothing, **options
+        )
+        loss = transformers.Trainer(load("boards"), settings, train_dataset=rows).train().training_loss
+        assert loss == pytest.approx(EXPECTED["boards"]["loss"], abs=1e-3)
+    with pytest.raises(ValueError, match="not with TRL"):
+        trained("SFT", "boards", rows, {"bf16": False})

@@ -88,6 +88,10 @@ class Tokenizer:
         """Whether this model's sequences begin with BOS."""
         return self.bos is not None
 
+    def other_spellings(self) -> dict[str, str]:
+        """What `as_read` replaces, for an export to do the same."""
+        return {}
+
     def as_read(self, text: str, config: ModelConfig) -> str:
         """A prompt as a user types it, as the model reads it."""
         return text

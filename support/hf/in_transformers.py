@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from model import Transformer as Model  # export.py names the model's own classes here
 from model import TransformerConfig as Config
@@ -355,6 +356,29 @@ class LooplabForCausalLM(_Looplab, GenerationMixin):
         if mask is not None and not mask.all() and not self._obeys_masks:
             settings.use_cache = False
         return settings, for_model
+
+
+# Trainer shifts the labels for label smoothing only if it finds the class's name here
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[LooplabConfig.model_type] = LooplabForCausalLM.__name__
+
+
+class _NotForTRL(LooplabModel):
+    def forward(self, *_: Any, **__: Any) -> Any:
+        raise ValueError(
+            "train this model with Trainer, and not with TRL, which shifts labels. AutoModel gives its states"
+        )
+
+
+class LooplabForMaskedLM(LooplabForCausalLM):
+    """For boards and tasks, whose answers stand under their inputs. By this name, transformers shifts no labels."""
+
+    def generate(self, *_: Any, **__: Any) -> Any:
+        raise ValueError("this model answers in one forward pass, and does not generate: take its logits' argmax")
+
+    @cached_property
+    def base_model(self) -> LooplabModel:
+        """TRL calls this, and takes the loss itself."""
+        return _NotForTRL(self.config, self.model)
 
 
 def _refuse_unused(config: LooplabConfig, arguments: dict[str, Any], layout: Unpadded) -> None:

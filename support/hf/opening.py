@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from support import folders, hub
-from support.data.tokenizer import Tokenizer, read_tokenizer
+from support.data.tokenizer import Tokenizer, make_tokenizer, read_tokenizer
 from support.errors import note
 from support.files import digest, file_digest, read_json, with_more_files
 from support.hf import adapter, wrapped
@@ -33,9 +33,13 @@ def open_pretrained(folder: Path, name: str, revision: str | None, other_base: s
         saved = skeleton(arch, wrapped.as_saved(raw, name) if is_ours else config, seed)
         return read_weights(weight_files(name, revision), Naming(saved, is_ours), name)
 
-    origin = _origin(folder, name, revision, "*model*")
-    were_chats = raw.get("_trained_on_chats")  # export.py says so
-    return Stored(arch, config, lambda: read_tokenizer(folder, name).trained_on(were_chats), weights, origin, seed)
+    def tokenizer() -> Tokenizer:
+        """export.py records what a model of ours was trained on."""
+        if "_puzzles" in raw:
+            return make_tokenizer("task", task=raw["_puzzles"]["task"], chars=raw["_puzzles"]["chars"])
+        return read_tokenizer(folder, name).trained_on(raw.get("_trained_on_chats"))
+
+    return Stored(arch, config, tokenizer, weights, _origin(folder, name, revision, "*model*"), seed)
 
 
 def _open_adapter(folder: Path, name: str, revision: str | None, other_base: str | None) -> Stored:

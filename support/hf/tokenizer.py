@@ -43,7 +43,9 @@ class PretrainedTokenizer(Tokenizer):
         self._stops = np.ravel(json.loads(files.get(GENERATION, "{}")).get("eos_token_id", [])).tolist()
         named = self.backend.token_to_id(self.special("eos_token"))
         self.eos = named if named is not None else next(iter(self._stops), None)
-        bare, full = (self.backend.encode("a", add_special_tokens=add).ids for add in (False, True))
+        bare, full = (
+            self.backend.encode(min(self.alphabet or "a"), add_special_tokens=add).ids for add in (False, True)
+        )
         self.bos = full[0] if full[: len(bare)] != bare else None
 
     def special(self, role: str) -> str:
@@ -111,7 +113,7 @@ class PretrainedTokenizer(Tokenizer):
         return set(self.backend.get_vocab()) if type(self.backend.decoder).__name__ == "Fuse" else set()
 
     def check(self, text: str) -> None:
-        """The library would pass over an unknown character in silence."""
+        """With a clearer message than the library's."""
         if self.alphabet and (unknown := set(text) - self.alphabet):
             raise UserError(f"the character {min(unknown)!r} is not in this char tokenizer's vocabulary")
 
@@ -139,11 +141,17 @@ def template_in(config: dict[str, Any]) -> str | None:
 
 
 def _from_vocabulary(
-    vocab: dict[str, int], merges: list[Any] | None, starts_texts: bool = False
+    vocab: dict[str, int], merges: list[Any] | None, starts_texts: bool = False, spellings: dict[str, str] | None = None
 ) -> PretrainedTokenizer:
     byte_level = merges is not None
     tokenizers = tokenizers_package("Hugging Face's tokenizer format")
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges or []))
+    # An unknown character would be dropped in silence. With an unk_token that is not in the vocabulary, it is an error
+    unknown = {} if byte_level else {"unk_token": "a character that this model does not know"}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges or [], **unknown))
+    if spellings:
+        backend.normalizer = tokenizers.normalizers.Sequence(
+            [tokenizers.normalizers.Replace(*pair) for pair in spellings.items()]
+        )
     backend.decoder = tokenizers.decoders.ByteLevel() if byte_level else tokenizers.decoders.Fuse()
     if byte_level:
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -185,9 +193,8 @@ def in_hf_format(tokenizer: Tokenizer, starts_texts: bool | None = None) -> Pret
     """`starts_texts` says whether it puts a BOS before every text; by default, if it has one."""
     if isinstance(tokenizer, PretrainedTokenizer):
         return tokenizer
-    return _from_vocabulary(
-        *tokenizer.vocabulary(), tokenizer.bos is not None if starts_texts is None else starts_texts
-    )
+    starts_texts = tokenizer.bos is not None if starts_texts is None else starts_texts
+    return _from_vocabulary(*tokenizer.vocabulary(), starts_texts, tokenizer.other_spellings())
 
 
 def read_pretrained(

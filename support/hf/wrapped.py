@@ -11,6 +11,7 @@ from typing import Any
 
 from configurator import keys
 from support import archs
+from support.data.tokenizer import Tokenizer
 from support.errors import UserError
 from support.hf import unpadding  # noqa: F401 (only the wrapper uses it, and an export copies loaded modules)
 
@@ -54,8 +55,10 @@ def is_wrapped(raw: dict[str, Any]) -> bool:
     return raw.get("model_type") == _MODEL_TYPE
 
 
-def to_config(arch: str, config: Any, seed: int) -> dict[str, Any]:
+def to_config(arch: str, config: Any, seed: int, answers_in_place: bool) -> dict[str, Any]:
     classes = {"AutoConfig": "LooplabConfig", "AutoModel": "LooplabModel", "AutoModelForCausalLM": "LooplabForCausalLM"}
+    if answers_in_place:
+        classes |= dict.fromkeys(["AutoModelForCausalLM", "AutoModelForMaskedLM"], "LooplabForMaskedLM")
     return {
         "model_type": _MODEL_TYPE,
         "architectures": [classes["AutoModelForCausalLM"]],
@@ -147,14 +150,14 @@ def _imported_as(module: str, name: str) -> str:
     return statement if statement.endswith(f" {name}") else f"{statement} as {name}"
 
 
-def write_card(folder: Path, name: str, arch: str, config: Any, params: int, prompt: str, task: str | None) -> None:
+def write_card(folder: Path, name: str, arch: str, config: Any, params: int, prompt: str, tokenizer: Tokenizer) -> None:
     about = (sys.modules[archs.classes(arch)[1].__module__].__doc__ or arch).partition("\n\n")[0]
-    if task:
-        about += f"\n\nIt was trained on {task}. Unless that task feeds its answers back, they are the likeliest tokens"
-        about += " at each position of one forward pass, and `generate` is of no use."
+    if tokenizer.answers_in_place:
+        about += f"\n\nIt was trained on {tokenizer.name}. Its answers are the likeliest tokens at each position of one"
+        about += " forward pass, and its labels are not shifted."
     shown = [key for key in keys(type(config)) if key not in (*config.training_keys, *config.inert())]
     table = "\n".join(f"| `{key}` | `{getattr(config, key)}` |" for key in shown)
-    generates = config.can_decode()
+    generates = config.can_decode() and not tokenizer.answers_in_place
     call = "model.generate(**prompt, max_new_tokens=20)" if generates else "model(**prompt).logits.argmax(-1)"
     example = {"n_loops": config.n_loops, "prompt": prompt, "call": call}
     card = _CARD.format(name=name, about=about, params=params, keys=table, **example)

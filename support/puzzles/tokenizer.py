@@ -59,6 +59,10 @@ class PuzzleTokenizer(CharTokenizer):
         is_sudoku = BLANK in self.chars and set(self.chars) <= set(BLANK + DIGITS)
         return cells.replace("0", BLANK) if is_sudoku else cells
 
+    def other_spellings(self) -> dict[str, str]:
+        ignored = dict.fromkeys("\r\n\t " if self.answers_in_place else "", "")
+        return {char: same for char, same in (ignored | {"0": self.with_blanks("0")}).items() if char not in self.chars}
+
     @torch.inference_mode()
     def fill_in(self, model: LanguageModel, prompt: list[int], how: Decoding) -> Filled:
         inputs, n_loops = self.decode(prompt), how.n_loops or model.config.default_depth()
