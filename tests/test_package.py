@@ -84,7 +84,7 @@ def test_the_packages_path_gives_the_very_module():
 
 def test_version_1_of_tokenizers_is_not_installed_and_is_refused_by_name(monkeypatch):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert "tokenizers<1" in extras["hf"]
+    assert any(each.startswith("tokenizers") and each.endswith("<1") for each in extras["hf"])
     in_hf_format(load_tokenizer("bytes")).save(Path("saved"))
     monkeypatch.setattr("tokenizers.__version__", "1.0.1")
     for use in (lambda: in_hf_format(load_tokenizer("bytes")), lambda: load_tokenizer("saved")):
@@ -131,3 +131,14 @@ except Exception as error:
     assert "`import model` gives looplab's" in done.stderr
     assert "another is already imported" in python("-c", "import model, looplab").stderr
     assert python("-m", "looplab", "--help", path=ROOT).stdout.startswith("usage: looplab")
+
+
+def test_every_package_that_we_import_is_declared_with_a_floor():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [each for name, group in project["optional-dependencies"].items() if name != "dev" for each in group]
+    declared = {each.partition(">=")[0].replace("-", "_") for each in project["dependencies"] + extras}
+    imported = {
+        name.partition(".")[0] for module in FILES.keys() - {WRAPPER} for name in imports(module, inside_functions=True)
+    }
+    assert imported - {name.partition(".")[0] for name in FILES} - sys.stdlib_module_names <= declared
+    assert all(">=" in each for each in project["dependencies"] + extras)
