@@ -1,4 +1,4 @@
-"""A tiny Ultron learns to add from a file of rows, with the loss on the answers. docs/answers.md makes the file."""
+"""A tiny Ultron learns to add from a file of rows, with the loss on the answers. docs/fine-tuning.md makes the file."""
 
 data = "additions.jsonl"
 train_on = "assistant"

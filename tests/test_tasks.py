@@ -183,7 +183,7 @@ def test_the_dry_run_shows_a_problem_and_writes_nothing(capsys):
 
 @pytest.mark.slow
 def test_the_docs_task_trains_and_a_changed_one_does_not_resume(monkeypatch):
-    source, line = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text("utf-8"), re.DOTALL)
+    source, line = re.findall(r"```python\n(.*?)```", (ROOT / "docs/puzzles.md").read_text("utf-8"), re.DOTALL)
     names = dict(vars(tasks))
     exec(source, names)
     [(name, task)] = eval("{" + line + "}", names).items()

@@ -265,7 +265,7 @@ def test_eval_traces_each_loop_and_plot_draws_it(trained):
 
 
 def test_the_docs_python_page_runs(trained):
-    page, names = (ROOT / "docs/python.md").read_text("utf-8"), {}
+    page, names = (ROOT / "docs/using.md").read_text("utf-8").partition("## Export")[0], {}
     for source in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(source.replace("runs/quickstart", str(trained)), names)
     assert names["jacobian"].shape[0] == names["h"].numel() and 0 < names["radius"] < 10
