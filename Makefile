@@ -7,7 +7,7 @@ HARD_SUDOKU = 8..........36......7..9.2...5...7.......457.....1...3...1....68..8
 .PHONY: search sudoku think quickstart test test-all test-real lint gpu-check core plot dev
 
 search: plot
-	$(RUN) train.py config/sudoku_search.py --max_steps=3000 --reveal=0.1 --out_dir=runs/search
+	$(RUN) train.py config/sudoku_search.py --max_steps=3000 --out_dir=runs/search
 	$(RUN) sample.py --model=runs/search --prompt=$(HARD_SUDOKU)
 	$(RUN) bench/sudoku_search.py runs/search --puzzle=$(HARD_SUDOKU) --out=runs/search/search.png
 

@@ -337,7 +337,7 @@ def run_loops(
     state, first_h = Shrinking.of(start), h_of(start)
     with_gradient, taken = torch.is_grad_enabled(), list(ages or [0] * len(depths))
     cut = [max(depth - backprop_loops, 0) if backprop_loops and with_gradient else 0 for depth in depths]
-    ends = [age + depth for age, depth in zip(taken, depths, strict=True)]
+    totals = [age + depth for age, depth in zip(taken, depths, strict=True)]
     phases = [([0] * len(depths), cut, False), (cut, depths, with_gradient)]  # without gradient, and then with it
     for first, stop, has_gradient in phases:
         if has_gradient and any(cut):  # the same values, with what autograd needs to start again
@@ -345,21 +345,21 @@ def run_loops(
         running = list(range(len(depths)))  # one that was done before its loops with gradient still takes the first
         for t in range(max(b - a for a, b in zip(first, stop, strict=True))):
             running = [i for i in running if first[i] + t < stop[i]]  # the others wait, and cost nothing
+            if not running:
+                break
             done = kernels.to_device([taken[i] for i in running], first_h.device)
-            loop = Loop(max(first) + t, done, running, ends, has_gradient, read)
+            loop = Loop(max(first) + t, done, running, totals, has_gradient, read)
             state = take_step(step, state, loop)
             yield loop, state
             for i in running:
                 taken[i] += 1
-            if is_done and running:
+            if is_done:
                 leaving = per_sequence(is_done(state.part), len(running), "is_done").tolist()
                 running = [i for i, leaves in zip(running, leaving, strict=True) if not leaves]
 
 
 def take_step(step: Step, state: Shrinking, loop: Loop) -> Shrinking:
     """state[running] = step(state[running])"""
-    if not loop.running:
-        return state
     state = state.only(loop.running)
     with torch.set_grad_enabled(loop.has_gradient):
         return state.with_part(step(state.part, loop))
@@ -395,6 +395,9 @@ class Batch:
     def for_each_target(self, values: Tensor) -> Tensor:
         """From (B,) to (N,)."""
         return self.at_targets(values[:, None].expand_as(self.tokens))
+
+
+_OUR_FIGURES = ("step", "tokens", "flops", "lr", "loss", "depth", "accuracy", "rows", "done", "objective", "tally")
 
 
 class Loops(NamedTuple):
@@ -491,7 +494,8 @@ class LanguageModel(nn.Module):
                     ended = take_step(recurrence.step, state, replace(loop, is_exit=True)).whole()
                 outputs.append(_finished(recurrence, ended, taken)._replace(loop_state=whole))
             state = stepped
-        return [*outputs, _finished(recurrence, state.whole(), taken)]
+        last = _finished(recurrence, state.whole(), taken)
+        return outputs + [last] * (len(exits) + 1 - len(outputs))  # it also serves the exits after all were done
 
     def summed_loss(self, outputs: list[Hidden], batch: Batch) -> tuple[dict[str, Tensor], Objective]:
         """Sums over the targets: `objective` is backpropagated, and the rest is logged. `loss` is the last loop's."""
@@ -505,14 +509,21 @@ class LanguageModel(nn.Module):
 
         trained = kernels.to_device([self.config.trained_loops(depth) for depth in batch.depths], losses.device)
         ran = torch.arange(len(losses), device=losses.device)[:, None] < batch.for_each_target(trained)  # (L, N)
+        for i, earlier in enumerate(outputs[:-1]):
+            if earlier.is_done is not None:
+                ran[i + 1] &= ~batch.for_each_target(earlier.is_done)
         loops = Loops(outputs, normed, losses, ran)
         objective = self.objective(batch, loops) if torch.is_grad_enabled() else Objective(losses.sum())
         is_a_sum = isinstance(objective, Objective) and getattr(objective.loss, "shape", None) == ()
         require(is_a_sum, "objective must return an Objective whose loss is one number: the sum over the batch")
         depth = torch.ones_like(batch.targets) if last.depth is None else batch.at_targets(last.depth)
         figures = {name: batch.for_each_target(values) for name, values in (last.figures or {}).items()}
-        figures |= (objective.figures or {}) | {"loss": losses[-1], "depth": depth}
-        sums = {name: values.detach().sum() for name, values in figures.items()} | {"objective": objective.loss}
+        figures |= objective.figures or {}
+        require(not figures.keys() & _OUR_FIGURES, f"a model's figures need other names than {', '.join(_OUR_FIGURES)}")
+        figures |= {"loss": losses[-1], "depth": depth}
+        sums = {
+            name: torch.as_tensor(values, device=losses.device).detach().sum() for name, values in figures.items()
+        } | {"objective": objective.loss}
         extras = {"tally": last.tally, "is_right": is_right}  # the second only without gradient, for accuracy
         if is_right is not None and last.is_done is not None:
             extras["is_done"] = batch.for_each_target(last.is_done)

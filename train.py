@@ -38,7 +38,7 @@ from support.experiment import BUDGETS, Experiment, open_experiment, read_settin
 from support.hardware import Precision, World
 from support.lora import LoRA
 from support.model_options import model_schemas
-from support.optim import Average, Muon, Scaler
+from support.optim import Average, Muon, Scaler, own_optimizers
 from support.plan import Plan, make_plan
 from support.runs import checkpoint, memory
 from support.runs.checkpoint import Progress
@@ -198,7 +198,7 @@ def run(plan: Plan, start: Start, folder: RunFolder, world: World, test: Callabl
         module = DistributedDataParallel(model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
 
     slots = Slots(plan, world) if s.carry_loops else None
-    learner = Learner(model, module, make_optimizers(model, s, world), Scaler(world), Average(model, s.ema), slots)
+    learner = Learner(model, module, make_optimizers(experiment, world), Scaler(world), Average(model, s.ema), slots)
     if start.checkpoint:
         learner.load(checkpoint.read_tensors(start.checkpoint, "optimizer"))
         next_lr = learning_rate(s, min(progress.step, plan.steps - 1), plan.steps)
@@ -282,7 +282,7 @@ def update(learner: Learner, plan: Plan, layout: Layout, progress: Progress) -> 
     # Updates that use no gradient: Ultron moves each expert's selection bias by that expert's count of tokens
     tally = torch.where(is_finite, sums.pop("tally"), 0) if "tally" in sums else None
     with torch.no_grad():
-        model_metrics = model.after_update(tally) | (slots.advance(is_finite) if slots else {})
+        model_metrics = (model.after_update(tally) or {}) | (slots.advance(is_finite) if slots else {})
 
     progress.step += 1
     learner.average.update(progress.step)
@@ -292,15 +292,11 @@ def update(learner: Learner, plan: Plan, layout: Layout, progress: Progress) -> 
     return {"loss": means.pop("loss"), "grad_norm": grad_norm, "mean_depth": means.pop("depth")} | means | model_metrics
 
 
-def make_optimizers(model: LanguageModel, s: Settings, world: World) -> list[Optimizer]:
+def make_optimizers(experiment: Experiment, world: World) -> list[Optimizer]:
     """Matrices (any `...weight` of two or more dimensions) get weight decay, and all but embeddings may get Muon."""
-    own = model.configure_optimizers(s)  # as in nanoGPT, a model may bring its own optimizers or groups
-    own = own if isinstance(own, list | tuple) else [own]
-    groups = [each for each in own if isinstance(each, dict)]
-    optimizers = [each for each in own if isinstance(each, Optimizer)]
-    require(len(groups + optimizers) == len(own), "configure_optimizers must return optimizers, or dicts with params")
-    groups = [group | {"params": list(group["params"])} for group in groups]
-    taken = {p for group in groups + [g for each in optimizers for g in each.param_groups] for p in group["params"]}
+    model, s = experiment.model, experiment.s
+    # As in nanoGPT, a model may bring its own optimizers or groups. They are for its weights, and not for adapters
+    optimizers, groups, taken = own_optimizers([] if experiment.lora else model.configure_optimizers(s))
 
     tables = {m.weight for name, m in model.named_modules() if isinstance(m, nn.Embedding) or name == "lm_head"}
     decayed, undecayed, for_muon = list[Tensor](), list[Tensor](), list[Tensor]()
@@ -313,6 +309,8 @@ def make_optimizers(model: LanguageModel, s: Settings, world: World) -> list[Opt
             for_muon.append(p)
         else:
             decayed.append(p)
+    has_no_use = s.optimizer == "muon" and taken and not for_muon
+    require(not has_no_use, "optimizer=muon has no effect: configure_optimizers has taken all the matrices")
     groups += [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
     optimizers.append(AdamW(groups, s.lr, (s.beta1, s.beta2), s.eps, s.weight_decay, fused=True))
     return [*optimizers, Muon(for_muon, s.muon_lr, s.weight_decay, world.dtype)] if for_muon else optimizers

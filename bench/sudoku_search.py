@@ -28,7 +28,7 @@ def states_of(run: str, puzzle: str) -> list[Any]:
     if not out.is_done:
         raise SystemExit("this model does not solve the puzzle, so there is nothing to draw")
     loops = int(out.depth.max())
-    return [each.loop_state for each in model.loop_outputs(x, pos, [loops], None, exits=range(loops))]
+    return [each.loop_state for each in model.loop_outputs(x, pos, [loops], None, exits=range(1, loops))]
 
 
 def moments(states: list[Any]) -> dict[str, int]:

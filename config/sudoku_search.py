@@ -7,7 +7,7 @@ data = "task:sudoku"
 difficulty = "55..57"  # blanks
 train_on = "cells"
 augment = "sudoku"  # the model has these symmetries already, but a varied board draws other guesses
-reveal = 0.4
+reveal = 1.0
 val_fraction = 0.02
 test_fraction = 0
 

@@ -37,14 +37,15 @@ from model import (
     Positions,
     Recurrence,
     linear,
+    require,
     token_flops,
 )
-from support.errors import require
 
 BOARD = (3, 3, 3, 3, 9)  # the pairs, by band, row in the band, stack, column in the stack, and digit
 GROUPS = [(5,), (3, 4), (1, 2), (2, 4)]  # the axes along which a cell, a row, a column and a box lie, after the batch's
 FRAMES = 12  # of the stack. Frame 0 is the empty start, so going back past the first guess starts the search again
 SURE = 0.9  # a cell's probability
+CALM_LOOPS = 4  # before a board counts as solved. A conflict takes a loop or two to show
 PRIME = 1_000_003
 
 
@@ -69,14 +70,15 @@ class SearchConfig(ModelConfig):
 
 
 class State(NamedTuple):
-    h: Tensor  # (B, 729, C)
+    h: Tensor  # (B, 81, 9 C) the pairs of each cell
     known: Tensor  # (B, 729) by a clue or a guess: 1 if the pair is true, -1 if it is false, else 0
     logits: Tensor  # (B, 81, 9) of the digits
     conflict: Tensor  # (B,) the logit of "something in `known` is wrong"
-    stack_h: Tensor  # (B, FRAMES, 729, C) h before each open guess, in float16
+    stack_h: Tensor  # (B, FRAMES, 81, 9 C) h before each open guess, in float16
     stack_known: Tensor  # (B, FRAMES, 729) and what is known if that guess is false
     top: Tensor  # (B,) the latest frame
     confidence: Tensor  # (B,) at the last move: the sum of the cells' top probabilities
+    calm: Tensor  # (B,) the latest loops in which every cell was sure, and a conflict unlikely
     guesses: Tensor  # (B,) so far
     wrong_moves: Tensor  # (B,) in training: the moves since a guess went wrong
 
@@ -125,7 +127,9 @@ class Search(LanguageModel):
             is_due = loop.t > 0 and loop.t % self.config.loops_per_move == 0
             if is_due and not self.training:  # in training, the objective moves
                 s = self.move(s, goes_back=s.conflict.sigmoid() > self.config.give_up)
-            return self.deduce(s)
+            s = self.deduce(s)
+            is_calm = is_full(s) & (s.conflict.sigmoid() < 0.05)
+            return s._replace(calm=(s.calm + 1) * is_calm)
 
         def finish(s: State) -> Hidden:
             logits = F.pad(s.logits, (1, 1), value=-1e4)  # never the blank, and never the end of text
@@ -134,14 +138,17 @@ class Search(LanguageModel):
         return Recurrence(first_state(x, self.config.dim), step, finish, None if self.training else is_solved)
 
     def deduce(self, s: State) -> State:
-        h, known = s.h, torch.stack([s.known > 0, s.known < 0], -1).to(s.h.dtype)
+        h = s.h.view(len(s.h), 729, -1)  # (B, 729, C)
+        known = torch.stack([s.known > 0, s.known < 0], -1).to(h.dtype)
         for layer in self.layers:
             h = layer(h, known)
         out = self.heads(h).to(h.dtype)  # (B, 729, 9)
+        logits = torch.where(s.known == 0, out[..., 0], 30 * s.known)  # a clue can't be overruled
+
         # The log of a sum is large whether one pair is badly contradicted or many pairs are a little
         signs = (softplus(out[..., 1:]).sum(1) / 9 + 0.01).log()  # (B, 8)
-        logits = torch.where(s.known == 0, out[..., 0], 30 * s.known).view(-1, 81, 9)  # a clue can't be overruled
-        return s._replace(h=h, logits=logits, conflict=self.judge(signs)[:, 0].to(h.dtype))
+        conflict = self.judge(signs)[:, 0].to(h.dtype)
+        return s._replace(h=h.view_as(s.h), logits=logits.view(-1, 81, 9), conflict=conflict)
 
     @torch.no_grad()
     def move(self, s: State, goes_back: Tensor) -> State:
@@ -158,8 +165,10 @@ class Search(LanguageModel):
         score = (p[..., 0] / 4 + p[..., 1] + 0.05 * noise[..., 0]) * is_open
         pair = pairs.gather(1, score.argmax(1, keepdim=True))[:, 0]  # (B,)
 
-        goes_back = goes_back | (is_stuck & ~is_open.any(1))  # a full board that the network does not believe
-        s = guess(s._replace(confidence=confidence), is_stuck & ~goes_back, pair)
+        goes_back = goes_back | (
+            is_stuck & ~is_open.any(1) & (s.calm == 0)
+        )  # a full board that the network does not believe
+        s = guess(s._replace(confidence=confidence), is_stuck & is_open.any(1) & ~goes_back, pair)
         return go_back(s, goes_back)
 
     def draws(self, s: State) -> Tensor:
@@ -169,9 +178,9 @@ class Search(LanguageModel):
 
     def objective(self, batch: Batch, loops: Loops) -> Objective:
         s = loops.outputs[-1].loop_state
-        is_the_answer = batch.labels[..., None] == torch.arange(1, 10, device=s.h.device)  # (B, 81, 9)
-        untrue = torch.where(is_the_answer, -1, 1).flatten(1)  # (B, 729) the opposite of what could be known
-        is_wrong = (s.known == untrue).any(1)  # (B,)
+        is_true = batch.labels[..., None] == torch.arange(1, 10, device=s.h.device)  # (B, 81, 9)
+        answer = torch.where(is_true, 1, -1).flatten(1)  # (B, 729) as in `known`
+        is_wrong = contradicts(s.known, answer)  # (B,)
 
         # After a wrong guess a board has no answer, so only the conflict is learned from it
         digit_loss = loops.losses.mean(0) * batch.for_each_target(~is_wrong)  # (N,)
@@ -180,30 +189,32 @@ class Search(LanguageModel):
         conflict_loss = F.binary_cross_entropy_with_logits(conflict, label, reduction="none").mean(0)
         figures = {"digit_loss": digit_loss, "conflict_loss": batch.for_each_target(conflict_loss)}
         loss = digit_loss.sum() + self.config.conflict_weight * figures["conflict_loss"].sum()
-        moved = self.taught_move(s, untrue, is_wrong)
-        ends = is_solved(s) & ~is_wrong & (moved.known != untrue).all(1)
-        return Objective(loss, figures, moved, ends)
 
-    @torch.no_grad()
-    def taught_move(self, s: State, untrue: Tensor, is_wrong: Tensor) -> State:
+        with torch.no_grad():
+            moved = self.blunder(self.taught_move(s, answer, is_wrong), answer)
+        return Objective(loss, figures, moved, is_done=is_solved(s) & ~is_wrong & ~contradicts(moved.known, answer))
+
+    def taught_move(self, s: State, answer: Tensor, is_wrong: Tensor) -> State:
         """Left to itself, a search is nearly always under a wrong guess, where there are no digits to learn."""
+        # So after a while, a wrong board goes straight back to the one frame of its stack that is right
         wrong_moves = (s.wrong_moves + 1) * is_wrong
-        has_had_enough = is_wrong & ((wrong_moves >= self.config.wrong_moves) | (s.conflict.sigmoid() > 0.98))
-        is_right = (s.stack_known != untrue[:, None]).all(2)  # (B, FRAMES)
+        returns = is_wrong & ((wrong_moves >= self.config.wrong_moves) | (s.conflict.sigmoid() > 0.98))
         frames = torch.arange(FRAMES, device=s.top.device)
-        right_frame = (frames * (is_right & (frames <= s.top[:, None]))).amax(1)
-        s = s._replace(top=torch.where(has_had_enough, right_frame, s.top), wrong_moves=wrong_moves * ~has_had_enough)
-        moved = self.move(s, goes_back=has_had_enough)
+        is_the_frame = ~contradicts(s.stack_known, answer[:, None]) & (frames <= s.top[:, None])  # (B, FRAMES)
+        top = torch.where(returns, (frames * is_the_frame).amax(1), s.top)
+        moved = self.move(s._replace(top=top, wrong_moves=wrong_moves * ~returns), goes_back=returns)
 
-        # Going back at once turns a guess into its opposite. So the network can't tell a conflict by counting guesses
-        draws = self.draws(s)
-        is_turned = (draws[:, -1] < self.config.right_guesses) == (moved.known == untrue).any(1)
-        s = go_back(moved, is_turned & (moved.guesses > s.guesses) & ~is_wrong)
+        # A coin decides whether a right board's guess is right, and going back at once turns a guess into its opposite
+        has_guessed = (moved.guesses > s.guesses) & ~is_wrong
+        should_be_wrong = self.draws(s)[:, -1] >= self.config.right_guesses
+        return go_back(moved, has_guessed & (contradicts(moved.known, answer) != should_be_wrong))
 
-        # Without blunders it learns to ignore a digit that is plainly wrong, and so "solves" impossible puzzles
-        is_untrue = (untrue > 0) & (s.known == 0)  # (B, 729)
-        blunders = (draws[:, -2] < self.config.blunders) & is_untrue.any(1) & ~is_wrong
-        return guess(s, blunders, (draws * is_untrue).argmax(1))
+    def blunder(self, s: State, answer: Tensor) -> State:
+        """Without these, the network learns to ignore a plainly wrong digit, and "solves" impossible puzzles."""
+        draws, is_a_blunder = self.draws(s), (answer < 0) & (s.known == 0)  # (B, 729)
+        chance = torch.where(is_full(s), 4, 1) * self.config.blunders  # it matters most where a search may end
+        who = (draws[:, -2] < chance) & is_a_blunder.any(1) & ~contradicts(s.known, answer)
+        return guess(s, who, (draws * is_a_blunder).argmax(1))
 
     def configure_optimizers(self, settings: Any) -> list[dict[str, Any]]:
         """The inputs and the heads get AdamW, as embeddings do."""
@@ -220,7 +231,7 @@ def first_state(cells: Tensor, dim: int) -> State:
     shown, B = cells[..., 1:10].to(torch.int8), len(cells)  # (B, 81, 9)
     known = (2 * shown - shown.amax(2, keepdim=True)).flatten(1)
     real = torch.promote_types(cells.dtype, torch.float32)
-    h, zeros = cells.new_zeros(B, 729, dim, dtype=real), cells.new_zeros(B, dtype=torch.long)
+    h, zeros = cells.new_zeros(B, 81, 9 * dim, dtype=real), cells.new_zeros(B, dtype=torch.long)
     return State(
         h=h,
         known=known,
@@ -230,6 +241,7 @@ def first_state(cells: Tensor, dim: int) -> State:
         stack_known=known[:, None].repeat(1, FRAMES, 1),
         top=zeros,
         confidence=h.new_zeros(B),
+        calm=zeros,
         guesses=zeros,
         wrong_moves=zeros,
     )
@@ -260,7 +272,14 @@ def go_back(s: State, who: Tensor) -> State:
     )
 
 
+def is_full(s: State) -> Tensor:
+    return s.logits.softmax(-1).amax(-1).amin(1) > SURE
+
+
 def is_solved(s: State) -> Tensor:
     """(B,) in the network's own opinion."""
-    is_full = s.logits.softmax(-1).amax(-1).amin(1) > SURE
-    return is_full & (s.conflict.sigmoid() < 0.05)
+    return s.calm >= CALM_LOOPS
+
+
+def contradicts(known: Tensor, answer: Tensor) -> Tensor:
+    return (known == -answer).any(-1)

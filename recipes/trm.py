@@ -30,10 +30,10 @@ from model import (
     Positions,
     Recurrence,
     linear,
+    require,
     run_blocks,
     token_flops,
 )
-from support.errors import require
 
 
 @dataclass

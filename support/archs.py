@@ -3,7 +3,9 @@
 import dataclasses
 import importlib
 import importlib.util
+import inspect
 import os
+import re
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -11,7 +13,7 @@ from types import ModuleType
 from typing import Any, get_type_hints
 
 from model import LanguageModel, ModelConfig
-from support.errors import require
+from support.errors import UserError, require
 
 _ROOT = Path(__file__).parents[1]
 _IN_A_STORED_MODEL = (
@@ -68,7 +70,7 @@ def is_a_file(arch: object) -> bool:
 
 def load_file(path: Path) -> None:
     """Import a user's model. From then on its arch is the file's name, which is all that a checkpoint records."""
-    path, name = path.resolve(), path.stem
+    path, name = path.resolve(), re.sub(r"\W|^(?=\d)", "_", path.stem)
     is_loaded = getattr(sys.modules.get(name), "__file__", None) == str(path)
     if not is_loaded and (name in sys.modules or (_ROOT / path.name).exists()):  # as a user's own model.py would
         name = f"{name}_of_the_user"
@@ -80,7 +82,18 @@ def load_file(path: Path) -> None:
     models = _defined_in(module, LanguageModel)
     found = ", ".join(sorted(model.__name__ for model in models)) or "none"
     require(len(models) == 1, f"arch={path.name} should define one subclass of LanguageModel, but it has {found}")
+    for config in _defined_in(module, ModelConfig):
+        _refuse_ignored_fields(config)
     ARCHS[path.name] = _with_its_config(models[0])
+
+
+def _refuse_ignored_fields(config: Any) -> None:
+    """Python would keep the parent's default without a word."""
+    own = vars(config)
+    is_decorated = "__dataclass_fields__" in own or not inspect.get_annotations(config)
+    require(is_decorated, f"{config.__name__} needs the decorator @dataclass")
+    for name in sorted(own.keys() & {each.name for each in fields(config)} - inspect.get_annotations(config).keys()):
+        raise UserError(f"{config.__name__}.{name} needs its type, as in `{name}: {type(own[name]).__name__} = ...`")
 
 
 def classes(arch: str) -> tuple[Any, type[LanguageModel]]:

@@ -121,6 +121,8 @@ def open_experiment(s: Settings, arguments: Arguments, with_weights: bool = True
     reads_boards = s.train_on == "cells" or ("grid" in arguments.given and arguments.given["grid"].value)
     if reads_boards and not (base or s.earlier_rules):  # a cell has to see the whole board, unless the user says no
         arguments = Arguments(["--causal=False"]).then(arguments)
+    if base and base.config.test_loops and arguments.is_flag("n_loops"):  # the base's went with its own n_loops
+        arguments = Arguments(["--test_loops=0"]).then(arguments)
     arch, config, model_options = choose_model(arguments, s.arch, base)
     empty = skeleton(arch, config)
     lora = s.lora_for(empty)

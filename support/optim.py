@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from support.errors import UserError
+from support.errors import UserError, require
 from support.hardware import World
 from support.parallel import gathered, local, placed_like
 
@@ -63,6 +63,19 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_copy_([local(m) for m in momenta], [local(placed_like(m, params[0])) for m in new])
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"] * applies)
         torch._foreach_add_(weights, [local(placed_like(u, params[0])) for u in update])
+
+
+def own_optimizers(returned: Any) -> tuple[list[torch.optim.Optimizer], list[dict[str, Any]], set[Tensor]]:
+    """From what `configure_optimizers` returns: its optimizers, its groups for AdamW, and the parameters of both."""
+    own = returned if isinstance(returned, list | tuple) else [returned]
+    optimizers = [each for each in own if isinstance(each, torch.optim.Optimizer)]
+    groups = [each for each in own if isinstance(each, dict) and "params" in each]
+    require(len(groups + optimizers) == len(own), "configure_optimizers must return optimizers, or dicts with params")
+    for group in groups:
+        group["params"] = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+    taken = [p for group in groups + [g for each in optimizers for g in each.param_groups] for p in group["params"]]
+    require(len(taken) == len(set(taken)), "configure_optimizers has put a parameter in two optimizers or groups")
+    return optimizers, groups, set(taken)
 
 
 class Scaler:

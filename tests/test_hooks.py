@@ -13,6 +13,7 @@ from helpers import (
     batch_of,
     example,
     execute,
+    fine_tune,
     gradients,
     ids,
     losses,
@@ -138,6 +139,9 @@ def test_an_error_in_the_model_keeps_its_traceback(corpus):
             r"is_done must be bools of shape \(5,\)",
         ),
         ("def hidden(self, x, *_): return Hidden(x)", ["--carry_loops=9"], "needs a model that runs the shared loop"),
+        ("def configure_optimizers(self, s): return [{'params': self.head}] * 2", [], "a parameter in two"),
+        ("def configure_optimizers(self, s): return {'params': self.parameters()}", ["--optimizer=muon"], "no effect"),
+        ("def objective(self, batch, loops): return Objective(loops.losses.sum(), {'step': 1})", [], "other names"),
         ("pass", ["--carry_loops=3"], "no effect unless it is above n_loops=3"),
         ("pass", ["--best_by=exact_match"], "needs a task or boards"),
         ("pass", ["--arch=missing.py"], "there is no such file"),
@@ -146,6 +150,34 @@ def test_an_error_in_the_model_keeps_its_traceback(corpus):
 def test_mistakes_are_named(corpus, methods, flags, message):
     with pytest.raises(UserError, match=message):
         pretrain(corpus, OWN, variant(methods), *flags)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("@dataclass\n", "", "needs the decorator @dataclass"), ("n_loops: int", "n_loops", "as in `n_loops: int = ")],
+)
+def test_a_field_that_python_would_ignore_is_refused(corpus, old, new, message):
+    Path("mine.py").write_text(example("One block").replace(old, new))
+    with pytest.raises(UserError, match=message):
+        pretrain(corpus, TINY, "--arch=mine.py")
+
+
+def test_a_file_may_have_any_name_and_hooks_may_return_plain_values(corpus):
+    methods = """def after_update(self, tally): pass
+def objective(self, batch, loops): return Objective(loops.losses.sum(), {"twice": 2.0 * len(batch.targets)})
+def configure_optimizers(self, settings): return {"params": self.head}"""
+    variant(methods)
+    Path("variant.py").rename("2nd-try.py")
+    assert losses(pretrain(corpus, OWN, "--arch=2nd-try.py"), "twice") == [2] * 6
+    export.main(["--model=run", "--out_dir=exported"])
+    assert Path("exported/_2nd_try.py").exists()
+
+
+def test_adapters_take_their_own_rate_and_depth_and_not_their_bases(corpus):
+    pretrain(corpus, OWN, "--arch=two.py", "--seq_len=64", "--test_loops=5", out="base")
+    tuned = fine_tune("--lr=1e-9")
+    assert summary(tuned)["test_loss"] == pytest.approx(summary(tuned)["base_test_loss"], abs=1e-5)
+    assert scores(fine_tune("--n_loops=2", out="shallower"))[0]["n_loops"] == 2
 
 
 # The objective, the optimizer and the average
@@ -199,6 +231,14 @@ def test_a_sequence_that_is_done_leaves_the_loop_and_is_not_copied_again(monkeyp
     recurrence = Recurrence(torch.tensor([8.0, 0.0, 4.0]), step, Hidden, is_done=lambda h: h >= 10)
     *_, (_, state) = run_loops(recurrence, [8, 8, 8], 0, set())
     assert state.whole().tolist() == [10, 8, 10] and sizes == [3, 3, 2, 2, 2, 2, 1, 1] and len(copies) == 2
+
+
+def test_loops_after_a_sequence_is_done_are_neither_run_nor_weighed():
+    model = built("settling.py", tolerance=0.5, loop_loss="every")
+    tokens = ids(1, 9)
+    taken = int(model.logits(tokens[:, :-1], 10**9)[1].max())
+    assert 1 < taken < 12
+    assert_close(gradients(model, batch_of(tokens, [12])), gradients(model, batch_of(tokens, [taken])))
 
 
 def test_scores_show_the_loops_that_were_taken_and_the_models_figures(capsys):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, assert_close, losses, pretrain, randomize, summary
+from helpers import ROOT, assert_close, losses, pretrain, randomize, scores, summary
 from test_distributed import assert_same_losses, on_ranks
 from test_hooks import assert_resumes_exactly
 
@@ -98,11 +98,11 @@ def singles():
     groups = F.one_hot(torch.cat([pairs, pairs[units].mT.flatten(0, 1)]), 729).sum(1).float()  # (324, 729)
 
     def deduce(model, s):
-        is_true, is_false = ((s.h[..., i] > 0) | (s.known == sign) for i, sign in enumerate([1, -1]))
+        is_true, is_false = ((s.h.view(-1, 729, 16)[..., i] > 0) | (s.known == sign) for i, sign in enumerate([1, -1]))
         is_false = is_false | (is_true.float() @ groups.T @ groups > 4 * is_true)
         left = (~is_false).float() @ groups.T  # (B, 324)
         is_true = is_true | (~is_false & ((left == 1).float() @ groups > 0))
-        h = F.pad(torch.stack([is_true, is_false], -1).float(), (0, 14))
+        h = F.pad(torch.stack([is_true, is_false], -1).float(), (0, 14)).view_as(s.h)
         is_settled = (h == s.h).flatten(1).all(1)
         conflict = torch.where((left == 0).any(1), 9.0, -9.0 * is_settled)
         return s._replace(h=h, logits=-30.0 * is_false.view(-1, 81, 9), conflict=conflict)
@@ -118,7 +118,7 @@ def test_the_search_finds_what_deduction_does_not_and_never_ends_an_impossible_p
     out = model.hidden(*model.embed(cells(HARD, easy, impossible)), [3000, 3000, 300], None)
     assert out.is_done.tolist() == [True, True, False]
     assert torch.equal(out.states[:2].argmax(-1), cells(SOLVED, SOLVED))
-    assert out.figures["guesses"][0] > 12 and out.figures["guesses"][1] == 0 and out.depth[1, 0] < 20
+    assert out.figures["guesses"][0] > 12 and out.figures["guesses"][1] == 0 and out.depth[1, 0] < 24
     model.config.guessing = False
     assert not model.hidden(*model.embed(cells(HARD)), [100], None).is_done
 
@@ -149,11 +149,14 @@ def test_sample_prints_the_solution_and_its_cost_or_nothing(capsys, monkeypatch)
     monkeypatch.setattr(archs.ARCHS["sudoku_search.py"][1], "deduce", singles())
     monkeypatch.setattr(archs, "load_file", lambda path: None)
     capsys.readouterr()
-    sample.main([f"--model={run}", f"--prompt={easy}", "--n_loops=99"])
+    typed = "\n------+------\n".join(f"{easy[i : i + 4]} | {easy[i + 4 : i + 9]}" for i in range(0, 81, 9))
+    sample.main([f"--model={run}", f"--prompt={typed}", "--n_loops=99"])
     said = capsys.readouterr()
     assert "".join(said.out.split()) == SOLVED and re.search(r"\d+ loops, \d+ guesses", said.err)
     with pytest.raises(SystemExit, match=r"no solution found in 99 loops, \d+ guesses"):
         sample.main([f"--model={run}", f"--prompt=88{HARD[2:]}", "--n_loops=99"])
+
+    assert len(scores(run, "--trace=True", "--n_loops=3", "--limit=2")) == 3
 
     Path("puzzles.txt").write_text(f"{easy}\n88{HARD[2:]}\n")
     sample.main([f"--model={run}", "--prompts=puzzles.txt", "--n_loops=99"])

@@ -154,7 +154,7 @@ def write_card(folder: Path, name: str, arch: str, config: Any, params: int, pro
     about = (sys.modules[archs.classes(arch)[1].__module__].__doc__ or arch).partition("\n\n")[0]
     if tokenizer.answers_in_place:
         about += f"\n\nIt was trained on {tokenizer.name}. Its answers are the likeliest tokens at each position of one"
-        about += " forward pass, and its labels are not shifted."
+        about += " forward pass, and its labels are not shifted. The logits don't say whether its loops were enough."
     shown = [key for key in keys(type(config)) if key not in (*config.training_keys, *config.inert())]
     table = "\n".join(f"| `{key}` | `{getattr(config, key)}` |" for key in shown)
     generates = config.can_decode() and not tokenizer.answers_in_place

@@ -1,6 +1,7 @@
 """A puzzle's tokenizer: a character a token. It also knows how its model is asked, and how that answers."""
 
 import json
+import re
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -90,11 +91,10 @@ def find_task(data: str) -> "Task":
 
 
 def as_cells(text: str, grid: str) -> str:
-    """Line breaks are never cells. Spaces are, as in a maze, unless the board has its size only without them."""
-    cells = text.replace("\r", "").replace("\n", "")
-    if not grid or len(cells) == (size := board.cells(grid)):
-        return cells
-    if len(without_spaces := "".join(text.split())) != size:
-        besides = f" ({len(without_spaces)} without its spaces)" * (without_spaces != cells)
-        raise UserError(f"has {len(cells)} cells{besides}, but grid={grid} has {size}")
-    return without_spaces
+    """Line breaks are never cells. Spaces and ruled lines are, unless the board has its size only without them."""
+    readings = [re.sub(layout, "", text) for layout in (r"[\r\n]", r"\s", r"[\s|+-]")]
+    fitting = [cells for cells in readings if not grid or len(cells) == board.cells(grid)]
+    if not fitting:
+        besides = f" ({len(readings[1])} without its spaces)" * (readings[1] != readings[0])
+        raise UserError(f"has {len(readings[0])} cells{besides}, but grid={grid} has {board.cells(grid)}")
+    return fitting[0]
