@@ -69,7 +69,7 @@ def draw_course(states: list[Any], axes: Any) -> None:
 
 def draw_scores(run: str, puzzles: str, axes: Any) -> None:
     rows = []
-    for guessing, depths in (True, DEPTHS), (False, DEPTHS[:-3]):  # deduction has long settled by then
+    for guessing, depths in (True, DEPTHS), (False, DEPTHS[:-5]):  # deduction has long settled by then
         started = time.perf_counter()
         lines = score(run, f"--data={puzzles}", f"--n_loops={','.join(map(str, depths))}", f"--guessing={guessing}")
         seconds, last = (time.perf_counter() - started) / lines[0]["rows"], lines[-1]

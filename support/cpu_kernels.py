@@ -21,15 +21,39 @@ _THREADED_FROM = 2**16  # weights; one thread reads fewer in the time that a sec
 
 def faster_matmul(x: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
     """torch leaves float32 matmuls to MKL, which is slow in two cases. In those, a function that gives x @ weight.T."""
-    if weight.numel() < _SMALL_MATRIX:
+    if weight.numel() < _SMALL_MATRIX or not x.dtype == weight.dtype == torch.float32:
         return None
+    if torch.compiler.is_compiling():  # a test of the number of rows would compile each block twice
+        return _matmul_by_onednn if _MKL_SKIPS_AVX512 else None
     rows = x.numel() // x.size(-1)
-    if (rows == 1 and _MKL_THREADS_A_ROW) or not x.dtype == weight.dtype == torch.float32:
+    if rows == 1 and _MKL_THREADS_A_ROW:
         return None
     if _MKL_SKIPS_AVX512 and rows >= 8 and rows * weight.numel() >= _LARGE_MATMUL:
-        return lambda x, weight: _OneDNNMatmul.apply(x.reshape(rows, -1), weight).view(*x.shape[:-1], -1)
+        return _matmul_by_onednn
     is_thin = rows <= _FEW_ROWS and weight.numel() >= _THREADED_FROM and weight.is_contiguous()
     return _matmul_on_all_threads if is_thin and torch.get_num_threads() > 1 and not torch.is_grad_enabled() else None
+
+
+def as_operator(function: Callable[..., Tensor], shape: Callable[..., tuple[int, ...]]) -> Any:
+    """The compiler calls an operator without looking inside. `shape` gives that of its result."""
+    name = function.__name__.lstrip("_")
+    if not hasattr(torch.ops.looplab, name):  # an exported model brings its own copy of this file
+        torch.library.define(f"looplab::{name}", torch.library.infer_schema(function, mutates_args=()))
+        torch.library.impl(f"looplab::{name}", "default", function)
+        torch.library.register_fake(f"looplab::{name}", lambda a, *rest: a.new_empty(shape(a, *rest)))
+    return getattr(torch.ops.looplab, name).default
+
+
+def _onednn_mm(a: Tensor, b: Tensor) -> Tensor:
+    dense = b if b.T.is_contiguous() else b.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(a, dense, None, "none", [], "")
+
+
+_ONEDNN_MM = as_operator(_onednn_mm, lambda a, b: (a.size(0), b.size(0)))
+
+
+def _matmul_by_onednn(x: Tensor, weight: Tensor) -> Tensor:
+    return _OneDNNMatmul.apply(x.reshape(-1, x.size(-1)), weight).view(*x.shape[:-1], len(weight))
 
 
 class _OneDNNMatmul(torch.autograd.Function):
@@ -38,8 +62,7 @@ class _OneDNNMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
         ctx.save_for_backward(a, b)
-        dense = b if b.T.is_contiguous() else b.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(a, dense, None, "none", [], "")
+        return _ONEDNN_MM(a, b)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

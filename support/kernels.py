@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from support.cpu_kernels import faster_matmul, rms_norm_on_cpu
+from support.cpu_kernels import as_operator, faster_matmul, rms_norm_on_cpu
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**24}
@@ -84,7 +84,7 @@ class Linear(nn.Linear):
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias"""
     if torch.compiler.is_compiling():
-        return F.linear(x, _joined(weight), bias)
+        weight = _joined(weight)
     faster = faster_matmul(x, weight) if x.is_cpu else None
     if faster is None or matmul_dtype(x) != torch.float32 or under_torch_func():
         return F.linear(x, weight, bias)
@@ -96,7 +96,7 @@ def apply_each(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
     if not (torch.compiler.is_compiling() and all(map(_is_fusable, layers))):
         return [layer(x) for layer in layers]
     weights: list[Any] = [layer.weight for layer in layers]
-    parts = F.linear(x, _joined(*weights)).split([len(weight) for weight in weights], dim=-1)
+    parts = matmul(x, _joined(*weights)).split([len(weight) for weight in weights], dim=-1)
     return [part.contiguous() for part in parts]  # a view that left the block would make the next loop compile anew
 
 
@@ -291,18 +291,9 @@ def _sliced_outer(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
     return out
 
 
-def _operator(function: Callable[..., Tensor], shape: Callable[..., tuple[int, ...]]) -> Any:
-    """The compiler calls an operator without looking inside, so slices of changing sizes don't break its graph."""
-    name = function.__name__.lstrip("_")
-    if not hasattr(torch.ops.looplab, name):  # an exported model brings its own copy of this file
-        torch.library.define(f"looplab::{name}", "(Tensor a, Tensor b, Tensor counts) -> Tensor")
-        torch.library.impl(f"looplab::{name}", "default", function)
-        torch.library.register_fake(f"looplab::{name}", lambda a, b, counts: a.new_empty(shape(a, b, counts)))
-    return getattr(torch.ops.looplab, name).default
-
-
-_SLICED_MM = _operator(_sliced_mm, lambda rows, matrices, counts: (rows.size(0), matrices.size(2)))
-_SLICED_OUTER = _operator(_sliced_outer, lambda left, right, counts: (counts.size(0), left.size(1), right.size(1)))
+# As operators, so that slices of changing sizes don't break the compiler's graph
+_SLICED_MM = as_operator(_sliced_mm, lambda rows, matrices, counts: (rows.size(0), matrices.size(2)))
+_SLICED_OUTER = as_operator(_sliced_outer, lambda left, right, counts: (counts.size(0), left.size(1), right.size(1)))
 
 
 class _SlicedMatmul(torch.autograd.Function):

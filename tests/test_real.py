@@ -67,7 +67,7 @@ def test_wikitext_loss_and_greedy_text_equal_transformers(name, capsys):
     ours = scores(name, "--data=a.txt")[0]["loss"]
     assert ours == pytest.approx(theirs.item(), abs=1e-3)
     sample.main(
-        [f"--model={name}", "--prompt=The history of", "--temperature=0", "--max_new_tokens=30", "--device=cpu"]
+        [f"--model={name}", "--prompt=The history of", "--chat=False", "--temperature=0", "--max_new_tokens=30"]
     )
     greedy = model.generate(**tokenizer("The history of", return_tensors="pt"), max_new_tokens=30, do_sample=False)
     assert capsys.readouterr().out == tokenizer.decode(greedy[0], skip_special_tokens=True) + "\n"

@@ -79,3 +79,21 @@ def test_all_three_matmuls_of_the_loss_take_the_faster_kernel_and_a_hopeless_tar
     plain = F.cross_entropy(x[0] @ head.T, targets, reduction="none")
     assert plain.max() > 200
     assert_close(*([losses, torch.autograd.grad(losses.sum(), [x, head])] for losses in (fused, plain)), 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_compiled_matmuls_take_the_faster_kernel_too(monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "_MKL_SKIPS_AVX512", True)
+    x, layers = torch.randn(3, 5, 64, requires_grad=True), [linear(64, 32), linear(64, 96)]
+    inputs = [x, *(layer.weight for layer in layers)]
+
+    def with_gradients(function):
+        a, b = function(x, *layers)
+        return a, b, torch.autograd.grad(a.square().sum() + b.sum(), inputs)
+
+    compiled = torch.compile(kernels.apply_each, fullgraph=True)
+    assert_close(with_gradients(compiled), with_gradients(kernels.apply_each), 1e-5)
+    with torch.profiler.profile() as profile:
+        with_gradients(compiled)
+    assert [event.name for event in profile.events()].count("mkldnn::_linear_pointwise") == 3
