@@ -50,7 +50,7 @@ class Bench:
         out = self.scratch / "run"
         common = [f"--out_dir={out}", f"--data_dir={self.scratch}", f"--dtype={self.options.dtype}"]
         shutil.rmtree(out, ignore_errors=True)
-        _, gb = measured(script, *flags, *common, "--device=cpu", f"--seed={seed}", cwd=root)
+        _, gb = measured(script, *flags, *common, "--device=cpu", f"--seed={seed}", *self.options.flags.split(), cwd=root)
         summary = json.loads((out / "summary.json").read_text())
         first = json.loads((out / "metrics.jsonl").read_text().partition("\n")[0])
         seconds, tokens, flops = (summary[key] - skip * first[key] for key in ("train_seconds", "tokens", "flops"))
@@ -157,7 +157,7 @@ def report(sides: dict[str, Side], options: argparse.Namespace, race: bool) -> N
         for name, side in sides.items():
             results[name].append(side(seed))
             print(name, results[name][-1], file=sys.stderr, flush=True)
-    print(f"{options.dtype} products reached {peak / 1e9:.0f} GFLOP/s")
+    print(f"{options.dtype} matmuls reached {peak / 1e9:.0f} GFLOP/s")
     rows, speeds = [], []
     for name, runs in results.items():
         figures = [r["seconds"] if race else r["tokens"] / r["seconds"] for r in runs]
@@ -178,6 +178,7 @@ def main() -> None:
     parser.add_argument("--parcae", default="")
     parser.add_argument("--release", default="")
     parser.add_argument("--trl", default="{}", help="JSON: settings of SFTConfig to try instead of the fastest known")
+    parser.add_argument("--flags", default="", help="more options for our training runs, and the release's")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     options = parser.parse_args()
