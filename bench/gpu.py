@@ -24,9 +24,9 @@ WARM, TIMED = 10, 40  # steps
 
 def random_shards(folder: Path) -> None:
     char_tokenizer("".join(map(chr, range(256, 255 + VOCAB)))).save(folder / "tokenizer")
-    listed = {}
+    listed, rng = {}, np.random.default_rng(0)
     for split, count in (("train", 8_000_000), ("val", 10_000)):
-        np.random.default_rng(0).integers(VOCAB, size=count, dtype=np.uint16).tofile(folder / f"{split}_000000.bin")
+        rng.integers(VOCAB, size=count, dtype=np.uint16).tofile(folder / f"{split}_000000.bin")
         listed[split] = [{"file": f"{split}_000000.bin", "tokens": count, "sha256": ""}]
     (folder / "meta.json").write_text(json.dumps({"format": 1, "dtype": "uint16", "shards": listed}))
 

@@ -50,7 +50,9 @@ class Bench:
         out = self.scratch / "run"
         common = [f"--out_dir={out}", f"--data_dir={self.scratch}", f"--dtype={self.options.dtype}"]
         shutil.rmtree(out, ignore_errors=True)
-        _, gb = measured(script, *flags, *common, "--device=cpu", f"--seed={seed}", *self.options.flags.split(), cwd=root)
+        _, gb = measured(
+            script, *flags, *common, "--device=cpu", f"--seed={seed}", *self.options.flags.split(), cwd=root
+        )
         summary = json.loads((out / "summary.json").read_text())
         first = json.loads((out / "metrics.jsonl").read_text().partition("\n")[0])
         seconds, tokens, flops = (summary[key] - skip * first[key] for key in ("train_seconds", "tokens", "flops"))

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, ids, tiny
+from helpers import assert_close, execute, ids, tiny
 
 from model import KVCache, ModelConfig, linear
 from support import cpu_kernels, kernels
@@ -97,3 +97,12 @@ def test_compiled_matmuls_take_the_faster_kernel_too(monkeypatch):
     with torch.profiler.profile() as profile:
         with_gradients(compiled)
     assert [event.name for event in profile.events()].count("mkldnn::_linear_pointwise") == 3
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_gpu_check_runs_shrunk_on_a_cpu():
+    shrunk = ["--device=cpu", "--compile=False", "--dtype=float32", "--dim=24", "--n_layers=1", "--seq_len=2"]
+    rows = execute("bench/gpu.py", "transformer", *shrunk, "--head_dim=2", "--micro_batch=64").stdout.splitlines()[
+        -3:-1
+    ]
+    assert [row.split(" | ")[:2] for row in rows] == [["| `transformer`", "8"], ["| `transformer`", "64"]]
