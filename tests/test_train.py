@@ -1,6 +1,7 @@
 import json
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -212,7 +213,8 @@ def test_only_matrices_decay(optimizer):
     model = tiny("experts")
     before = {name: p.detach().clone() for name, p in model.named_parameters()}
     Scaler(CPU).clip(model, torch.zeros(()), 1.0)  # which gives idle weights a gradient of zero
-    for each in train.make_optimizers(model, train.Settings("x", optimizer=optimizer, lr=0.1), CPU):
+    experiment = SimpleNamespace(model=model, s=train.Settings("x", optimizer=optimizer, lr=0.1), lora=None)
+    for each in train.make_optimizers(experiment, CPU):
         each.step()
     still = {name for name, p in model.named_parameters() if torch.equal(p, before[name])}
     others = {"injection.a", "injection.delta", "halting.w", "halting.b", "loop_lora.scales"}

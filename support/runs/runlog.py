@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import json
+import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from support.errors import note, optional, show
 from support.evaluate import perplexity
 from support.hardware import World
 from support.parallel import gathered
@@ -13,19 +22,6 @@ from support.runs.checkpoint import Progress
 
 if TYPE_CHECKING:
     from train import Settings
-
-
-import json
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import timedelta
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-
-from support.errors import note, optional, show
 
 _SHOWN = {  # what the terminal gets of a row, and how
     "loss": "loss {:.4f}",

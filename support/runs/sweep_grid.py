@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from support.experiment import BUDGETS
-
-if TYPE_CHECKING:
-    from sweep import Settings
-
-
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from configurator import Arguments
 from support.errors import UserError
+from support.experiment import BUDGETS
 from support.runs.sweep_folder import as_number, in_a_name
+
+if TYPE_CHECKING:
+    from sweep import Settings
 
 
 def option_names(keys: str) -> list[str]:

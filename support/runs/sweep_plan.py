@@ -2,25 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-import train
-from support import archs
-from support.data.dataset import Data
-from support.data.sequences import NO_TARGET
-from support.errors import blaming, require
-from support.experiment import BUDGETS, Experiment, open_experiment, read_settings
-from support.hardware import World
-from support.model_options import model_schemas
-from support.plan import Plan, make_plan
-from support.runs import checkpoint, code
-from support.runs.resuming import Start, find_start
-from support.runs.run_files import COMPLETE
-
-if TYPE_CHECKING:
-    from sweep import Settings
-
-
 import bisect
 import contextlib
 import hashlib
@@ -31,15 +12,29 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import train
 from configurator import Arguments, NoEffect, is_none
 from model import LanguageModel
-from support.errors import UserError, note
+from support import archs
+from support.data.dataset import Data
+from support.data.sequences import NO_TARGET
+from support.errors import UserError, blaming, note, require
+from support.experiment import BUDGETS, Experiment, open_experiment, read_settings
 from support.files import digest
+from support.hardware import World
+from support.model_options import model_schemas
+from support.plan import Plan, make_plan
+from support.runs import checkpoint, code
 from support.runs.flop_check import warn_if_flops_are_off
+from support.runs.resuming import Start, find_start
+from support.runs.run_files import COMPLETE
 from support.runs.sweep_folder import Trial, first_edit, source_of
 from support.runs.sweep_grid import option_names, read_arms, read_grid, read_match
+
+if TYPE_CHECKING:
+    from sweep import Settings
 
 
 @dataclass
