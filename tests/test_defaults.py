@@ -363,10 +363,8 @@ def test_a_sweep_picks_by_its_result_and_reports_seeds_that_did_not_pick(capsys)
     trials = [trial("1", "0", val_loss=1.0, val_exact_match=0.2), trial("2", "0", val_loss=2.0, val_exact_match=0.9)]
     trials += [trial("2", str(seed), val_loss=3.0, val_exact_match=seed / 10) for seed in (4, 6)]
     sweep._print_winners(trials)
-    assert (
-        "run lr=2 | val_exact_match 0.5000 ± 0.1414 | val_loss 3.0000 ± 0.0000 | seeds 2 that did not pick it"
-        in capsys.readouterr().out
-    )
+    printed = capsys.readouterr().out
+    assert "run lr=2 | val_exact_match 0.5000 ± 0.1414 | val_loss 3.0000 ± 0.0000 | seeds 2, not counting" in printed
     for each in trials:
         each.figures["best_by"] = "loss"
     assert sweep_folder.best(trials) == trials[:1]

@@ -305,7 +305,8 @@ def test_depths_and_routing_neither_recompile_nor_break_a_graph(in_bfloat16):
             batch = batch_of(ids(5, 9, seed=step), model.draw_depths(5, draws))
             result = gradients(model, batch)
             graphs.append(counters["stats"]["unique_graphs"])
-    assert 0 < graphs[2] == graphs[-1] <= 11 and not counters["graph_break"]
+    # A part gets another graph for a batch of one, and the core one more for keys that a smaller batch has copied
+    assert 0 < graphs[2] == graphs[-1] <= 12 and not counters["graph_break"]
     if not in_bfloat16:
         assert_close(result, gradients(eager, batch), 1e-3)
 

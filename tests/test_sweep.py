@@ -261,7 +261,7 @@ def test_the_column_of_test_losses_is_of_one_test_set_and_is_never_lost(in_proce
 def test_no_winner_is_picked_among_losses_that_cannot_be_compared(corpus, in_process, over, winners, capsys):
     sweep.main([*TRANSFORMER, f"--data={corpus}", "--max_steps=1", f"--over={over} seed=0", "--more_seeds=1"])
     printed, said = capsys.readouterr()
-    assert printed.count("seeds 2") == winners and ("can't be compared" in said) == (winners > 1)
+    assert printed.count(" | seeds ") == winners and ("can't be compared" in said) == (winners > 1)
 
 
 @pytest.mark.slow

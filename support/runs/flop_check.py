@@ -39,7 +39,7 @@ def claimed_and_counted(model: LanguageModel, length: int, depth: int) -> tuple[
     runs on one target, and gets our own count for the others.
     """
     unknown_to_torch = {
-        torch.ops.mkldnn._linear_pointwise: lambda x, weight, *_, **__: 2 * x.numel() * weight[0],
+        torch.ops.looplab.onednn_mm: lambda x, weight, *_, **__: 2 * x.numel() * weight[0],
         torch.ops.looplab.sliced_mm: lambda rows, matrices, *_, **__: 2 * rows.numel() * matrices[2],
         torch.ops.looplab.sliced_outer: lambda left, right, *_, **__: 2 * left.numel() * right[1],
     }
