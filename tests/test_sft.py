@@ -21,6 +21,7 @@ from helpers import (
     summary,
     tiny,
     weights,
+    write_jsonl,
 )
 from published import publish, reload
 
@@ -171,9 +172,9 @@ def test_packing_changes_nothing(flags):
 
 def test_the_best_adapter_is_kept_and_tested():
     publish("llama")
-    run = fine_tune(
-        "--lr=30", "--warmup_steps=11", "--max_steps=12", "--eval_interval=1", "--keep_last=1", "--dtype=bfloat16"
-    )
+    unlike = write_jsonl("val.jsonl", [{"prompt": "say 99", "answer": "QZ#@" * 5}])  # so that training does it harm
+    flags = ["--lr=0.05", "--max_steps=12", "--eval_interval=1", "--keep_last=1", "--dtype=bfloat16"]
+    run = fine_tune(*flags, f"--val_data={unlike}")
     result, curve = summary(run), losses(run, "val_loss")
     assert result["best_step"] == 1 + curve.index(min(curve)) < 12 and result["val_loss"] == min(curve)
     assert scores(run)[0]["loss"] == pytest.approx(min(curve), abs=0.05)
