@@ -30,6 +30,7 @@ from support.attention import attend
 from support.cache import KV, KVCache, LayerCache, slot
 from support.carrying import Carried, per_sequence
 from support.errors import require
+from support.figures import SUMMED, checked_figures
 from support.positions import Positions, positions_of
 from support.shrinking import Shrinking, after_no_grad, h_of
 
@@ -397,9 +398,6 @@ class Batch:
         return self.at_targets(values[:, None].expand_as(self.tokens))
 
 
-_OUR_FIGURES = ("step", "tokens", "flops", "lr", "loss", "depth", "accuracy", "rows", "done", "objective", "tally")
-
-
 class Loops(NamedTuple):
     """What the objective is made from: the last loop, or with loop_loss=every, each of the L that have gradient."""
 
@@ -446,7 +444,7 @@ class LanguageModel(nn.Module):
             deepest, every = max(batch.depths), self.has_loss_at_every_loop()
             exits = range(deepest - self.config.trained_loops(deepest) + 1, deepest) if every else ()
             if batch.carried:  # with carry_loops, each sequence goes on from where the last update left it
-                recurrence = carrying.resumed(self.recurrence(x, pos, None), batch.carried)
+                recurrence = carrying.resumed(self.checked_recurrence(x, pos, None), batch.carried)
                 outputs = self.run_recurrence(recurrence, batch.depths, exits, [each.age for each in batch.carried])
             elif every:
                 outputs = self.loop_outputs(x, pos, batch.depths, None, exits)
@@ -475,9 +473,15 @@ class LanguageModel(nn.Module):
         self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None, exits: Collection[int] = ()
     ) -> list[Hidden]:
         """The output of a run that ends after each of `exits` loops, and then that of the whole run."""
+        return self.run_recurrence(self.checked_recurrence(x, pos, cache), depths, exits)
+
+    def checked_recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence:
         recurrence = self.recurrence(x, pos, cache)
+        require(isinstance(recurrence, Recurrence), "recurrence must return a Recurrence(start, step, finish)")
+        ends_them_together = recurrence.is_done and pos.mask.cu_seqlens is not None
+        require(not ends_them_together, "is_done would end all packed examples at once: pass --packing=False")
         # In decoding no sequence leaves early, since later tokens need the keys and values of every loop
-        return self.run_recurrence(recurrence._replace(is_done=None) if cache else recurrence, depths, exits)
+        return recurrence._replace(is_done=None) if cache else recurrence
 
     def run_recurrence(
         self, recurrence: Recurrence, depths: list[int], exits: Collection[int], ages: list[int] | None = None
@@ -517,10 +521,8 @@ class LanguageModel(nn.Module):
         is_a_sum = isinstance(objective, Objective) and getattr(objective.loss, "shape", None) == ()
         require(is_a_sum, "objective must return an Objective whose loss is one number: the sum over the batch")
         depth = torch.ones_like(batch.targets) if last.depth is None else batch.at_targets(last.depth)
-        figures = {name: batch.for_each_target(values) for name, values in (last.figures or {}).items()}
-        figures |= objective.figures or {}
-        require(not figures.keys() & _OUR_FIGURES, f"a model's figures need other names than {', '.join(_OUR_FIGURES)}")
-        figures |= {"loss": losses[-1], "depth": depth}
+        figures = {name: batch.for_each_target(each) for name, each in checked_figures(last.figures, SUMMED).items()}
+        figures |= checked_figures(objective.figures, SUMMED) | {"loss": losses[-1], "depth": depth}
         sums = {
             name: torch.as_tensor(values, device=losses.device).detach().sum() for name, values in figures.items()
         } | {"objective": objective.loss}
@@ -646,6 +648,11 @@ class LanguageModel(nn.Module):
 
 def _finished(recurrence: Recurrence, state: State, depths: list[int]) -> Hidden:
     out = recurrence.finish(state)
+    require(isinstance(out, Hidden), "finish must return a Hidden, such as Hidden(h)")
+    for name, values in (out.figures or {}).items():
+        require(
+            getattr(values, "shape", None) == (len(depths),), f"the figure {name} needs one value for each sequence"
+        )
     depth = out.depth
     if depth is None:
         depth = kernels.to_device(depths, out.states.device)[:, None].expand(out.states.shape[:2])

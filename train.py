@@ -35,6 +35,7 @@ from support.data.settings import DataSettings
 from support.errors import require, say
 from support.evaluate import Scorer
 from support.experiment import BUDGETS, Experiment, open_experiment, read_settings
+from support.figures import checked_figures
 from support.hardware import Precision, World
 from support.lora import LoRA
 from support.model_options import model_schemas
@@ -282,7 +283,7 @@ def update(learner: Learner, plan: Plan, layout: Layout, progress: Progress) -> 
     # Updates that use no gradient: Ultron moves each expert's selection bias by that expert's count of tokens
     tally = torch.where(is_finite, sums.pop("tally"), 0) if "tally" in sums else None
     with torch.no_grad():
-        model_metrics = (model.after_update(tally) or {}) | (slots.advance(is_finite) if slots else {})
+        model_metrics = checked_figures(model.after_update(tally)) | (slots.advance(is_finite) if slots else {})
 
     progress.step += 1
     learner.average.update(progress.step)
@@ -296,7 +297,7 @@ def make_optimizers(experiment: Experiment, world: World) -> list[Optimizer]:
     """Matrices (any `...weight` of two or more dimensions) get weight decay, and all but embeddings may get Muon."""
     model, s = experiment.model, experiment.s
     # As in nanoGPT, a model may bring its own optimizers or groups. They are for its weights, and not for adapters
-    optimizers, groups, taken = own_optimizers([] if experiment.lora else model.configure_optimizers(s))
+    optimizers, groups, taken = own_optimizers([] if experiment.lora else model.configure_optimizers(s), model)
 
     tables = {m.weight for name, m in model.named_modules() if isinstance(m, nn.Embedding) or name == "lm_head"}
     decayed, undecayed, for_muon = list[Tensor](), list[Tensor](), list[Tensor]()

@@ -46,7 +46,7 @@ def choose_model(arguments: Arguments, arch: str | None, base: Stored | None) ->
         config = schema(**given | inherited)
     config = _change(arch, config, {key: given[key] for key in given if key in inherited}, "init_from")
     arguments.refuse_inert(config.inert())
-    defaults = {key: getattr(schema, key) for key in keys(schema) if key not in inherited}
+    defaults = {key: getattr(schema, key, getattr(config, key)) for key in keys(schema) if key not in inherited}
     return arch, config, defaults | given
 
 

@@ -65,7 +65,9 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_add_(weights, [local(placed_like(u, params[0])) for u in update])
 
 
-def own_optimizers(returned: Any) -> tuple[list[torch.optim.Optimizer], list[dict[str, Any]], set[Tensor]]:
+def own_optimizers(
+    returned: Any, model: nn.Module
+) -> tuple[list[torch.optim.Optimizer], list[dict[str, Any]], set[Tensor]]:
     """From what `configure_optimizers` returns: its optimizers, its groups for AdamW, and the parameters of both."""
     own = returned if isinstance(returned, list | tuple) else [returned]
     optimizers = [each for each in own if isinstance(each, torch.optim.Optimizer)]
@@ -75,6 +77,11 @@ def own_optimizers(returned: Any) -> tuple[list[torch.optim.Optimizer], list[dic
         group["params"] = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
     taken = [p for group in groups + [g for each in optimizers for g in each.param_groups] for p in group["params"]]
     require(len(taken) == len(set(taken)), "configure_optimizers has put a parameter in two optimizers or groups")
+    require(
+        set(taken) <= set(model.parameters()), "configure_optimizers has a tensor that is no parameter of the model"
+    )
+    rates = [group.get("lr") for each in optimizers for group in each.param_groups]
+    require(None not in rates, "configure_optimizers must give each optimizer an lr, for the schedule to scale")
     return optimizers, groups, set(taken)
 
 

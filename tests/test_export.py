@@ -174,6 +174,7 @@ def test_the_exported_code_is_our_own_files(monkeypatch):
         "tracing",
         "positions",
         "errors",
+        "figures",
         "carrying",
         "shrinking",
         "board",

@@ -1,6 +1,7 @@
 """The trainer's hooks, by the examples of docs/your-model.md."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -142,6 +143,11 @@ def test_an_error_in_the_model_keeps_its_traceback(corpus):
         ("def configure_optimizers(self, s): return [{'params': self.head}] * 2", [], "a parameter in two"),
         ("def configure_optimizers(self, s): return {'params': self.parameters()}", ["--optimizer=muon"], "no effect"),
         ("def objective(self, batch, loops): return Objective(loops.losses.sum(), {'step': 1})", [], "other names"),
+        ("def objective(self, batch, loops): return Objective(loops.losses.sum(), loops.losses)", [], "must be a dict"),
+        ("def after_update(self, tally): return {'grad_norm': 1}", [], "other names"),
+        ("def recurrence(self, *a): return tuple(super().recurrence(*a))", [], "must return a Recurrence"),
+        ("def recurrence(self, *a): return super().recurrence(*a)._replace(finish=len)", [], "must return a Hidden"),
+        ("def configure_optimizers(self, s): return {'params': torch.ones(1)}", [], "no parameter of the model"),
         ("pass", ["--carry_loops=3"], "no effect unless it is above n_loops=3"),
         ("pass", ["--best_by=exact_match"], "needs a task or boards"),
         ("pass", ["--arch=missing.py"], "there is no such file"),
@@ -206,6 +212,21 @@ def test_a_models_optimizers_follow_the_schedule_and_resume(corpus, monkeypatch)
     assert "block.mlp.up_proj.weight:exp_avg" not in saved
 
 
+def test_an_edited_optimizer_is_used_or_refused_on_resuming(corpus, monkeypatch):
+    flags = [*OWN, f"--data={corpus}", "--arch=two.py", "--max_steps=4", "--out_dir=run"]
+    interrupted(monkeypatch, 2, *flags)
+    source, momenta, step = Path("two.py").read_text(), [], torch.optim.SGD.step
+    Path("two.py").write_text(source.replace("optim.SGD", "optim.RMSprop"))
+    with pytest.raises(UserError, match="other optimizers"):
+        train.main(flags)
+    Path("two.py").write_text(source.replace("momentum=0.9", "momentum=0.25"))
+    monkeypatch.setattr(
+        torch.optim.SGD, "step", lambda sgd: momenta.append(sgd.param_groups[0]["momentum"]) or step(sgd)
+    )
+    train.main(flags)
+    assert momenta == [0.25, 0.25]
+
+
 def test_the_average_is_what_is_stored_and_does_not_change_training(corpus, monkeypatch):
     plain = pretrain(corpus, TRANSFORMER, "--save_interval=1", "--keep_last=9", out="plain")
     assert_resumes_exactly(monkeypatch, 4, *TRANSFORMER, f"--data={corpus}", "--ema=0.5", "--eval_interval=6")
@@ -231,6 +252,41 @@ def test_a_sequence_that_is_done_leaves_the_loop_and_is_not_copied_again(monkeyp
     recurrence = Recurrence(torch.tensor([8.0, 0.0, 4.0]), step, Hidden, is_done=lambda h: h >= 10)
     *_, (_, state) = run_loops(recurrence, [8, 8, 8], 0, set())
     assert state.whole().tolist() == [10, 8, 10] and sizes == [3, 3, 2, 2, 2, 2, 1, 1] and len(copies) == 2
+
+
+def test_halting_is_the_same_beside_padding_and_is_refused_with_packing():
+    model, tokens = built("settling.py", tolerance=0.3), ids(2, 12)
+    padding = torch.arange(12) >= torch.tensor([[12], [5]])
+    alone = model.hidden(*model.embed(tokens[1:, :5]), [9], None)
+    padded = model.hidden(*model.embed(tokens, padding=padding), [9, 9], None)
+    assert_close(padded.figures["change"][1:], alone.figures["change"], 1e-5)
+    with pytest.raises(UserError, match="packing=False"):
+        model.hidden(*model.embed(tokens[:1], cu_seqlens=torch.tensor([0, 5, 12], dtype=torch.int32)), [9], None)
+
+
+@pytest.mark.slow
+def test_an_export_halts_as_its_run_does_and_carries_a_late_import(corpus):
+    import transformers
+
+    Path("late.py").write_text("def same(x):\n    return x\n")
+    late = "def recurrence(self, *a):\n    from late import same\n    return same(super().recurrence(*a))"
+    run = pretrain(corpus, OWN, variant(late, "settling.Settling"), "--tolerance=0.6", "--test_loops=9")
+    del sys.modules["late"]
+    export.main([f"--model={run}", "--out_dir=out"])
+    assert Path("out/late.py").exists()
+    theirs, tokens = transformers.AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True), ids(1, 8)
+    assert_close(theirs(tokens).logits, looplab.load(run, "cpu")[0](tokens), 1e-5)
+    assert not torch.allclose(theirs(tokens).logits, theirs(tokens, use_cache=True).logits)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("out", trust_remote_code=True)
+    assert theirs.generate(tokens, max_new_tokens=2, stop_strings=["x"], tokenizer=tokenizer).size(1) > 8
+
+
+@pytest.mark.parametrize("line", ["from train import Settings", "from package import same"])
+def test_an_export_refuses_an_import_that_it_cannot_carry(corpus, line):
+    Path("package").mkdir()
+    Path("package/__init__.py").write_text("same = 1\n")
+    with pytest.raises(UserError, match=f"can't carry `{line}`"):
+        export.main([f"--model={pretrain(corpus, OWN, variant(line))}", "--out_dir=out"])
 
 
 def test_loops_after_a_sequence_is_done_are_neither_run_nor_weighed():

@@ -19,7 +19,7 @@ SCRIPTS = {"train", "sft_lora", "prepare_data", "sample", "eval", "export", "plo
 REFERENCES = {"transformers", "peft", "trl", "accelerate", "bitsandbytes"}
 WRAPPER = "support.hf.in_transformers"  # runs only in the transformers of whoever loads an export
 UNDER_THE_MODELS = ["kernels", "cpu_kernels", "attention", "cache", "tracing", "positions", "board", "errors"]
-UNDER_THE_MODELS += ["board_attention", "carrying", "shrinking"]
+UNDER_THE_MODELS += ["board_attention", "carrying", "shrinking", "figures"]
 OPTIONAL = ("support.chat", "support.puzzles", "support.hf")
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path

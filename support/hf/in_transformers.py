@@ -30,6 +30,7 @@ from support.tracing import kept_once_stopped
 _OPTIONS = {field.name for field in dataclasses.fields(Config) if field.metadata.get("key", True)} - {"n_loops"}
 _CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"  # as of version 4
 _Writer = tuple[weakref.ref[nn.Module], int]  # of a cache: the model, and its depth
+_NOT_FOR_THE_MODEL = ("num_items_in_batch", "tokenizer", "assistant_tokenizer")  # transformers passes these along
 _PACKED_FOR_FLASH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")  # from TRL's collator
 
 
@@ -180,6 +181,14 @@ class _Looplab(PreTrainedModel):
     def _obeys_masks(self) -> bool:
         return ignores_padding(self.model, self.config.n_loops)
 
+    @cached_property
+    def _halts(self) -> bool:
+        """A cache switches `is_done` off, so such a model makes none unless it is asked to."""
+        model, device = self.model, self.model.head.device
+        with torch.no_grad(), torch.random.fork_rng([device] * (device.type == "cuda")), autocast_for(model.head):
+            x, pos = model.embed(torch.zeros(1, 1, dtype=torch.long, device=device))
+            return model.has_shared_loop() and bool(model.recurrence(x, pos, None).is_done)
+
     def _read(
         self,
         input_ids: Tensor | None,
@@ -226,8 +235,8 @@ class _Looplab(PreTrainedModel):
         is_asked_for = given is not None or use_cache
         require(can_cache or not is_asked_for, "packed examples and boards can't be cached: set use_cache=False")
         require(given is None or not recomputes, "a cache can't be used with gradient checkpointing")
-        if use_cache is None:
-            use_cache = self.config.use_cache and not (self.model.training or torch.jit.is_tracing())
+        if use_cache is None and can_cache:
+            use_cache = self.config.use_cache and not (self.model.training or torch.jit.is_tracing() or self._halts)
         return DynamicCache() if given is None and use_cache and can_cache and not recomputes else given
 
     def _returned(self, out: Any, return_dict: bool | None) -> Any:
@@ -257,8 +266,7 @@ class _Looplab(PreTrainedModel):
 def _hidden_and_states(model: Any, x: Tensor, pos: Any, n_loops: int, cache: Any) -> tuple[Any, list[Tensor]]:
     """What `hidden` returns, and h after each loop."""
     require(not model.overrides("hidden"), "this model has no states to show, since it does not run the shared loop")
-    recurrence = model.recurrence(x, pos, cache)
-    recurrence = recurrence._replace(is_done=None) if cache else recurrence
+    recurrence = model.checked_recurrence(x, pos, cache)
     loops = run_loops(recurrence, [n_loops] * len(x), model.config.backprop_loops, set())
     states = [state.whole() for _, state in loops]
     out, hs = recurrence.finish(states[-1]), list(map(h_of, states))
@@ -394,6 +402,5 @@ def _refuse_unused(config: LooplabConfig, arguments: dict[str, Any], layout: Unp
     require(not config.output_attentions, "output_attentions is not implemented")
     if (types := arguments.pop("token_type_ids", None)) is not None:
         require(not types.any(), "token_type_ids other than 0 are not implemented")
-    arguments.pop("num_items_in_batch", None)
     for name, value in arguments.items():
-        require(value is None or value is False, f"{name} is not implemented")
+        require(value is None or value is False or name in _NOT_FOR_THE_MODEL, f"{name} is not implemented")

@@ -13,11 +13,11 @@ from configurator import keys
 from support import archs
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError
-from support.hf import unpadding  # noqa: F401 (only the wrapper uses it, and an export copies loaded modules)
 
 _ROOT = Path(__file__).parents[2]
 _MODEL_TYPE = "looplab"
 _WRAPPER = "modeling_looplab"
+_SCRIPTS = {"train", "sft_lora", "eval", "sample", "looplab"}  # which would bring all the rest
 _STAND_INS = "from model import TransformerConfig as Config", "from model import Transformer as Model"
 _CARD = """---
 library_name: transformers
@@ -68,6 +68,7 @@ def to_config(arch: str, config: Any, seed: int, answers_in_place: bool) -> dict
         "seed": seed,
         "vocab_size": config.vocab_size,
         "hidden_size": config.dim,
+        "num_attention_heads": config.n_heads,
         "max_position_embeddings": max(config.seq_len, config.max_positions),
         "model_keys": dataclasses.asdict(config),
     }
@@ -100,7 +101,7 @@ def write_code(folder: Path, arch: str) -> None:
         module = for_later.pop()
         sources[module], imported = _with_relative_imports(sources[module])
         for new in imported - sources.keys():
-            sources[new] = Path(str(sys.modules[new].__file__)).read_text("utf-8")
+            sources[new] = Path(str(_own_file(new))).read_text("utf-8")
             for_later.append(new)
     # transformers copies a file to its cache only if the wrapper has `from .file import`.
     imports = [f"from .{_stem(module)} import __doc__ as _\n" for module in sorted(sources) if module != _WRAPPER]
@@ -116,13 +117,20 @@ def _stem(module: str) -> str:
     return module.replace(".", "_")
 
 
+def _own_file(module: str) -> Path | None:
+    """Of a module or a package in this checkout, or beside a user's model. None for one that pip installed."""
+    names = f"{module.replace('.', '/')}.py", f"{module.replace('.', '/')}/__init__.py"
+    loaded = getattr(sys.modules.get(module), "__file__", None)
+    places = [Path(loaded)] if loaded else [Path(folder, name) for folder in (_ROOT, *sys.path) for name in names]
+    if not (file := next((place.absolute() for place in places if place.is_file()), None)):
+        return None
+    is_installed = any(map(file.is_relative_to, (sys.prefix, sys.base_prefix))) or "site-packages" in file.parts
+    is_looplabs = file.parent == _ROOT / "recipes" or file in [_ROOT / name for name in names]
+    return file if is_looplabs or not is_installed else None
+
+
 def _is_ours(module: str) -> bool:
-    """A file of this checkout, or of a user's model; not one that pip installed."""
-    file = Path(getattr(sys.modules.get(module), "__file__", None) or "__init__.py")
-    at_the_root = file == _ROOT.joinpath(*module.split(".")).with_suffix(".py")
-    at_the_root = at_the_root or file.parent == _ROOT / "recipes"
-    installed = any(map(file.is_relative_to, (sys.prefix, sys.base_prefix))) or "site-packages" in file.parts
-    return file.name != "__init__.py" and (at_the_root or not installed)
+    return bool(file := _own_file(module)) and Path(str(file)).name != "__init__.py"
 
 
 def _with_relative_imports(source: str) -> tuple[str, set[str]]:
@@ -132,6 +140,10 @@ def _with_relative_imports(source: str) -> tuple[str, set[str]]:
     for node in statements:
         origin, first = getattr(node, "module", None), node.lineno - 1
         modules = {a.asname or a.name: f"{origin}.{a.name}" if origin else a.name for a in node.names}
+        is_a_script = bool(_SCRIPTS & {origin, *modules.values()})
+        reads_a_package = any(_own_file(origin or name) and not _is_ours(name) for name in modules.values())
+        if is_a_script or (reads_a_package and not (origin and _is_ours(origin))):
+            raise UserError(f"an export can't carry `{ast.unparse(node)}`: only files that are no script or package")
         if origin and _is_ours(origin):  # from support.kernels import attend
             lines[first] = lines[first].replace(f"from {origin} ", f"from .{_stem(origin)} ", 1)
             imported.add(origin)

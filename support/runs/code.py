@@ -19,10 +19,11 @@ if TYPE_CHECKING:
     from support.experiment import Experiment
 
 _ROOT = Path(__file__).parents[2]
-_OF_EVERY_MODEL = "support/kernels support/cpu_kernels support/attention support/positions support/board*"
+_OF_EVERY_MODEL = "support/*kernels support/attention support/positions support/board* support/shrinking"
 _OF_EVERY_RUN = (
     "train support/optim support/plan support/experiment support/parallel support/whole_loop support/evaluate "
-    "support/runs/weights support/runs/validation support/data/*"
+    "support/carrying support/hardware support/model_options support/starting support/data/* "
+    "support/runs/weights support/runs/validation support/runs/learner support/runs/slots"
 )
 _BY_KIND = {"chat": "support/chat/*", "boards": "support/puzzles/*", "task": "support/puzzles/* tasks"}
 

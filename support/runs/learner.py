@@ -17,7 +17,7 @@ from support.parallel import placed_like
 from support.runs.slots import Slots
 
 
-@dataclass(frozen=True)
+@dataclass
 class Learner:
     model: LanguageModel
     module: nn.Module  # what training calls: the model, or DDP around it
@@ -25,6 +25,9 @@ class Learner:
     scaler: Scaler
     average: Average
     slots: Slots | None  # with carry_loops
+
+    def __post_init__(self) -> None:
+        self._as_made = {owner: dict(values) for owner, (values, _) in self._owners().items()}
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -40,6 +43,8 @@ class Learner:
             for key, value in values.items():
                 if isinstance(value, Tensor):
                     tensors[f"{owner}:{key}"] = value
+                elif owner.startswith("group ") and value == self._as_made[owner].get(key):
+                    continue  # a setting, which comes from the code, and may be edited
                 elif isinstance(value, int | float):
                     tensors[f"{owner}:{key}:number"] = torch.from_numpy(np.array(value))
                 else:
@@ -59,6 +64,7 @@ class Learner:
         owners = self._owners()
         for name in [name for name in tensors if ":" in name]:
             (owner, key, *is_a_number), value = name.split(":"), tensors[name].clone()  # out of the mapped file
+            require(owner in owners, f"the checkpoint has other optimizers than the model makes now, such as {owner}")
             values, like = owners[owner]
             if key not in ("lr", "peak_lr"):  # a branch may have others
                 values[key] = (
@@ -76,5 +82,8 @@ class Learner:
         groups = [
             (optimizer, group) for optimizer in self.optimizers for group in optimizer.param_groups if group["params"]
         ]
-        owners = {f"group {i}": (group, group["params"][0]) for i, (_, group) in enumerate(groups)}
+        owners = {
+            f"group {i} of {type(optimizer).__name__}": (group, group["params"][0])
+            for i, (optimizer, group) in enumerate(groups)
+        }
         return owners | {names[p]: (optimizer.state[p], p) for optimizer, group in groups for p in group["params"]}
