@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import textwrap
 from pathlib import Path
 from random import Random
 
@@ -38,8 +39,9 @@ from model import ModelConfig
 from support.chat.conversations import Conversation
 from support.chat.grading import Grader
 from support.chat.questions import Question
+from support.chat.references import pose
 from support.data.dataset import open_data
-from support.data.rows import Row
+from support.data.rows import Columns, Row
 from support.data.settings import DataSettings
 from support.data.tokenizer import load_tokenizer
 from support.errors import UserError
@@ -137,6 +139,14 @@ def test_all_of_a_long_text_is_trained_on_in_windows(as_a_row, monkeypatch):
         ({"question": "Q?", "A": "x", "B": "y", "answer": "B"}, "Q?\nA. x\nB. y\nAnswer:⟦B"),
         ({"question": "Q?", "option_a": "x", "option_b": "y", "label": 0}, "Q?\nA. x\nB. y\nAnswer:⟦A"),
         ({"question": "Q?", "option1": "x", "option2": "y", "answer": "2"}, "Q?\nA. x\nB. y\nAnswer:⟦B"),
+        ({"question": "Q?", "A": "x", "B": "y", "C": "z", "answer": 3}, "Q?\nA. x\nB. y\nC. z\nAnswer:⟦C"),
+        ({"question": "Q?", "A": "x", "B": None, "C": "z", "answer": "C"}, "Q?\nA. x\nB. \nC. z\nAnswer:⟦C"),
+        ({"question": "Q?", "options": ["A) x", "B) Y"], "answer": "y"}, "Q?\nA. x\nB. Y\nAnswer:⟦B"),
+        ({"question": "Q?", "options": ["x", "y"], "answer": "option_b"}, "Q?\nA. x\nB. y\nAnswer:⟦B"),
+        ({"question": "Q?", "options": ["x", "y"], "answer": "A,B"}, "Q?\nA. x\nB. y\nAnswer:⟦A,B"),
+        ({"instruction": "Q?", "text": "P.", "output": "x"}, "Q?\n\nP.⟦x"),
+        ({"instruction": "Q?", "text": "Q? x", "output": "x"}, "Q?⟦x"),
+        ({"question": "Q?", "contexts": ["P.", "R."], "answer": "x"}, "Q?\n\nP.\n\nR.⟦x"),
         ({"question": "Q?", "a": 2, "b": 9, "answer": 9}, "Q?⟦9"),
         ({"prompt": "Q?", "options": ["-l", "-a"], "response": "ls"}, "Q?⟦ls"),
         ({"prompt": "Q?", "choices": [{"index": 0, "message": "x"}], "response": "x"}, "Q?⟦x"),
@@ -158,6 +168,27 @@ def test_a_row_is_posed_alike_in_training_scoring_and_generating(row, expected, 
     scores(on_chats, f"--data={path}", "--generate")
     sample.main([f"--model={on_chats}", f"--prompts={path}"])
     assert scored == [f"{expected}<|endoftext|>⟧"] * 2 and prompts == [expected.partition("⟦")[0]] * 2
+
+
+def test_the_whole_file_decides_how_its_choices_are_named():
+    def references(*rows):
+        return [each.accepted[0] for each in pose([Row(f"line {i}", row) for i, row in enumerate(rows)], Columns())]
+
+    three = {"question": "Q?", "options": ["x", "y", "z"]}
+    assert references(three | {"answer": 1}, three | {"answer": 3}) == ["A", "C"]
+    assert references(three | {"answer": 1}, three | {"answer": 0}) == ["B", "A"]
+    sums = [
+        {"question": "Q?", "option1": a, "option2": b, "answer": c} for a, b, c in (("2", "3", "2"), ("5", "9", "9"))
+    ]
+    assert references(*sums) == ["A", "B"]
+    for other in ({"answer": 0}, {"answer": "w"}):
+        with pytest.raises(UserError, match="none of its 3 choices"):
+            references(three | {"answer": 3}, three | other)
+
+
+def test_texts_that_are_rendered_chats_count_as_chats():
+    for text, expected in ("User: say {}\n\nAssistant: it halts", True), ("loop {} halts", False):
+        assert chats(write_jsonl("rows.jsonl", [{"text": text.format(i)} for i in range(40)])).are_chats == expected
 
 
 @pytest.fixture(scope="module")
@@ -267,6 +298,19 @@ def test_validation_text_that_is_trained_on_stops_the_run(capsys):
     assert "also in the training" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("how", ["single lines", "wrapped differently"])
+def test_so_does_validation_text_that_was_picked_from_it_in_another_shape(how):
+    words = prose(6000).replace(".", "").split()
+    book = ". ".join(" ".join(words[i : i + 12]) for i in range(0, len(words), 12))
+    lines = textwrap.wrap(book, 70)
+    Path("book.txt").write_text("\n".join(lines), "utf-8")
+    Path("val.txt").write_text(
+        "\n".join(lines[::5] if how == "single lines" else textwrap.wrap(book[:5000], 50)), "utf-8"
+    )
+    with pytest.raises(UserError, match=r"(9\d|100)% of the validation text"):
+        prepare_data.main(["--data=book.txt", "--val_data=val.txt", "--tokenizer=bytes"])
+
+
 def test_which_rows_are_held_out_depends_on_the_rows_and_the_seed_alone():
     publish("llama")
     rows = [{"prompt": f"say {i}" + "!" * (90 * (i % 7 == 0)), "answer": "it halts"} for i in range(60)]
@@ -303,6 +347,10 @@ def test_which_rows_are_held_out_depends_on_the_rows_and_the_seed_alone():
         ("1250.5", ["1 250,5", "1.250,5", "1,250.50"], ["5", "250,5"]),
         (r"\frac{1}{2}", [r"\frac12", r"\dfrac {1}{2}", "0,5", "1/2"], ["12", r"\frac{\pi}{2}"]),
         ("2", ["It is 2."], [r"\dfrac{\pi}{2}", "25 cm^2", r"\sqrt{2}", r"2\sqrt{3}", "x^2"]),
+        ("2", ["4 / 2"], ["1 / 2.", "1÷2", "(3; 2)", "(x, 2)", r"\{3, 2\}", "3**2", "2²", "2½", r"\boxed{2 pi}"]),
+        ("0.5", ["1 / 2", "½", r"\boxed{0.5 m}", "It is 0.5 m/s^2.", "0.5 cm²", "**0.5**"], ["1½"]),
+        (r"\boxed{\text{east}}", ["east", r"\boxed{east}"], [r"\boxed{\text{seat}}"]),
+        ("Think.\n#### yes", ["Hm.\n#### yes"], ["Yes?\n#### no"]),
         ("25", ["25 cm^2", r"25^\circ"], ["2"]),
         ("-1/2", [r"\boxed{- \frac12}"], ["1/2"]),
         ("0", ["0"], ["#DIV/0!"]),
@@ -398,7 +446,7 @@ def test_a_sweep_notices_an_edit_of_the_trainer_but_not_of_a_comment(corpus, mon
 
 
 def test_a_row_that_spells_a_columns_name_is_no_header():
-    Path("a.csv").write_text("message,type\n" + "Hello there,text\nHello again,image\n" * 9)
+    Path("a.csv").write_text("message,type\nHi,\n" + "Hello there,text\nHello again,image\n" * 9)
     with pytest.raises(UserError, match=r"line 1: .*\['message', 'type'\].*--text_column"):
         prepare_data.main(["--data=a.csv", "--tokenizer=bytes"])
 

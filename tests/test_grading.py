@@ -265,7 +265,7 @@ def test_a_reference_that_could_be_an_index_or_a_text_is_read_as_the_files_other
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"answer": 3}, "none of its 3 choices"), ({"choices": "red|blue"}, "should be a list of 2 to 26 texts")],
+    [({"answer": 4}, "none of its 3 choices"), ({"choices": "red|blue"}, "should be a list of 2 to 26 texts")],
 )
 def test_bad_choices_are_refused(run, change, message):
     with pytest.raises(UserError, match=f"line 1: .*{message}"):

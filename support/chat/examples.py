@@ -186,7 +186,7 @@ def open_chats(s: DataSettings, config: ModelConfig, tokenizer: Tokenizer | None
     ]
     if all(texts):
         train_ids, val_ids = map(np.concatenate, texts)
-        refuse_overlap(s, shared_tokens(train_ids, val_ids, tokenizer), len(val_ids), tokenizer)
+        refuse_overlap(s, shared_tokens(s, train_ids, val_ids, tokenizer), len(val_ids), tokenizer)
     state = hashlib.sha256()
     for name, examples in by_split.items():
         for each in examples:
@@ -202,7 +202,7 @@ def open_chats(s: DataSettings, config: ModelConfig, tokenizer: Tokenizer | None
         s.packing,
         report=report,
         counts=counts,
-        are_chats=len(texts[0]) <= len(train) / 2,
+        are_chats=sum(encoder.chat.is_a_chat(each.content.value) for each in by_split["train"]) >= len(train) / 2,
         posed={name: [each.content.posed for each in by_split[name]] for name in ("val", "test")},
         held_out=fractions,
     )

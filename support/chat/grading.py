@@ -13,7 +13,8 @@ from support.errors import UserError, blaming, optional, require
 from support.generate import Completion
 
 _LOOKS_LIKE_MATH = re.compile(r"\\[A-Za-z{]|[\^\u221a\u03c0]|^[(\[]\s*-?\d.*,.*[)\]]$|^\$.*\$$")
-_WORDS_AFTER = re.compile(r"(?<=\d) [A-Za-z]{2}[A-Za-z /]*$")  # 18 km/h
+_WORDS_AFTER = re.compile(r"(?<=\d) (?!pi$)(?:[A-Za-z]{2}[A-Za-z /]*|[mgshL](?:/\w+)?)$")  # 18 km/h
+_A_WORD = re.compile("[A-Za-z]{2,}")  # as an expression it is a product, which its anagrams equal
 _PROSE = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,} [A-Za-z]{2,} ")
 
 
@@ -101,7 +102,8 @@ class Grader:
 
         marked = marked_answer(text)
         text, is_prose = marked or text, not marked and bool(_PROSE.search(text))
-        is_math = not (is_a_number(text) or is_prose) and bool(marked or _LOOKS_LIKE_MATH.search(text))
+        is_plain = is_a_number(text) or is_prose or _A_WORD.fullmatch(text)
+        is_math = not is_plain and bool(marked or _LOOKS_LIKE_MATH.search(text))
         if self._compare == "number":
             require(not is_math and last_number(text) is not None, f"compare=number finds no plain number {in_it}")
             return _Reference(text, "number")

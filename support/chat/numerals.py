@@ -1,6 +1,7 @@
 """Numbers as people and models write them: 1,200 or 1 250,5 or -$7.50 or 3/4 or \\frac34 or 1e-3; and boxed answers."""
 
 import re
+import unicodedata
 from decimal import Decimal
 from fractions import Fraction
 
@@ -28,19 +29,28 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _UNITS = re.compile(  # what may stand beside a number without changing it
-    r"\^\{?\\circ\}?|\\(?:text|mbox|mathrm)\{[^{}\d]*\}(?:\^\{?\d\}?)?|(?<![\\A-Za-z])(?:[A-Za-z]{2,}|m)\^\{?[23]\}?"
+    r"\^\{?\\circ\}?|\\(?:text|mbox|mathrm)\{[^{}\d]*\}(?:\^\{?\d\}?)?|(?<![\\A-Za-z])(?:[A-Za-z]{2,}|m|m/s)\^\{?[23]\}?"
 )
 _IN_AN_EXPRESSION = re.compile(  # around a number, which stands for "#"
-    r"(?:[\^_\u221a/]\{?|\\sqrt(?:\[.\])?\ ?\{?|\\[dt]?frac\ ?\{[^{}]*|\}\{|[(\[][^()\[\]A-Za-z]*\d,\ ?|sqrt\()#"
-    r"|#(?:\ ?(?:\\pi|\\sqrt|\u03c0|\u221a)|\^)"
+    r"(?:[\^_\u221a/]\{?|\\sqrt(?:\[.\])?\ ?\{?|\\[dt]?frac\ ?\{[^{}]*|\}\{|sqrt\()#"
+    r"|(?:[(\[]|\\\{)(?:[^()\[\]A-Za-z]*\d|[a-z])[,;]\ ?#"  # a tuple or a set
+    r"|#(?:\ ?(?:\\?pi\b|\\sqrt|\u03c0|\u221a)|\^)"
 )
 _FONT = re.compile(r"^\\(?:text|textbf|mathbf|mathrm)\s*\{([^{}]*)\}$")
 _DECORATION = re.compile(r"\\?[$%]|[€£¥₹°\s]|\\[,!;]|\.$")
 
 
+def _plainly(text: str) -> str:
+    """With one spelling for fractions and one for powers, and without units."""
+    text = re.sub("[¼-¾⅐-⅞]", lambda found: " " + unicodedata.normalize("NFKC", found[0]), text)
+    text = re.sub("[¹²³⁰⁴-⁹]+", lambda found: "^" + unicodedata.normalize("NFKC", found[0]), text)
+    text = re.sub(r"(?<=\d) ?(?:[/÷\u2044]|\\div) ?(?=\d)", "/", text)
+    return _UNITS.sub(" ", re.sub(r"(?<=\d)\*\*(?=\d)", "^", text))
+
+
 def last_number(text: str) -> Fraction | None:
     """Its exact value. None if there is none, or if that is part of a tuple, a root, a power or the like."""
-    text = _UNITS.sub(" ", text).replace("#", "")
+    text = _plainly(text).replace("#", "")
     if not (numbers := list(_NUMBER.finditer(text))):
         return None
     last = numbers[-1]
@@ -62,7 +72,7 @@ def last_number(text: str) -> Fraction | None:
 
 def is_a_number(text: str) -> bool:
     """And nothing else, but for a currency or a unit."""
-    rest, count = _NUMBER.subn("", _UNITS.sub(" ", text))
+    rest, count = _NUMBER.subn("", _plainly(text))
     return count == 1 and not _DECORATION.sub("", rest) and last_number(text) is not None
 
 
@@ -84,5 +94,5 @@ def marked_answer(text: str) -> str | None:
             depth += {"{": 1, "}": -1}.get(brace[0], 0)
             if not depth:
                 return _FONT.sub(r"\1", text[box.end() :][: brace.start()].strip())
-    found = re.search(r"(?:^|\s)#### *([^\n]*\d[^\n]*)\s*\Z", text)
+    found = re.search(r"(?:^|\s)#### *([^\n]*\d[^\n]*|\S+)\s*\Z", text)  # words with no digit are a heading
     return found[1].strip() if found else None

@@ -1,9 +1,11 @@
 """What a row asks and what it accepts as right: one reference answer, several, or one of its `choices`."""
 
 import itertools
+import re
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from support.chat.turns import TurnReader, listed
@@ -22,13 +24,10 @@ from support.data.rows import (
 from support.errors import UserError, require
 
 _LETTERS = string.ascii_uppercase
-_PASSAGES = ("passage", "article", "paragraph", "story")
+_PASSAGES = ("passage", "article", "paragraph", "story", "document", "contexts", "support")
 _CHOICES = ("options", "answer_choices", "candidates", "endings")
-_NUMBERED = (
-    "",
-    "op",
-    *(word + gap for word in ("option", "choice", "answer") for gap in ("", "_", " ")),
-)  # a, b or 1, 2
+# What may stand before the a, b or 1, 2 in the name of a choice's column
+_NUMBERED = ("", "op", *(word + gap for word in ("option", "choice", "answer") for gap in ("", "_", " ")))
 _OTHER_ANSWERS = ("answers", "answerkey", "answer_key", "correct_answer", "solution")
 
 
@@ -50,12 +49,13 @@ class _Choices(NamedTuple):
 def pose(given: Sequence[Row], columns: Columns, with_answers: bool = True) -> list[Posed]:
     """What each row asks and accepts. Training, scoring and generating all go through here, and so agree."""
     rows = [_under_usual_names(row, columns) for row in given]
+    columns_of_choices = {
+        names[0] for row in rows for names, cell in _maybe_choices(row, columns) if _fits(row, cell, columns)
+    }
+    rows = [_with_choices_gathered(row, columns, columns_of_choices) for row in rows]
     choices = list(map(_read_choices, rows))
     answers = [_answer_column(row, columns) if with_answers else None for row in rows]
-    readings = [
-        _readings(row, answer, options) if answer and options else {}
-        for row, answer, options in zip(rows, answers, choices, strict=True)
-    ]
+    readings = _readings_of_all(list(zip(rows, answers, choices, strict=True)))
     fits_all = set.intersection(*[set(each) for each in readings if each] or [set()])
 
     posed = []
@@ -74,7 +74,7 @@ def pose(given: Sequence[Row], columns: Columns, with_answers: bool = True) -> l
 
 
 def _under_usual_names(row: Row, columns: Columns) -> Row:
-    """Datasets have many names for a question, a passage, the choices and the answer."""
+    """Datasets have many names for a question, a passage and the answer."""
     fields, named = Unread(row.fields), [normalized_name(name) for name in columns if name]
 
     def rename(usual: str, *others: str) -> None:
@@ -85,54 +85,72 @@ def _under_usual_names(row: Row, columns: Columns) -> Row:
         return row
     if not fields.first(*PROMPTS):
         rename("question", "problem")
-    if not fields.first("context"):
-        rename("context", *_PASSAGES)
     if not fields.first(*ANSWERS):
         rename("answer", *_OTHER_ANSWERS)
-    if not fields.first("context") and str(fields.get("question", "")) not in str(fields.get("text", "")):
-        rename("context", *["text"] * ("question" in fields))
-    if fields.first("choices") and not _is_a_log_of_replies(fields["choices"]):
-        used, choices = ["choices"], fields["choices"]
-    else:
-        used, choices = _other_choices(row.with_fields(fields), columns, row.spellings)
-        fields |= {"replies": fields.pop("choices")} if "choices" in fields else {}
-    if used:
-        fields = Unread({name: cell for name, cell in fields.items() if name not in used} | {"choices": choices})
-        rename("answer", *["label"] * (not fields.first(*ANSWERS)))
+    if not fields.first("context"):
+        rename("context", *_PASSAGES, *["text"] * _text_is_a_passage(fields))
+    if _is_a_list_of_texts(fields.get("context")):
+        fields["context"] = "\n\n".join(as_text(part, row.where, "context") for part in fields["context"])
     prompt = normalized_name(columns.prompt)
-    if (
-        "context" not in named
-        and fields.first("context")
-        and all(isinstance(fields.get(name), str) for name in (prompt, "context"))
-    ):
+    has_both = fields.first("context") and all(isinstance(fields.get(name), str) for name in (prompt, "context"))
+    if has_both and "context" not in named:
         fields[prompt] += "\n\n" + fields.pop("context")
+    return replace(row, fields=fields)  # its spellings still tell A from a
+
+
+def _text_is_a_passage(fields: Unread) -> bool:
+    """Beside a prompt, `text` may also be the whole example written out, or the answer."""
+    prompt, answer, text = fields.first(*PROMPTS), fields.first(*ANSWERS), str(fields.get("text"))
+    if not prompt or str(fields[prompt]).strip() in text:
+        return False
+    return fields[answer] != text if answer else prompt == "question"
+
+
+def _maybe_choices(row: Row, columns: Columns) -> Iterator[tuple[list[str], Any]]:
+    """Columns that may hold choices under another name, and those choices."""
+    fields, named = Unread(row.fields), {normalized_name(name) for name in columns if name}
+    answer = _answer_column(row, columns) or fields.first("label")
+    yield from (([name], fields[name]) for name in _CHOICES if fields.first(name) and name not in named)
+    for prefix, labels in itertools.product(_NUMBERED, (_LETTERS.lower(), "0123456789", "123456789")):
+        names = [*itertools.takewhile(fields.__contains__, (prefix + label for label in labels))]
+        while names and not fields.first(names[-1]):  # this row has fewer choices than others
+            names.pop()
+        # Plain a and b may as well be operands
+        is_a_letter = answer and str(fields[answer]).lower() in names
+        if len(names) > 1 and not named & set(names) and (prefix or is_a_letter or {"A", "B", "C"} <= {*row.spellings}):
+            yield names, {"text": [fields[name] for name in names], "label": [*labels.upper()]}
+
+
+def _fits(row: Row, cell: Any, columns: Columns) -> bool:
+    """Whether this cell has choices, and the row's answer is one of them."""
+    answer = _answer_column(row, columns) or Unread(row.fields).first("label")
+    with suppress(UserError):
+        choices = _read_choices(row.with_fields({"choices": cell}))
+        _readings_of_all([(row, answer, choices)])  # raises if it is none of them
+        return choices is not None and all(len(label) <= 1 for label in choices.labels)
+    return False
+
+
+def _with_choices_gathered(row: Row, columns: Columns, columns_of_choices: set[str]) -> Row:
+    """Under `choices`. Columns that hold the choices in one row do so in all, so that no row loses them unnoticed."""
+    fields = Unread(row.fields)
+    if columns.text:
+        return row
+    if fields.first("choices") and _is_a_log_of_replies(fields["choices"]):
+        fields["replies"] = fields.pop("choices")
+    others = (each for each in _maybe_choices(row, columns) if each[0][0] in columns_of_choices)
+    used, choices = (["choices"], fields["choices"]) if fields.first("choices") else next(others, ([], None))
+    fields = Unread({name: cell for name, cell in fields.items() if name not in (*used, "choices")})
+    if used:
+        fields["choices"] = choices
+        if fields.first("label") and not (fields.first(*ANSWERS) or "label" in map(normalized_name, columns)):
+            fields["answer"] = fields.pop("label")
     return row.with_fields(fields)
 
 
 def _is_a_log_of_replies(cell: Any) -> bool:
     """As OpenAI's API returns them."""
     return isinstance(cell, list) and isinstance(cell[0], dict) and "index" in cell[0]
-
-
-def _other_choices(row: Row, columns: Columns, spellings: Sequence[str]) -> tuple[list[str], Any]:
-    """The columns that hold choices under another name, and those choices. They count if the answer is one of them."""
-    fields, named = Unread(row.fields), {normalized_name(name) for name in columns if name}
-    answer = _answer_column(row, columns) or fields.first("label")
-    found = [([name], fields[name]) for name in _CHOICES if fields.first(name)]
-    for prefix, labels in itertools.product(_NUMBERED, (_LETTERS.lower(), "0123456789", "123456789")):
-        names = [*itertools.takewhile(fields.first, (prefix + label for label in labels))]
-        # Plain a and b may as well be operands
-        is_a_letter = answer and str(fields[answer]).lower() in names
-        if len(names) > 1 and (prefix or is_a_letter or {"A", "B", "C"} <= set(spellings)):
-            found.append((names, {"text": [fields[name] for name in names], "label": [*labels.upper()]}))
-    for names, cell in found:
-        with suppress(UserError):
-            choices = _read_choices(row.with_fields({"choices": cell}))
-            if choices and answer:
-                _readings(row, answer, choices)  # raises if it is none of them
-            if choices and all(len(label) <= 1 for label in choices.labels) and not named & set(names):
-                return names, cell
-    return [], None
 
 
 def _answer_column(row: Row, columns: Columns) -> str | None:
@@ -188,7 +206,11 @@ def _read_choices(row: Row) -> _Choices | None:
     if not (_is_a_list_of_texts(value) and 2 <= len(value) <= len(_LETTERS)):
         raise UserError(f"{row.where}: 'choices' should be a list of 2 to 26 texts, but is {str(value)[:60]!r}")
     texts, labels = ([as_text(item, row.where, column).strip() for item in listed(part)] for part in (value, labels))
-    return _Choices(texts, labels)
+    lettered = [
+        re.fullmatch(rf"\(?{letter}[.):] ?(.+)", text, re.I | re.S)
+        for letter, text in zip(_LETTERS, texts, strict=False)
+    ]
+    return _Choices([found[1] for found in lettered if found] if all(lettered) else texts, labels)
 
 
 def _with_choices_shown(row: Row, choices: _Choices, columns: Columns) -> Row:
@@ -211,27 +233,45 @@ def _with_choices_shown(row: Row, choices: _Choices, columns: Columns) -> Row:
     return row.with_fields(fields | dict.fromkeys(copies, fields[question].rstrip() + shown))
 
 
-def _readings(row: Row, column: str, choices: _Choices) -> dict[str, int]:
+def _readings_of_all(rows: list[tuple[Row, str | None, _Choices | None]]) -> list[dict[str, int]]:
+    """Indices count from 0, unless the file only makes sense if they count from 1."""
+
+    def counted_from(first: int) -> list[dict[str, int]]:
+        return [_readings(row, answer, choices, first) if answer and choices else {} for row, answer, choices in rows]
+
+    try:
+        return counted_from(0)
+    except UserError:
+        with suppress(UserError):
+            return counted_from(1)
+        raise
+
+
+def _readings(row: Row, column: str, choices: _Choices, first: int) -> dict[str, int]:
     """The choice that the reference names, for each way in which it can be read."""
     value, count = row.fields[column], len(choices.texts)
     reference = as_text(value, row.where, column).strip()
-    letter = reference.strip("().").upper()
+    letter = re.sub("^(OPTION|CHOICE)[_ ]?", "", reference.strip("().").upper())
     index = reference.removesuffix(".0")  # as pandas writes a column of integers that has a gap
     readings = {}
     if reference in choices.labels[:count]:
-        return {"label": choices.labels.index(reference)}
+        readings["label"] = choices.labels.index(reference)
+        if not reference.isdigit():  # a digit may also be a choice's text
+            return readings
     if letter in list(_LETTERS[:count]):
         readings["letter"] = _LETTERS.index(letter)
-    if index in map(str, range(count)) and not "".join(choices.labels).isdigit():  # else it would be such a label
-        readings["index"] = int(index)
+    if index in map(str, range(first, first + count)) and not "".join(choices.labels).isdigit():  # else it is a label
+        readings["index"] = int(index) - first
     if reference in choices.texts:
         readings["text"] = choices.texts.index(reference)
+    elif not readings and reference.lower() in (texts := [text.lower() for text in choices.texts]):
+        readings["text"] = texts.index(reference.lower())
     if not readings and (both := [i for i in range(count) if reference in _spellings(choices, i)]):  # B. blue
         readings["both"] = both[0]
-    if not readings and len(reference.split()) == 1:  # a longer one is a worked answer, and is graded as it is
+    if not readings and not re.search(r"[\s,]", reference):  # a worked answer, or one such as A,C, is graded as it is
         raise UserError(
             f"{row.where}: the reference {reference!r} is none of its {count} choices: give the choice's text, "
-            "its letter, or its index, counted from 0"
+            "its letter, or its index"
         )
     return readings
 

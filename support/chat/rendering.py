@@ -100,6 +100,10 @@ class Chat:
         chat._of_the_row = variables
         return chat
 
+    def is_a_chat(self, value: Conversation | str) -> bool:
+        """A text is one if it has been through this template already."""
+        return isinstance(value, Conversation) or bool(self._header.strip() and self._header.strip() in value)
+
     def _default_template(self) -> str:
         if not self.tokenizer.alphabet or set("User: \n\nAssistant:") <= self.tokenizer.alphabet:
             return "plain"

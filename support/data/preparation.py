@@ -21,6 +21,7 @@ from support.data.sources import Source, open_sources, readers_of, revision_of
 from support.data.tokenizer import TOKENIZER_FILES, Tokenizer, char_tokenizer, load_tokenizer, saved_files
 from support.errors import UserError, note, show
 from support.files import digest, lock_for, remove, write_json
+from support.paths import shareable, shareable_options
 
 MAX_VAL_TOKENS = 4_000_000
 _BEAR_ON_TOKENS = ("val_fraction", "text_column", "encoding", "max_tokens", "min_chars")
@@ -138,8 +139,8 @@ def _make_shards(s: DataSettings, sources: list[Source], tokenizer: Tokenizer | 
         "format": shards.FORMAT,
         "dtype": "uint16" if tokenizer.vocab_size <= 2**16 else "uint32",
         "vocab_size": tokenizer.vocab_size,
-        "tokenizer": tokenizer.name,
-        "source": {key: getattr(s, key) for key in ("data", "val_data", *_BEAR_ON_TOKENS)},
+        "tokenizer": shareable(tokenizer.name),
+        "source": shareable_options({key: getattr(s, key) for key in ("data", "val_data", *_BEAR_ON_TOKENS)}),
         "key": key,
         "shard_tokens": s.shard_tokens,
         "shards": {"train": [], "val": []},
@@ -159,7 +160,7 @@ def _make_shards(s: DataSettings, sources: list[Source], tokenizer: Tokenizer | 
             cut.append(f"not used: whatever follows the first {limit:,} tokens of the {split} split")
     del meta["arrays"]
     train, val = shards.tokens_of(folder, meta)
-    meta["shared_tokens"] = shared_tokens(train, val, tokenizer)
+    meta["shared_tokens"] = shared_tokens(s, train, val, tokenizer)
     counts = ledger.counts("not used:") | ledger.counts("not trained on:")
     skipped = {unit.removeprefix("documents "): count for unit, count in counts.items()}
     write_json(folder / "meta.json", meta | {"skipped": skipped, "not_used": ledger.lines() + cut})
@@ -187,6 +188,6 @@ def open_corpus(
     if not (s.allow_overlap or s.earlier_rules):
         shared = found.shared_tokens
         if shared is None:  # other programs' shards may be huge, and we keep no record in their folder
-            shared = shared_tokens(found.train, found.val, tokenizer, most=2**28)
+            shared = shared_tokens(s, found.train, found.val, tokenizer, most=2**28)
         refuse_overlap(s, shared, len(found.val), tokenizer)
     return tokenizer, found
