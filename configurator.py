@@ -280,7 +280,8 @@ class Arguments:
                 try:
                     values[key] = _convert(value, kinds[key])
                 except ValueError:
-                    got = "no value" if value is True and not file else f"{value!r}{f' in {file}' if file else ''}"
+                    typed = "no value" if value is True else repr(value)
+                    got = f"{value!r} in {file}" if file else typed
                     raise UserError(f"{key} takes {_describe(kinds[key])}, but got {got}") from None
         return values
 

@@ -165,9 +165,8 @@ class Search(LanguageModel):
         score = (p[..., 0] / 4 + p[..., 1] + 0.05 * noise[..., 0]) * is_open
         pair = pairs.gather(1, score.argmax(1, keepdim=True))[:, 0]  # (B,)
 
-        goes_back = goes_back | (
-            is_stuck & ~is_open.any(1) & (s.calm == 0)
-        )  # a full board that the network does not believe
+        is_full_but_doubted = is_stuck & ~is_open.any(1) & (s.calm == 0)
+        goes_back = goes_back | is_full_but_doubted
         s = guess(s._replace(confidence=confidence), is_stuck & is_open.any(1) & ~goes_back, pair)
         return go_back(s, goes_back)
 
