@@ -121,7 +121,8 @@ def _own_file(module: str) -> Path | None:
     """Of a module or a package in this checkout, or beside a user's model. None for one that pip installed."""
     names = f"{module.replace('.', '/')}.py", f"{module.replace('.', '/')}/__init__.py"
     loaded = getattr(sys.modules.get(module), "__file__", None)
-    places = [Path(loaded)] if loaded else [Path(folder, name) for folder in (_ROOT, *sys.path) for name in names]
+    folders = [_ROOT, *map(Path, sys.path)]
+    places = [Path(loaded)] if loaded else [folder / name for folder in folders for name in names]
     if not (file := next((place.absolute() for place in places if place.is_file()), None)):
         return None
     is_installed = any(map(file.is_relative_to, (sys.prefix, sys.base_prefix))) or "site-packages" in file.parts
