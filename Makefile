@@ -8,7 +8,7 @@ HARD_SUDOKU = 8..........36......7..9.2...5...7.......457.....1...3...1....68..8
 
 search: plot
 	$(RUN) train.py config/sudoku_search.py --max_steps=3000 --out_dir=runs/search
-	$(RUN) sample.py --model=runs/search --prompt=$(HARD_SUDOKU)
+	$(RUN) sample.py --model=runs/search --prompt=$(HARD_SUDOKU) --n_loops=65536
 	$(RUN) bench/sudoku_search.py runs/search --puzzle=$(HARD_SUDOKU) --out=runs/search/search.png
 
 think: plot

@@ -16,6 +16,7 @@ from support.puzzles.picture import draw_frame
 
 HARD = "8..........36......7..9.2...5...7.......457.....1...3...1....68..85...1..9....4.."  # by Arto Inkala, 2012
 DEPTHS = [2**n for n in range(2, 14)]
+MOST_LOOPS = 65_536  # for the puzzle that is drawn. A search's length is a matter of luck, and has a long tail
 BLUE, ORANGE = "#0072B2", "#D55E00"
 
 
@@ -24,7 +25,7 @@ def states_of(run: str, puzzle: str) -> list[Any]:
     """After each loop, up to the one that solves it."""
     model, tokenizer = looplab.load(run)
     x, pos = model.embed(torch.tensor([tokenizer.prompt(tokenizer.as_read(puzzle, model.config))[1:]]))
-    out = model.hidden(x, pos, [model.config.default_depth()], None)
+    out = model.hidden(x, pos, [MOST_LOOPS], None)
     if not out.is_done:
         raise SystemExit("this model does not solve the puzzle, so there is nothing to draw")
     loops = int(out.depth.max())
