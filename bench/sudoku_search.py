@@ -17,6 +17,7 @@ from support.puzzles.picture import draw_frame
 HARD = "8..........36......7..9.2...5...7.......457.....1...3...1....68..85...1..9....4.."  # by Arto Inkala, 2012
 DEPTHS = [2**n for n in range(2, 14)]
 MOST_LOOPS = 65_536  # for the puzzle that is drawn. A search's length is a matter of luck, and has a long tail
+COURSE_LOOPS = 300  # more can't be told apart
 BLUE, ORANGE = "#0072B2", "#D55E00"
 
 
@@ -58,10 +59,11 @@ def draw_search(states: list[Any], puzzle: str, figure: Any) -> None:
         axes.scatter([c % 9 for c in guessed], [c // 9 for c in guessed], 170, "none", edgecolors="k", linewidths=0.8)
 
 
-def draw_course(states: list[Any], axes: Any) -> None:
+def draw_course(search: list[Any], axes: Any) -> None:
+    states = search[:COURSE_LOOPS]
     loops = range(1, len(states) + 1)
     axes.fill_between(loops, [int(state.top) for state in states], step="mid", color="0.85")
-    axes.set(xlabel="loop", ylabel="open guesses (grey)", xlim=(1, len(states)), ylim=0)
+    axes.set(xlabel=f"loop, of {len(search):,}", ylabel="open guesses (grey)", xlim=(1, len(states)), ylim=0)
     axes.yaxis.get_major_locator().set_params(integer=True)
     conflict = axes.twinx()
     conflict.plot(loops, [float(state.conflict.sigmoid()) for state in states], color=ORANGE, linewidth=1)
