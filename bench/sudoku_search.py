@@ -37,7 +37,9 @@ def moments(states: list[Any]) -> dict[str, int]:
     """The loops to show, counted from 1."""
     tops = [int(state.top) for state in states]
     guess = next((t for t, top in enumerate(tops) if top), None)
-    back = next((t for t in range(1, len(tops)) if tops[t] < tops[t - 1]), None)
+    answer = states[-1].logits.argmax(-1).view(81, 1)
+    is_wrong = [bool((state.known.view(81, 9).gather(1, answer) < 0).any()) for state in states]
+    back = next((t for t in range(1, len(tops)) if tops[t] < tops[t - 1] and is_wrong[t - 1]), None)  # no false alarm
     shown = {"the puzzle": 0}
     if guess:
         shown |= {"deduced, and stuck": guess, "a guess": guess + 1}
