@@ -130,12 +130,10 @@ class Softmax(nn.Module):
             hit = ids == targets[:, None]
             return -torch.where(hit, log_p, 0).sum(-1), (log_p.exp() - hit.float()).to(logits.dtype)
         logits[:, vocab_size:] = -math.inf
-        # One pass of exp serves both. A target's p may round to 0, so its log is taken from the largest p instead
         wide = upcast(logits)
-        below_the_top = wide.amax(-1, keepdim=True) - wide.gather(1, targets[:, None])
-        p = torch.softmax(wide, -1, out=wide)
-        losses = below_the_top - p.amax(-1, keepdim=True).log()
-        return losses[:, 0], logits.copy_(p.scatter_(1, targets[:, None], (-losses).expm1()))
+        log_p = torch.log_softmax(wide, -1, out=wide)
+        picked = log_p.gather(1, targets[:, None])
+        return -picked[:, 0], logits.copy_(log_p.exp_().scatter_(1, targets[:, None], picked.expm1()))
 
 
 def cross_entropy(
@@ -183,12 +181,15 @@ def _recomputed_losses(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     return torch.cat([checkpoint(_plain_losses, chunk, head, ids, use_reentrant=False) for chunk, ids in chunks])
 
 
-def _add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b"""
-    if total.dtype == a.dtype and not (a.is_cpu and faster_matmul(a, b.T)):
-        total.addmm_(a, b)
+def _with_head_gradient(dw: Tensor | None, d_logits: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """dw + d_logits.T @ x, summed in `dtype`. It keeps the layout that its matmul gives, as transposing is slow."""
+    if x.is_cpu and faster_matmul(x.T, d_logits.T):
+        part = matmul(x.T, d_logits.T).T  # this way round, x gets copied, and not the logits
+    elif dw is not None and dw.dtype == x.dtype:
+        return dw.addmm_(d_logits.T, x)
     else:
-        total += matmul(a, b.T)
+        part = d_logits.T @ x
+    return part.to(dtype) if dw is None else dw.add_(part)
 
 
 class _FusedLosses(torch.autograd.Function):
@@ -198,16 +199,15 @@ class _FusedLosses(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, head: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
         V, dtype = len(head), matmul_dtype(head)
         padded = F.pad(head.to(dtype), (0, 0, 0, -V % 64)) if x.is_cuda else head.to(dtype)  # for tensor cores
-        dw = head.new_zeros(padded.T.shape) if ctx.needs_input_grad[1] else None  # (C, V)
-        losses, dx = [], []
+        losses, dx, dw = [], [], None
         for chunk, ids in _chunks(x.to(dtype), targets, head):
             part, d_logits = softmax(matmul(chunk, padded), ids, V)
             losses.append(part)
             dx.append(matmul(d_logits, padded.T))
-            if dw is not None:
-                _add_matmul(dw, chunk.T, d_logits)
+            if ctx.needs_input_grad[1]:
+                dw = _with_head_gradient(dw, d_logits, chunk, head.dtype)
             del d_logits  # before the next chunk's are made
-        ctx.save_for_backward(x, head, targets, torch.cat(dx).to(x.dtype), None if dw is None else dw.T[:V])
+        ctx.save_for_backward(x, head, targets, torch.cat(dx).to(x.dtype), None if dw is None else dw[:V])
         return torch.cat(losses)
 
     @staticmethod
