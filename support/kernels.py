@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from support.cpu_kernels import as_operator, faster_matmul, rms_norm_on_cpu
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
-_LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**24}
+_LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**25}
 _WIDE_LOGITS = 16  # times the model's width
 
 
