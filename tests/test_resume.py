@@ -225,7 +225,7 @@ def test_a_step_that_is_not_finite_changes_nothing(corpus, monkeypatch, where):
         pretrain(corpus, ULTRON_MOE, "--max_steps=50", "--save_interval=3", "--keep_last=99")
     for name in ("model", "optimizer"):
         before, after = (checkpoint.read_tensors(checkpoint.folder_of(Path("run"), step), name) for step in (3, 6))
-        moves_on = {key: 0 for key in before if key == "streak" or key.endswith(":lr:number")}
+        moves_on = {"streak": 0}
         assert_close(after | moves_on, before | moves_on, 0)
     assert losses("run", "grad_norm")[-1] is None
 

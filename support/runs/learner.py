@@ -41,6 +41,8 @@ class Learner:
         tensors = {"scale": self.scaler.scale, "streak": self.scaler.streak}
         for owner, (values, _) in self._owners().items():
             for key, value in values.items():
+                if key in ("lr", "peak_lr"):
+                    continue  # the schedule sets them, and a branch may have others
                 if isinstance(value, Tensor):
                     tensors[f"{owner}:{key}"] = value
                 elif owner.startswith("group ") and value == self._as_made[owner].get(key):
@@ -66,10 +68,10 @@ class Learner:
             (owner, key, *is_a_number), value = name.split(":"), tensors[name].clone()  # out of the mapped file
             require(owner in owners, f"the checkpoint has other optimizers than the model makes now, such as {owner}")
             values, like = owners[owner]
-            if key not in ("lr", "peak_lr"):  # a branch may have others
-                values[key] = (
-                    value.item() if is_a_number else placed_like(value, like) if value.ndim else value.to(like.device)
-                )
+            if is_a_number:
+                values[key] = value.item()
+            else:
+                values[key] = placed_like(value, like) if value.ndim else value.to(like.device)
         for name, weight in self.average.other.items():
             weight.copy_(placed_like(tensors[f"trained {name}"], weight))
         self.average.swap()
