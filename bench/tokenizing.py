@@ -16,7 +16,8 @@ from common import ROOT, measured, table
 # The clock starts after the imports, and on both sides before the vocabulary and the file are read.
 TIMED = f"import sys, time; sys.path.insert(0, {str(ROOT)!r}); import prepare_data, train; start = time.perf_counter()"
 TIMED += "; prepare_data.main(sys.argv[1:]); print(time.perf_counter() - start)"
-HELD_OUT = "--val_fraction=0.005"  # under the cap on validation tokens, so that all of the text is encoded
+FLAGS = ["--overwrite", "--val_fraction=0.005"]  # under the cap on validation tokens, so that all the text is encoded
+FLAGS += ["--allow_overlap"]  # the larger file is the same text ten times
 
 
 def bare(path: Path) -> float:
@@ -42,7 +43,7 @@ def main() -> None:
                 file.writelines([text] * max(round(size * 1e6 / len(text)), 1))
             rounds = []
             for _ in range(3):
-                said, gb = measured("-c", TIMED, f"--data={path}", f"--data_dir={scratch}", "--overwrite", HELD_OUT)
+                said, gb = measured("-c", TIMED, f"--data={path}", f"--data_dir={scratch}", *FLAGS)
                 rounds.append([float(said.split()[-1]), float(measured(__file__, "--bare", path)[0].split()[-1]), gb])
             ours, theirs, gb = map(statistics.median, zip(*rounds, strict=True))
             rows.append(
