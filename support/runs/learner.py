@@ -41,8 +41,8 @@ class Learner:
         tensors = {"scale": self.scaler.scale, "streak": self.scaler.streak}
         for owner, (values, _) in self._owners().items():
             for key, value in values.items():
-                if key in ("lr", "peak_lr"):
-                    continue  # the schedule sets them, and a branch may have others
+                if key == "lr":
+                    continue  # the schedule sets it
                 if isinstance(value, Tensor):
                     tensors[f"{owner}:{key}"] = value
                 elif owner.startswith("group ") and value == self._as_made[owner].get(key):
@@ -68,6 +68,8 @@ class Learner:
             (owner, key, *is_a_number), value = name.split(":"), tensors[name].clone()  # out of the mapped file
             require(owner in owners, f"the checkpoint has other optimizers than the model makes now, such as {owner}")
             values, like = owners[owner]
+            if key == "peak_lr":
+                continue  # a branch may have another. It is stored so that the check above sees every group
             if is_a_number:
                 values[key] = value.item()
             else:
