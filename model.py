@@ -191,10 +191,9 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
         heads = (*x.shape[:2], -1, self.head_dim)  # (B, T, H, D)
-        q, k, v = kernels.apply_each(x, self.q_proj, self.k_proj, self.v_proj)  # q_proj(x), k_proj(x), v_proj(x)
-        q = self.q_norm(q.view(heads)).transpose(1, 2)  # (B, H, T, D)
-        k = self.k_norm(k.view(heads)).transpose(1, 2)
-        v = v.view(heads).transpose(1, 2)
+        q = self.q_norm(self.q_proj(x).view(heads)).transpose(1, 2)  # (B, H, T, D)
+        k = self.k_norm(self.k_proj(x).view(heads)).transpose(1, 2)
+        v = self.v_proj(x).view(heads).transpose(1, 2)
         return rotate(q, pos), (rotate(k, pos), v)
 
     def mix(self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Any) -> tuple[Tensor, KV]:
@@ -217,8 +216,7 @@ class MLP(nn.Module):
         self.down_proj = linear(width, dim, zero=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = kernels.apply_each(x, self.gate_proj, self.up_proj)
-        return self.down_proj(F.silu(gate) * up)
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class BlockOutput(NamedTuple):

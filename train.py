@@ -28,7 +28,7 @@ from torch.optim import AdamW, Optimizer
 
 from configurator import Arguments, inert_if
 from model import LanguageModel
-from support import parallel, whole_loop
+from support import compiling
 from support.data.batches import Layout
 from support.data.sequences import hash_ints
 from support.data.settings import DataSettings
@@ -336,12 +336,13 @@ def learning_rate(s: Settings, step: int, steps: int) -> float:
 
 def compile_model(model: LanguageModel, use_fsdp: bool) -> None:
     """Each block is compiled once, however often the loop runs it."""
+    compiling.configure()
     for part in model.compilable():
-        part.forward = parallel.for_training(torch.compile(part.forward), dynamic_batch=not model.has_one_depth())
-    # If all sequences have one depth, the shapes are fixed, so a whole loop can be one compiled call. FSDP can't do
-    # that: it gathers weights between blocks.
-    if whole_loop.pays_for(model) and not use_fsdp:
-        model.compile_step = whole_loop.step_compiler(model, torch.compile(whole_loop.one_loop))
+        compiled = torch.compile(part.forward)
+        part.forward = compiled if model.has_one_depth() else compiling.with_dynamic_batch(compiled)
+    # One call for a loop's whole step takes less of the host's time. FSDP rules that out: it gathers between blocks
+    if compiling.suits_one_call(model) and not use_fsdp:
+        model.compile_step = torch.compile
 
 
 if __name__ == "__main__":

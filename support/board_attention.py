@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from support import board
-from support.kernels import Permutation, under_torch_func
+from support.kernels import under_torch_func
 
 if TYPE_CHECKING:
     from model import ModelConfig
@@ -106,4 +106,17 @@ def _attend_in_tiles(heads: _Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def _permuted(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
     """x[order]"""
     is_plain = torch.compiler.is_compiling() or under_torch_func()
-    return x.index_select(0, order) if is_plain else Permutation.apply(x, order, inverse)
+    return x.index_select(0, order) if is_plain else _Permutation.apply(x, order, inverse)
+
+
+class _Permutation(torch.autograd.Function):
+    """x[order]. Its gradient is one more gather, where index_select's fills with zeros and adds row by row."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return x.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.index_select(0, *ctx.saved_tensors), None, None

@@ -59,23 +59,6 @@ def _plain_gradients(formula: Callable[..., Tensor], inputs: list[Tensor], upstr
 # Linear layers
 
 
-# Inside the one call of support/whole_loop.py: the weights that were cast and joined before the first loop, by the ids
-# of those that they were made from. It is filled in place, since torch 2.11 can't compile an assignment.
-PREPARED: dict[tuple[int, ...], Tensor] = {}
-
-
-def ids_of(weights: Sequence[Tensor]) -> tuple[int, ...]:
-    return tuple(id(weight) for weight in weights)
-
-
-def _joined(*group: Tensor) -> Tensor:
-    """These weights, one below the other: as they were prepared for the whole loop, or else as they are."""
-    # Look at the ids only if something was prepared, or the compiler would make a graph for each block's own weights
-    if torch.compiler.is_compiling() and PREPARED and ids_of(group) in PREPARED:
-        return PREPARED[ids_of(group)]
-    return group[0] if len(group) == 1 else torch.cat(group, dim=-2)
-
-
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return matmul(x, self.weight, self.bias)
@@ -83,27 +66,10 @@ class Linear(nn.Linear):
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias"""
-    if torch.compiler.is_compiling():
-        weight = _joined(weight)
     faster = faster_matmul(x, weight) if x.is_cpu else None
     if faster is None or matmul_dtype(x) != torch.float32 or under_torch_func():
         return F.linear(x, weight, bias)
     return faster(x, weight) if bias is None else faster(x, weight) + bias
-
-
-def apply_each(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
-    """[layer(x) for layer in layers]. In compiled training they are joined into one matmul."""
-    if not (torch.compiler.is_compiling() and all(map(_is_fusable, layers))):
-        return [layer(x) for layer in layers]
-    weights: list[Any] = [layer.weight for layer in layers]
-    parts = matmul(x, _joined(*weights)).split([len(weight) for weight in weights], dim=-1)
-    return [part.contiguous() for part in parts]  # a view that left the block would make the next loop compile anew
-
-
-def _is_fusable(layer: nn.Module) -> bool:
-    """Joining costs a trained weight nothing, since autocast copies it anyway. A layer with hooks must be called."""
-    hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
-    return type(layer) is Linear and layer.bias is None and layer.weight.requires_grad and not hooks
 
 
 # RMSNorm
@@ -113,7 +79,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """weight * x / sqrt(mean(x²) + eps), computed in float32 or wider."""
     wide = upcast(x)
     if not x.is_cpu or torch.compiler.is_compiling() or under_torch_func():
-        return F.rms_norm(wide, weight.shape, upcast(_joined(weight)), eps).to(x.dtype)
+        return F.rms_norm(wide, weight.shape, upcast(weight), eps).to(x.dtype)
     return rms_norm_on_cpu(x, wide, weight, eps)
 
 
@@ -198,7 +164,9 @@ class _FusedLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, head: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
         V, dtype = len(head), matmul_dtype(head)
-        padded = F.pad(head.to(dtype), (0, 0, 0, -V % 64)) if x.is_cuda else head.to(dtype)  # for tensor cores
+        padded = head.to(dtype)
+        if x.is_cuda and V % 64:  # for tensor cores. F.pad would copy the head even to add no rows
+            padded = F.pad(padded, (0, 0, 0, -V % 64))
         losses, dx, dw = [], [], None
         for chunk, ids in _chunks(x.to(dtype), targets, head):
             part, d_logits = softmax(matmul(chunk, padded), ids, V)
@@ -230,11 +198,6 @@ def routed_swiglu(x: Tensor, chosen: Tensor, gate: Tensor, up: Tensor, down: Ten
     counts = (ids == torch.arange(len(gate), device=x.device)[:, None]).sum(1)  # bincount would wait for a GPU
     aligned = all(n % 8 == 0 for n in up.shape[1:])  # grouped_mm needs bfloat16 and 16-byte strides
     by_expert = _matmul_by_expert(counts, dtype == torch.bfloat16 and aligned and _has_grouped_mm(x.device))
-    if torch.compiler.is_compiling() and gate.requires_grad:  # fewer matmuls, and copies that fuse with the rest
-        rows = Permutation.apply(x.to(dtype).repeat_interleave(k, dim=0), order, unsort)
-        gated, raised = by_expert(rows, _joined(gate, up).to(dtype).mT).chunk(2, dim=-1)
-        rows = by_expert(F.silu(gated) * raised, _joined(down).to(dtype).mT)
-        return Permutation.apply(rows, unsort, order).unflatten(0, (-1, k))
     rows = x.to(dtype).index_select(0, order // k)  # (N * k, C), sorted by expert
     gated, raised = by_expert(rows, gate.to(dtype).mT), by_expert(rows, up.to(dtype).mT)
     rows = by_expert(F.silu(gated) * raised, down.to(dtype).mT)
@@ -319,16 +282,3 @@ def to_device(numbers: Sequence[Any], device: torch.device) -> Tensor:
     if len(numbers) and all(isinstance(n, int) and n == numbers[0] for n in numbers):
         return torch.full((len(numbers),), numbers[0], device=device)
     return torch.tensor(numbers).to(device, non_blocking=device.type == "cuda")
-
-
-class Permutation(torch.autograd.Function):
-    """x[order]. Its gradient is one more gather, where index_select's fills with zeros and adds row by row."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        return x.index_select(0, order)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad.index_select(0, *ctx.saved_tensors), None, None

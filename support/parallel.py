@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from model import LanguageModel
@@ -76,21 +75,6 @@ def place(model: LanguageModel, weights: Weights, world: World, shard: bool = Fa
             fully_shard(unit, mesh=dist.init_device_mesh(world.device.type, (world.size,)))
     if world.device.type == "cpu":
         keep_freed_memory()  # only now, so that what loading needed has gone back
-
-
-def for_training(compiled: Callable[..., Any], dynamic_batch: bool) -> Callable[..., Any]:
-    """Sets the compiler up. A batch size that will vary is marked so, or the first would get graphs of its own."""
-    settings: Any = torch._dynamo.config
-    settings.recompile_limit = 64  # counted over all kinds of block, since they share one function
-    settings.optimize_ddp = False  # the graphs are small already, so the all-reduce overlaps as it is
-
-    def call(*args: Any) -> Any:
-        for tensor in tree_leaves(args):
-            if isinstance(tensor, Tensor):
-                torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(*args)
-
-    return call if dynamic_batch else compiled
 
 
 def local(tensor: Any) -> Tensor:

@@ -12,6 +12,7 @@ if "LOOPLAB_DATA" not in os.environ:
     os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pytest
+import torch
 from helpers import ULTRON_MOE, pretrain, prose
 
 from support import archs
@@ -61,6 +62,15 @@ def with_signals_as_in_a_terminal():
     yield
     for number, handler in inherited.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture
+def fresh_compiler():
+    """With no graph from another test. Gives the compiler's counts of graphs and of breaks."""
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    yield torch._dynamo.utils.counters
+    torch.compiler.reset()
 
 
 @pytest.fixture

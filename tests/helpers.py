@@ -1,11 +1,13 @@
 """Tiny models, tiny data, and ways to run the scripts."""
 
 import contextlib
+import copy
 import io
 import json
 import os
 import random
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -17,6 +19,7 @@ import torch
 import eval as evaluation
 import sft_lora
 import train
+from configurator import keys
 from model import Batch
 from support import archs
 from support.generate import Decoding, generate
@@ -95,6 +98,22 @@ def tiny(name, **changes):
     return randomize(cls(schema(**SHAPE | settings | changes)))
 
 
+def flagship(**changes):
+    """config/ultron_moe.py, with a gradient for every parameter, and a routing that rounding can't change."""
+    schema, cls = archs.classes("ultron")
+    options = {
+        key: value for key, value in runpy.run_path(ROOT / "config/ultron_moe.py").items() if key in keys(schema)
+    }
+    torch.manual_seed(0)
+    model = cls(schema(**options | {"vocab_size": 50_257} | changes))
+    for name, tensor in model.state_dict().items():
+        if name.endswith("selection_bias"):
+            tensor.copy_(torch.randperm(len(tensor)))  # the scores, which are below 1, can't change this order
+        elif name.endswith("weight") and not tensor.any():
+            tensor.normal_(std=0.02)
+    return model
+
+
 def ids(rows, length, seed=1, vocab=VOCAB):
     return torch.randint(vocab, (rows, length), generator=torch.Generator().manual_seed(seed))
 
@@ -103,15 +122,33 @@ def batch_of(tokens, depths=None):
     return Batch(tokens[:, :-1], tokens[:, 1:].flatten(), depths or [2] * len(tokens))
 
 
-def gradients(model, *batches):
-    """The summed objective, and its gradient by name."""
+def gradients(model, *batches, dtype=torch.float32):
+    """The summed objective, and its gradient by name. As in train.py, only the forward pass runs under autocast."""
     model.zero_grad()
-    total = 0.0
+    total, world = 0.0, World(model.head.device, dtype)
     for batch in batches:
-        objective = model(batch)["objective"]
+        with contextlib.nullcontext() if dtype == torch.float32 else world.autocast(cache=False):
+            objective = model(batch)["objective"]
         objective.backward()
         total += objective.item()
     return total, {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def errors_of_compiling(model, batch, dtype, use_fsdp=False):
+    """For each parameter, how far its compiled gradient is from the eager one, relative to that."""
+    compiled = copy.deepcopy(model)
+    train.compile_model(compiled, use_fsdp)
+    _, actual = gradients(compiled, batch, dtype=dtype)  # first, so that no freed memory holds the right values
+    _, expected = gradients(model, batch, dtype=dtype)
+    return {
+        name: float((actual[name] - expected[name]).norm() / expected[name].norm())
+        for name, _ in model.named_parameters()
+    }
+
+
+def above(limit, errors):
+    """Those that are too large, or NaN."""
+    return {name: error for name, error in errors.items() if not error <= limit}
 
 
 def assert_close(actual, expected, tolerance=1e-4):

@@ -17,8 +17,6 @@ from helpers import (
     ULTRON,
     assert_close,
     batch_of,
-    first_is_quick,
-    gradients,
     ids,
     losses,
     pretrain,
@@ -30,7 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import train
-from support import kernels, whole_loop
+from support import kernels
 from support.data.batches import Layout
 from support.data.sequences import Windows
 from support.data.tokenizer import load_tokenizer
@@ -65,12 +63,6 @@ class Calls(TorchDispatchMode):
 
     def names(self):
         return collections.Counter(name for name, _ in self.made)
-
-
-@pytest.fixture
-def fresh_compiler():
-    yield
-    torch.compiler.reset()
 
 
 def test_an_update_has_one_depth_which_changes_from_step_to_step(corpus):
@@ -170,64 +162,6 @@ def test_an_idle_expert_gets_a_zero_gradient_whatever_grouped_mm_leaves(monkeypa
     assert all(m.grad[1].eq(0).all() and m.grad[[0, 2]].abs().sum() > 0 for m in matrices)
 
 
-@pytest.mark.parametrize(
-    ("name", "recompute"),
-    first_is_quick([("ultron", False), ("experts", True), ("truncated", False), ("latent", False)]),
-)
-def test_a_whole_loop_in_one_call_gives_the_plain_gradients(name, recompute, fresh_compiler):
-    plain, batch, graphs = tiny(name, recurrent_layers=1), batch_of(ids(3, 9), [4] * 3), []
-    model = copy.deepcopy(plain)
-    for block in model.blocks():
-        block.checkpointed = recompute
-
-    def backend(graph, inputs):
-        graphs.append(inputs)
-        return graph
-
-    model.compile_step = whole_loop.step_compiler(
-        model, torch.compile(whole_loop.one_loop, backend=backend, fullgraph=True)
-    )
-    assert_close(gradients(model, batch), gradients(plain, batch))
-    assert len(graphs) == (3 if name == "truncated" else 2)  # the first loop's inputs have no gradient
-    assert_close(model.eval()(batch.tokens), plain.eval()(batch.tokens), 0)
-
-
-@pytest.mark.parametrize("whole", [False, True])
-def test_the_cores_gradients_are_summed_over_the_loops_in_float32(whole, corpus, monkeypatch, fresh_compiler):
-    """Each loop's gradient is a bfloat16 matmul's. Their exact sum must be what the optimizer gets."""
-    parts, sums, linear, clip = [], [], F.linear, train.Scaler.clip
-
-    def watched(x, weight, bias=None):
-        out = linear(x, weight, bias)
-        if weight.shape == (32, 40) and out.requires_grad:  # the core's down_proj
-            assert (weight.dtype == torch.bfloat16) == whole
-            out.register_hook(lambda grad: parts.append((grad.flatten(0, 1).T @ x.flatten(0, 1)).detach().double()))
-        return out
-
-    def clipped(scaler, model, *others):
-        sums.append(model.core[0].mlp.down_proj.weight.grad.double())
-        return clip(scaler, model, *others)
-
-    monkeypatch.setattr(F, "linear", watched)
-    monkeypatch.setattr(train.Scaler, "clip", clipped)
-    monkeypatch.setattr(torch, "compile", lambda function: function)
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: whole)
-    flags = ["--prelude_layers=0", "--coda_layers=0", "--intermediate_dim=40", "--n_loops=32", "--depth_sampling=fixed"]
-    pretrain(corpus, ULTRON, *flags, "--dtype=bfloat16", "--max_steps=1", f"--compile={whole}")
-    assert len(parts) == 32 and (sums[0] - sum(parts)).norm() < 2e-4 * sums[0].norm()
-
-
-@pytest.mark.slow
-def test_packed_examples_break_the_loops_graph_and_still_get_the_plain_gradients(fresh_compiler):
-    plain, batch = tiny("experts", recurrent_layers=1), batch_of(ids(1, 13), [3])
-    batch.cu_seqlens = torch.tensor([0, 5, 12]).int()
-    model, counters = copy.deepcopy(plain), torch._dynamo.utils.counters
-    counters.clear()
-    model.compile_step = whole_loop.step_compiler(model, torch.compile(whole_loop.one_loop, backend="aot_eager"))
-    assert_close(gradients(model, batch), gradients(plain, batch))
-    assert counters["graph_break"] and counters["stats"]["unique_graphs"] > 2
-
-
 @pytest.mark.slow
 def test_the_flagship_as_the_first_and_the_last_of_eight_ranks(corpus, monkeypatch, fresh_compiler):
     """In bfloat16 and compiled, on a process group whose collectives do nothing."""
@@ -266,7 +200,6 @@ def test_the_flagship_as_the_first_and_the_last_of_eight_ranks(corpus, monkeypat
     monkeypatch.setattr(World, "share", lambda _, value: (shared.append(value), copy.deepcopy(shared[0]))[1])
     monkeypatch.setenv("WORLD_SIZE", "8")
     flags = ["--batch_size=64", "--micro_batch=auto", "--dtype=bfloat16", "--compile=True", "--max_steps=9"]
-    flags += ["--expert_dim=24"]  # so that no activation has the shape of the experts' weights
     by_rank = []
     for rank in (0, 7):
         monkeypatch.setenv("RANK", str(rank))
@@ -281,17 +214,10 @@ def test_the_flagship_as_the_first_and_the_last_of_eight_ranks(corpus, monkeypat
         assert warm < 3 and updates[warm]["graphs"] == updates[-1]["graphs"] > 0
         for update in updates[warm + 1 :]:
             assert not update["calls"].keys() & {"item", "is_nonzero", *WAITS}
-            assert update["calls"]["_grouped_mm"] == 6 * update["depth"]  # 2 forward and 4 backward
+            assert update["calls"]["_grouped_mm"] == 9 * update["depth"]  # 3 forward and 6 backward
         updates.clear()
         collectives.clear()
     assert by_rank[0] == by_rank[1] and {name for name, _ in by_rank[0]} >= {"gradients", "c10d::allreduce_"}
-
-    # The loop's graphs read no matrix of a block: those come cast and joined, in one flat tensor
-    loops = [graph for graph in graphs if "grouped_mm" in graph.code]
-    inputs = [node.meta["val"] for graph in loops for node in graph.graph.find_nodes(op="placeholder")]
-    assert len(loops) >= 4 and not any(
-        tensor.shape == (8, 24, 32) and tensor.dtype == torch.float32 for tensor in inputs
-    )
 
 
 def outermost_calls(profile):

@@ -37,17 +37,6 @@ def test_onednns_product_has_the_plain_ones_derivatives(n_out, monkeypatch):
     assert_close(*results, 1e-5)
 
 
-def test_fused_layers_are_the_layers_one_by_one_and_hooks_still_run(monkeypatch):
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    x, layers, calls = torch.randn(2, 3, 8), [linear(8, 4), linear(8, 6)], []
-    fused = kernels.apply_each(x, *layers)
-    assert fused[0].grad_fn.next_functions[0][0] is fused[1].grad_fn.next_functions[0][0]  # one product, split
-    assert_close(list(fused), [layer(x) for layer in layers])
-    layers[1].register_forward_hook(lambda *_: calls.append(1))
-    kernels.apply_each(x, *layers)
-    assert calls == [1]
-
-
 @pytest.mark.parametrize("name", ["halting", "experts", "latent"])
 def test_a_lone_token_halts_as_it_does_in_the_full_pass(name):
     model, tokens, cache = tiny(name).eval(), ids(1, 24), KVCache()
@@ -85,15 +74,14 @@ def test_all_three_matmuls_of_the_loss_take_the_faster_kernel_and_a_hopeless_tar
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_compiled_matmuls_take_the_faster_kernel_too(monkeypatch):
     monkeypatch.setattr(cpu_kernels, "_MKL_SKIPS_AVX512", True)
-    x, layers = torch.randn(3, 5, 64, requires_grad=True), [linear(64, 32), linear(64, 96)]
-    inputs = [x, *(layer.weight for layer in layers)]
+    x, layer = torch.randn(3, 5, 64, requires_grad=True), linear(64, 96)
 
     def with_gradients(function):
-        a, b = function(x, *layers)
-        return a, b, torch.autograd.grad(a.square().sum() + b.sum(), inputs)
+        out = function(x)
+        return out, torch.autograd.grad(out.square().sum(), [x, layer.weight])
 
-    compiled = torch.compile(kernels.apply_each, fullgraph=True)
-    assert_close(with_gradients(compiled), with_gradients(kernels.apply_each), 1e-5)
+    compiled = torch.compile(layer, fullgraph=True)
+    assert_close(with_gradients(compiled), with_gradients(layer), 1e-5)
     with torch.profiler.profile() as profile:
         with_gradients(compiled)
     assert [event.name for event in profile.events()].count("mkldnn::_linear_pointwise") == 3

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _ROOT = Path(__file__).parents[2]
 _OF_EVERY_MODEL = "support/*kernels support/attention support/positions support/board* support/shrinking"
 _OF_EVERY_RUN = (
-    "train support/optim support/plan support/experiment support/parallel support/whole_loop support/evaluate "
+    "train support/optim support/plan support/experiment support/parallel support/compiling support/evaluate "
     "support/carrying support/hardware support/model_options support/starting support/data/* "
     "support/runs/weights support/runs/validation support/runs/learner support/runs/slots"
 )
