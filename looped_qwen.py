@@ -75,6 +75,8 @@ class _State(NamedTuple):
 
 
 class LoopedQwen(Transformer):
+    never_leaves_early = True
+
     def __init__(self, config: LoopedQwenConfig) -> None:
         super().__init__(config)
         self.requires_grad_(False)

@@ -419,6 +419,7 @@ class LanguageModel(nn.Module):
 
     lora_targets = r"self_attn\.\w+"  # the layers that sft_lora.py adapts by default
     hf_transposes = False  # whether Hugging Face stores the blocks' matrices transposed
+    never_leaves_early = False  # the `recurrence` written in this very class has no is_done
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -610,8 +611,8 @@ class LanguageModel(nn.Module):
         return token_flops(prelude, context, backward) + loops + codas * token_flops(coda, context, backward)
 
     def shardable(self) -> list[Block]:
-        """The blocks that every rank runs equally often, so that FSDP may gather them one at a time."""
-        if self.has_one_depth():
+        """The blocks that all ranks are known to run equally often, so that FSDP may gather them one at a time."""
+        if self.has_one_depth() and self.runs_all_its_loops():
             return self.blocks()
         prelude, core, coda = self.prelude_core_coda()
         once = prelude + coda if self.config.loop_loss == "last" else prelude
@@ -637,8 +638,13 @@ class LanguageModel(nn.Module):
         """Evaluation always scores the last loop alone."""
         return self.config.loop_loss == "every" and self.has_shared_loop() and torch.is_grad_enabled()
 
+    def runs_all_its_loops(self) -> bool:
+        """Only the class that wrote the loop can promise that: a subclass with a loop of its own may leave early."""
+        author = next(cls for cls in type(self).__mro__ if {"forward", "hidden", "recurrence"} & vars(cls).keys())
+        return vars(author).get("never_leaves_early", False)
+
     def has_one_depth(self) -> bool:
-        """Whether all sequences of an update, on all ranks, run equally many loops."""
+        """Whether all sequences of an update, on all ranks, are given equally many loops."""
         if self.config.depth_per == "update":
             return self.config.depth_sampling != "difficulty"
         return self.config.depth_sampling == "fixed" and not self.overrides("draw_depths")
@@ -672,6 +678,8 @@ class TransformerConfig(ModelConfig):
 
 
 class Transformer(LanguageModel):
+    never_leaves_early = True
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__(config)
         self.layers = nn.ModuleList(self.make_block(i) for i in range(config.n_layers))

@@ -80,6 +80,8 @@ class _State(NamedTuple):
 
 
 class Repeated(Transformer):
+    never_leaves_early = True
+
     def __init__(self, config: RepeatedConfig) -> None:
         super().__init__(config)
         self.early_exit_gate = _UnusedGate(config.dim) if config.is_ouro else None

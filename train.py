@@ -174,7 +174,7 @@ def train(experiment: Experiment, world: World, test: Callable[[Validator], dict
     with world.connected(), RunFolder(experiment.s, world) as folder:
         if start := folder.find_start(plan):  # step 0, or a checkpoint
             plan = start.applied_to(plan)
-            folder.begin(plan.experiment, start)
+            folder.begin(plan, start)
             with explain_out_of_memory("lower micro_batch, or pass --gradient_checkpointing=True"):
                 run(plan, start, folder, world, test)
         folder.publish()  # to the Hub, if hub_model_id is set
@@ -211,6 +211,11 @@ def run(plan: Plan, start: Start, folder: RunFolder, world: World, test: Callabl
     with learner.averaged():
         validator.before_training(is_new=not start.checkpoint)
 
+    def save() -> None:
+        goes_on = progress.step < plan.steps and not signals.were_sent()
+        weights, state = trained_tensors(model, borrowed), learner.state()
+        folder.save(plan, progress, push=goes_on, model=weights, optimizer=state)
+
     # The loop. Ctrl-C or SIGTERM lets the step finish, and then the run saves and stops
     with signals.caught(folder, progress):
         clock = Clock(progress, world)
@@ -227,13 +232,16 @@ def run(plan: Plan, start: Start, folder: RunFolder, world: World, test: Callabl
                 progress.skipped += learner.scaler.newly_skipped(plan.steps)
                 if log_now:
                     folder.log(progress, clock.figures(metrics))
+                progress.owes_evaluation = validate_now
+                if save_now:  # before validating, so that a failure there loses no training
+                    save()
                 if validate_now:
                     validator.validate()
                 stop_now = signals.were_sent()
-                if save_now or stop_now or progress.best_step == progress.step:
-                    weights, state = trained_tensors(model, borrowed), learner.state()
-                    goes_on = progress.step < plan.steps and not stop_now
-                    folder.save(plan, progress, push=goes_on, model=weights, optimizer=state)
+                if save_now and validate_now:
+                    folder.amend(progress)  # with the validation's result
+                if not save_now and (stop_now or progress.best_step == progress.step):
+                    save()
                 if stop_now:
                     raise Stopped
         with learner.averaged():

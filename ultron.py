@@ -133,6 +133,8 @@ class _State(NamedTuple):
 
 
 class Ultron(LanguageModel):
+    never_leaves_early = True  # halting stops tokens, but under FSDP their sequence still takes every loop
+
     def __init__(self, config: UltronConfig) -> None:
         super().__init__(config)
         self.prelude = nn.ModuleList(self._block(routed=False) for _ in range(config.prelude_layers))

@@ -60,11 +60,11 @@ def _fill(module: nn.Module, prefix: str, weights: Weights, world: World, placed
         setattr(module, name, placed[old])
 
 
-def place(model: LanguageModel, weights: Weights, world: World, shard: bool = False, by_block: bool = True) -> None:
+def place(model: LanguageModel, weights: Weights, world: World, shard: bool = False) -> None:
     """Load the weights, one tensor at a time. With `shard`, each block is split before the next one is read."""
     names = {module: name for name, module in model.named_modules()}
     placed = WeakIdKeyDictionary()
-    for unit in [*model.shardable(), model] if by_block else [model]:
+    for unit in [*model.shardable(), model]:
         for module in list(unit.modules()):
             if module in names:
                 _fill(module, names.pop(module), weights, world, placed)

@@ -105,7 +105,7 @@ def flagship(**changes):
         key: value for key, value in runpy.run_path(ROOT / "config/ultron_moe.py").items() if key in keys(schema)
     }
     torch.manual_seed(0)
-    model = cls(schema(**options | {"vocab_size": 50_257} | changes))
+    model = cls(schema(**options | {"vocab_size": 50_257, "ponder_cost": 0.01} | changes))
     for name, tensor in model.state_dict().items():
         if name.endswith("selection_bias"):
             tensor.copy_(torch.randperm(len(tensor)))  # the scores, which are below 1, can't change this order

@@ -339,9 +339,21 @@ def test_carried_sequences_resume_exactly_and_in_any_micro_batches(monkeypatch):
     assert_same_losses(pretrain("task:sudoku", CARRIED, "--ema=0.9", "--micro_batch=2"), "whole")
 
 
+DONE_IN_VALIDATION = """
+from shared_block import SharedBlock
+
+class DoneInValidation(SharedBlock):
+    def recurrence(self, x, pos, cache):
+        is_done = None if self.training else lambda state: state[1][:, 0, 0] > 0
+        return super().recurrence(x, pos, cache)._replace(is_done=is_done)
+"""
+
+
 @pytest.mark.slow
 def test_the_hooks_hold_on_several_ranks(corpus):
+    Path("early.py").write_text(DONE_IN_VALIDATION)  # as TRM is, so that ranks run its block unequally often
     experiments = {
+        "early": [*OWN, "--arch=early.py", f"--data={corpus}", "--depth_sampling=fixed", "--micro_batch=1"],
         "objective": [*OWN, "--arch=exit_gate.py", f"--data={corpus}", "--micro_batch=2"],
         "optimizer": [*OWN, "--arch=two.py", f"--data={corpus}", "--ema=0.5"],
         "carried": [*CARRIED, "--micro_batch=2", "--ema=0.9"],

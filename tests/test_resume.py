@@ -30,6 +30,7 @@ import model
 import sft_lora
 import train
 from support.errors import UserError
+from support.evaluate import Scorer
 from support.files import locked
 from support.runs import checkpoint
 
@@ -207,6 +208,21 @@ def test_the_best_checkpoint_is_kept_besides_the_last_ones(corpus):
     )
     best = 1 + losses(run, "val_loss").index(min(losses(run, "val_loss")))
     assert best < 16 and checkpoint.steps_in(run) == [best, 16, 20]
+
+
+@pytest.mark.parametrize(("step", "failing"), first_is_quick([(6, "score"), (3, "score"), (3, "amend"), (6, "amend")]))
+def test_a_failure_in_validation_loses_no_training(corpus, monkeypatch, step, failing):
+    """If it is `amend` that fails, the log has the validation's line already, and the checkpoint does not know."""
+    settings = [*TRANSFORMER, "--eval_interval=3", "--save_interval=3", "--keep_last=1"]
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        owner = {"score": Scorer, "amend": checkpoint}[failing]
+        before_step(patch, step, lambda: patch.setattr(owner, failing, lambda *_: crash()))
+        pretrain(corpus, settings)
+    assert checkpoint.steps_in(Path("run"))[-1] == step
+    run, calm = pretrain(corpus, settings), pretrain(corpus, settings, out="calm")
+    assert_same_run(run, calm)
+    assert checkpoint.steps_in(run) == checkpoint.steps_in(calm) == [6]
+    assert checkpoint.best(run)[1]["progress"]["best_step"] == 6
 
 
 @pytest.mark.parametrize("where", ["loss", "gradient"])

@@ -14,6 +14,7 @@ import zipfile
 import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from torch import Tensor
 from support import folders
 from support.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from support.errors import UserError, blaming, note
-from support.files import atomic_write, digest, read_json, read_pickled, write_json
+from support.files import atomic_write, digest, flush, read_json, read_pickled, write_json
 from support.upgrade import FORMAT, upgrade
 
 _ROOT = Path(__file__).parents[2]
@@ -46,7 +47,7 @@ class Progress:
     best_step: int | None = None
     best_loss: float | None = None  # the figure of best_by at that step; of exact_match, 1 minus that
     base_val_loss: list[float] | None = None  # of `init_from`: on the windows of the evaluations, and on all
-    owes_evaluation: bool = False  # a signal cut this step's short
+    owes_evaluation: bool = False  # this step's is due, and has not finished
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
     kept_steps: list[int] = field(default_factory=list)  # all that keep_steps has ever named
     parent: list[Any] | None = None  # of a branch: its parent's run_id, and the step at which it left it
@@ -81,7 +82,11 @@ def _write_state(folder: Path, state: dict[str, Any]) -> None:
 
 def amend(folder: Path, progress: Progress) -> None:
     """Record an evaluation that came after the save."""
-    _write_state(folder, read_state(folder) | {"progress": asdict(progress)})
+    # Written beside the checkpoint, since in it a file that a kill left behind would count as a user's
+    with TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.", suffix=".partial") as scratch:
+        _write_state(Path(scratch), upgrade(sound_state(folder)) | {"progress": asdict(progress)})
+        Path(scratch, "state.json").replace(folder / "state.json")
+    flush(folder)
 
 
 def sound_state(folder: Path) -> dict[str, Any]:

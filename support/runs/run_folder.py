@@ -38,6 +38,7 @@ class RunFolder(ExitStack):
         self._mirror: Any = None
         self._versions = checkpoint.versions()
         self._state: dict[str, Any] = {}  # what all its checkpoints have in common
+        self._save_interval = 1  # in steps
 
     def find_start(self, plan: Plan) -> Start | None:
         """None if the run has finished."""
@@ -70,9 +71,10 @@ class RunFolder(ExitStack):
             return None
         return start
 
-    def begin(self, experiment: Experiment, start: Start) -> None:
+    def begin(self, plan: Plan, start: Start) -> None:
         if self._world.rank:
             return
+        experiment, self._save_interval = plan.experiment, plan.every(self.s.save_interval)
         base, resumes = experiment.base, start.checkpoint and not start.is_a_new_branch
         remove(folders.draft(self.path, "run"))
         run_files.check_unpinned(self.path / "adapter")
@@ -82,7 +84,7 @@ class RunFolder(ExitStack):
         log = []
         if start.checkpoint:  # a branch's curves start with its parent's
             run = self.path if resumes else start.checkpoint.resolve().parents[1]
-            log = [row for row in read_metrics(run) if row["step"] <= start.progress.step]
+            log = [row for row in read_metrics(run) if _is_before(row, start.progress)]
         options, origin = paths.shareable_options(experiment.options()), base and base.shareable_origin()
         run_files.rewind(self._writes_to, start.progress.step if resumes else 0, options, log)
         paths.remember(self._writes_to, experiment.options(), base.origin["name"] if base else None)
@@ -122,8 +124,7 @@ class RunFolder(ExitStack):
                     on_host[file][name] = whole.cpu()
         if self._log:
             self._write_checkpoint(plan.experiment, progress, on_host)
-            interval = plan.every(self.s.save_interval)
-            run_files.prune(self.path, self.s.keep_last, interval, progress.best_step, progress.kept_steps)
+            self._prune(progress)
             if self._mirror and push:
                 self._mirror.push()
         self._world.wait()  # no rank goes on, or leaves, before the checkpoint is complete
@@ -145,9 +146,14 @@ class RunFolder(ExitStack):
             ) from None
 
     def amend(self, progress: Progress) -> None:
-        """Put an evaluation that was made up for into the checkpoint that lacked it."""
+        """Record this step's evaluation in its checkpoint, which was saved before it."""
         if self._log:
+            flush(self.path / "metrics.jsonl")
             checkpoint.amend(checkpoint.folder_of(self.path, progress.step), progress)
+            self._prune(progress)  # there may be a new best
+
+    def _prune(self, progress: Progress) -> None:
+        run_files.prune(self.path, self.s.keep_last, self._save_interval, progress.best_step, progress.kept_steps)
 
     def best(self) -> tuple[int, dict[str, Tensor]]:
         """The step of the best checkpoint, and its tensors."""
@@ -166,3 +172,10 @@ class RunFolder(ExitStack):
     def publish(self) -> None:
         if self._mirror:
             self._mirror.push(wait=True)
+
+
+def _is_before(row: dict[str, Any], saved: Progress) -> bool:
+    """Whether this line of the log was written before a checkpoint. Later ones will be written again."""
+    if row["step"] == saved.step and "val_loss" in row:
+        return not saved.owes_evaluation
+    return row["step"] <= saved.step

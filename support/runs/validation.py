@@ -25,7 +25,7 @@ class Validator:
     _latest: Scores | None = None
 
     def before_training(self, is_new: bool) -> None:
-        """Score the base model. A resumed run instead repeats an evaluation that a signal cut short."""
+        """Score the base model. A resumed run instead repeats an evaluation that was cut short."""
         progress, val = self.progress, self.experiment.data.val
         if is_new and self.experiment.base:
             limits = [self.experiment.s.eval_tokens, None] if self._takes_a_sample() else [None]

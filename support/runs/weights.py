@@ -2,23 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from configurator import keys
 from model import LanguageModel
-from support import board
 from support.experiment import Experiment
 from support.hardware import World, check_host_memory
 from support.nf4 import NF4Linear
 from support.parallel import gathered, lazy, local, place, stored_name
 from support.runs import checkpoint
-from support.runs.memory import without_data
 from support.skeleton import initial_values
 
 _OF_THE_LOOP = ("loop_layers", "between_loops", "inject_alpha")
@@ -38,7 +33,7 @@ def load_weights(experiment: Experiment, resumed: Path | None, world: World, sha
         check_host_memory(sum(tensor.nbytes for tensor in tensors.values()), "the model's weights")
         own = lazy(initial_values(experiment.arch, model.config, experiment.s.seed, new))
     del tensors  # or it would keep a second copy of the weights alive
-    place(model, of_base | own, world, shard, by_block=not (shard and _may_leave_early(model)))
+    place(model, of_base | own, world, shard)
     world.wait()  # for a rank that had to download them
 
     borrowed = of_base.keys() - own.keys() if experiment.needs_its_base else set()
@@ -53,17 +48,6 @@ def trained_tensors(model: LanguageModel, borrowed: dict[str, Any]) -> dict[str,
     """All but those that are still as the base has them. Training can change a frozen one too, such as a buffer."""
     tensors = _tensors(model).items()
     return {name: tensor for name, tensor in tensors if name not in borrowed or borrowed[name] != _fingerprint(tensor)}
-
-
-def _may_leave_early(model: LanguageModel) -> bool:
-    """With `is_done`, ranks run a block unequally often, so FSDP must gather the whole model at once."""
-    if not model.has_shared_loop():
-        return False
-    with suppress(RuntimeError), torch.random.fork_rng(devices=[]), FakeTensorMode(allow_non_fake_inputs=True):
-        empty = without_data(model, World(torch.device("cpu"), torch.float32))
-        tokens = torch.zeros(1, board.cells(model.config.grid or "1x2"), dtype=torch.long)
-        return empty.recurrence(*empty.embed(tokens), None).is_done is not None
-    return True
 
 
 def _tensors(model: LanguageModel) -> dict[str, Tensor]:
