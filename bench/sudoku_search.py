@@ -24,7 +24,7 @@ BLUE, ORANGE = "#0072B2", "#D55E00"
 @torch.no_grad()
 def states_of(run: str, puzzle: str) -> list[Any]:
     """After each loop, up to the one that solves it."""
-    model, tokenizer = looplab.load(run)
+    model, tokenizer = looplab.load(run, device="cpu")  # one board is too little work for a GPU
     x, pos = model.embed(torch.tensor([tokenizer.prompt(tokenizer.as_read(puzzle, model.config))[1:]]))
     out = model.hidden(x, pos, [MOST_LOOPS], None)
     if not out.is_done:

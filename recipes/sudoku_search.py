@@ -254,7 +254,7 @@ def guess(s: State, who: Tensor, pair: Tensor) -> State:
     frame = who.nonzero()[:, 0], top[who]
     return s._replace(
         known=torch.where(in_its_cell, 2 * chosen - 1, s.known),  # just like a clue
-        stack_h=s.stack_h.index_put(frame, s.h[who].half()),
+        stack_h=s.stack_h.clone().index_put_(frame, s.h[who].half()),  # CUDA's autocast refuses index_put in float16
         stack_known=s.stack_known.index_put(frame, (s.known - chosen)[who]),
         top=top,
         guesses=s.guesses + who,

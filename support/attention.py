@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from support.board_attention import BoardPlan, attend_on_board
-from support.kernels import SIXTEEN_BITS, under_torch_func
+from support.kernels import SIXTEEN_BITS, under_torch_func, upcast
 
 _SHORT_EXAMPLE = 64  # positions; up to here, starting an example's attention takes longer than doing it
 _FEW_QUERIES = 32
@@ -49,11 +49,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, mask: Mask = Mask()
     mask = Mask(window, *mask[1:])  # as `_replace`, which torch 2.11 compiles wrongly
     if under_torch_func():  # the fused kernels have one derivative, in reverse mode
         with sdpa_kernel(SDPBackend.MATH):
-            return _attend(q, k, v, mask)
+            return _attend_upcast(q, k, v, mask)  # under autocast, the plain form's derivative would mix dtypes
     if q.is_cpu and q.dtype in SIXTEEN_BITS and torch.is_grad_enabled():  # its 16-bit backward is 5 times slower
-        with torch.autocast("cpu", enabled=False):
-            return _attend(q.float(), k.float(), v.float(), mask).to(q.dtype)
+        return _attend_upcast(q, k, v, mask)
     return _attend(q, k, v, mask)
+
+
+def _attend_upcast(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+    with torch.autocast(q.device.type, enabled=False):
+        return _attend(upcast(q), upcast(k), upcast(v), mask).to(q.dtype)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:

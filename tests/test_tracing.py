@@ -30,6 +30,8 @@ import sample
 from model import Batch, Hidden, Recurrence, RMSNorm, Transformer, TransformerConfig, run_loops
 from support.errors import printable
 from support.evaluate import Scorer
+from support.hardware import World
+from support.parallel import place
 
 every_model = pytest.mark.parametrize("name", MODELS)
 ULTRONS = [name for name, (arch, _) in MODELS.items() if arch == "ultron"]
@@ -128,6 +130,16 @@ def test_the_jacobian_of_a_loop_is_its_slope(name):
     slope = (step(h + 1e-6 * direction) - step(h - 1e-6 * direction)) / 2e-6
     assert_close(torch.func.jacrev(step)(h).flatten(3) @ direction.flatten(), slope, 1e-6)
     assert_close(torch.func.jvp(step, (h,), (direction,))[1], slope, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_jacobian_of_a_model_in_16_bits(dtype):
+    wide, narrow = (tiny("ultron", recurrent_layers=1).eval().requires_grad_(False) for _ in range(2))
+    place(narrow, {}, World(torch.device("cpu"), dtype))
+    tokens = ids(1, 2)
+    h = wide.trace(tokens, 1).states[0]
+    expected, actual = (torch.func.jacrev(model.step)(h, tokens, 1) for model in (wide, narrow))
+    assert 0 < (actual - expected).norm() < 0.05 * expected.norm()
 
 
 def test_the_norm_has_the_higher_derivatives_of_torchs():
