@@ -47,6 +47,7 @@ class Hub:
     def __init__(self):
         self.repos, self.private, self.gated = {}, set(), set()
         self.refuses_commits = False
+        self.creations = 0  # requests to create a repository
         self.busy = []  # the statuses that the next requests get
         self.limited, self.limit_headers = [], {}  # requests with the first of these in their path get a 429
         self.commits = Counter()  # in each repository's history
@@ -58,6 +59,7 @@ class Hub:
         if self.limited and self.limited[0] in path:
             return 429, {}, self.limit_headers
         if path == "/api/repos/create":
+            self.creations += 1
             asked = json.loads(body)
             repo = f"{asked['organization']}/{asked['name']}"
             if repo not in self.repos and (asked.get("private") or asked.get("visibility") == "private"):

@@ -38,7 +38,7 @@ def hub(monkeypatch, tmp_path):
         settings = {
             "ENDPOINT": address,
             "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_DISABLE_XET": False,  # the default, whatever the environment says
             "HF_HUB_CACHE": str(tmp_path / "cache"),
         }
         settings["HUGGINGFACE_CO_URL_TEMPLATE"] = address + "/{repo_id}/resolve/{revision}/{filename}"
@@ -96,6 +96,14 @@ def test_a_fresh_machine_resumes_from_the_hub(hub, corpus):
     with pytest.raises(UserError, match="further along"):
         pretrain(corpus, MIRRORED, "--overwrite", out="third")
     assert "checkpoints/step_000008/model.pt" in files
+
+
+def test_pushes_draw_no_bar_over_the_log_and_create_the_repository_once(hub, corpus, monkeypatch, capsys):
+    huggingface_hub.utils.enable_progress_bars()
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    pretrain(corpus, MIRRORED)
+    assert "TRAINING_COMPLETE" in hub.repos["me/run"] and hub.creations == 1
+    assert "upload" not in capsys.readouterr().err.lower()
 
 
 def test_a_failed_push_loses_nothing_and_is_tried_again(hub, corpus, capsys):

@@ -30,10 +30,13 @@ class Mirror:
         self._api, self._repo, self._run, self._differences = HfApi(), repo, run, differences
         self._thread = threading.Thread(daemon=True)
         self._error: Exception | None = None
+        self._is_created = False
 
     def _remote_step(self, local: Path) -> int:
         """Of the mirrored run, or 0. Refuses a repository that is public, or holds anything but the local run."""
-        self._repo = retried(self._api.create_repo, self._repo, private=True, exist_ok=True).repo_id
+        if not self._is_created:
+            self._repo = retried(self._api.create_repo, self._repo, private=True, exist_ok=True).repo_id
+            self._is_created = True
         info = retried(self._api.repo_info, self._repo)
         if info.private is False:
             raise self._refusal("is public")
@@ -92,6 +95,9 @@ class Mirror:
 
     def push(self, wait: bool = False) -> None:
         """Upload in the background, unless the last upload is still under way. With `wait`, a failure is an error."""
+        from huggingface_hub.utils import disable_progress_bars
+
+        disable_progress_bars()  # they would draw over the training log
         if self._thread.is_alive():
             if not wait:
                 return
