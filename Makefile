@@ -1,5 +1,6 @@
 # Each target makes the virtual environment that it needs, with the versions in constraints.txt: see setup.sh.
-# PYTHON names the interpreter to make it with. To use installed packages instead, as on Colab: make TARGET VENV=
+# PYTHON names the interpreter to make it with, and TORCH_INDEX the package index to take torch from.
+# To use installed packages instead, as on Colab: make TARGET VENV=
 VENV ?= .venv
 RUN = $(if $(VENV),$(VENV)/bin/python,$(or $(PYTHON),python3))
 HARD_SUDOKU = 8..........36......7..9.2...5...7.......457.....1...3...1....68..85...1..9....4..

@@ -19,7 +19,7 @@ def project():
         shutil.copy(ROOT / name, name)
     Path("pyproject.toml").write_text('[project]\ndependencies = ["torch"]\n[project.optional-dependencies]\n')
     Path("constraints.txt").write_text("torch==2.13.0\n")
-    for index, version in ("pypi", "2.13.0"), ("cpu", "2.13.0+cpu"):
+    for index, version in ("pypi", "2.13.0"), ("cpu", "2.13.0+cpu"), ("cu126", "2.13.0+cu126"):
         Path(index, "torch").mkdir(parents=True)
         wheel = f"torch-{version}-py3-none-any.whl"
         Path(index, "torch/index.html").write_text(f'<a href="{wheel}">{wheel}</a>')
@@ -32,10 +32,10 @@ def project():
             files.writestr(f"torch-{version}.dist-info/RECORD", "")
 
 
-def make(python=sys.executable, cpu_index="cpu"):
+def make(*variables, python=sys.executable, cpu_index="cpu"):
     env = {"PATH": os.environ["PATH"], "PIP_CONFIG_FILE": os.devnull, "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
     env |= {"PIP_INDEX_URL": Path("pypi").resolve().as_uri(), "TORCH_CPU_INDEX": Path(cpu_index).resolve().as_uri()}
-    return subprocess.run(["make", "core", f"PYTHON={python}"], env=env, capture_output=True, text=True)
+    return subprocess.run(["make", "core", f"PYTHON={python}", *variables], env=env, capture_output=True, text=True)
 
 
 def installed_torch():
@@ -62,3 +62,14 @@ def test_a_broken_venv_of_ours_is_made_again_with_the_cpu_build():
     assert make().returncode == 0 and Path(".venv/.made-by-looplab").exists()
     Path(".venv/bin/python").unlink()
     assert make().returncode == 0 and installed_torch() == ("2.13.0" if shutil.which("nvidia-smi") else "2.13.0+cpu")
+
+
+def test_a_named_index_replaces_the_installed_torch_and_is_remembered():
+    assert make().returncode == 0
+    before = installed_torch()
+    assert make(f"TORCH_INDEX={Path('absent').resolve().as_uri()}").returncode and installed_torch() == before
+    named = f"TORCH_INDEX={Path('cu126').resolve().as_uri()}"
+    assert make(named).returncode == 0 and installed_torch() == "2.13.0+cu126"
+    assert "installing" not in make(named).stdout
+    Path("constraints.txt").touch()
+    assert make().returncode == 0 and installed_torch() == "2.13.0+cu126"
