@@ -59,7 +59,7 @@ class Settings(Options):
     limit: int | None = None  # rows, boards, examples of each lm-eval task, or problems per difficulty (none: 256)
     json: bool = False  # print one JSON object per line
     micro_batch: int | None = None  # at a time; none: 4 windows or rows, and 32 answers, boards or cached windows
-    device: str = "auto"  # cuda, mps or cpu
+    device: str = "auto"  # cuda, cpu or mps; auto: cuda if there is one, else cpu
     dtype: Precision = "auto"  # float32, bfloat16 or float16
     trace: bool = False  # a line for each loop: the loss, the change of the state, and the fraction of tokens stopped
     difficulty: tuple[int, ...] = ()  # of a task's problems, which may be longer than any in training

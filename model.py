@@ -384,7 +384,9 @@ class Batch:
         """(B, T) the targets in their places, and elsewhere -100, which torch's losses ignore."""
         if self.scored is None:
             return self.targets.view_as(self.tokens)
-        return torch.full_like(self.tokens, -100).put(self.scored, self.targets)
+        labels = self.tokens.new_full((self.tokens.numel(),), -100)
+        labels[self.scored] = self.targets
+        return labels.view_as(self.tokens)
 
     def at_targets(self, values: Tensor) -> Tensor:
         """From (B, T, ...) to (N, ...)."""

@@ -88,7 +88,7 @@ class Settings(DataSettings):
     ema: float = 0.0  # keep a moving average of the weights, such as 0.999, to validate, load and export; 0: none
 
     # The hardware
-    device: str = "auto"  # cuda, mps or cpu
+    device: str = "auto"  # cuda, cpu or mps; auto: cuda if there is one, else cpu
     dtype: Precision = "auto"  # of the matmuls: float32, bfloat16 or float16
     compile: bool | Literal["auto"] = "auto"  # auto: if the run is long enough to repay the compile time
     parallel: Literal["ddp", "fsdp"] = "ddp"  # fsdp shards weights and optimizer state over the ranks

@@ -35,6 +35,12 @@ _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200
 _PEAKS |= {"L40S": 362, "RTX 4090": 165, "RTX 3090": 71, "V100": 125, "Tesla T4": 65, "GH200": 989}
 _ANOTHER_CHIP = r" (Ti|D|Laptop)\b"  # under nearly the same name
 
+_ANOTHER_TORCH = (
+    "Install a build of torch that suits the GPU and its driver, or pass --device=cpu. For a driver before 580, or a "
+    "V100, that is the one in https://download.pytorch.org/whl/cu126: give that to make as TORCH_INDEX, or to pip as "
+    "--index-url"
+)
+
 
 def _unusable_gpu() -> bool:
     """Whether the driver lists a GPU that the user has not hidden, though torch sees none."""
@@ -43,14 +49,21 @@ def _unusable_gpu() -> bool:
     return "GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
 
 
+def _check_for_kernels(device: torch.device) -> None:
+    """A torch that was not built for a GPU still lists it, and fails only at its first kernel."""
+    try:
+        torch.ones(1, device=device)
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        raise UserError(f"torch {torch.__version__} has no kernels for {device}. {_ANOTHER_TORCH}") from None
+
+
 def _pick_device(name: str, ranks: int) -> torch.device:
     if name == "auto":
         if not torch.cuda.is_available() and _unusable_gpu():
-            raise UserError(
-                f"device=auto: there is a GPU, but torch {torch.__version__} can't use it. Install a CUDA build of "
-                "torch that suits the driver, or pass --device=cpu"
-            )
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() and ranks == 1 else "cpu"
+            raise UserError(f"there is a GPU, but torch {torch.__version__} can't use it. {_ANOTHER_TORCH}")
+        name = "cuda" if torch.cuda.is_available() else "cpu"  # never MPS, on which we have not run
     kind, _, index = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or (index and (kind != "cuda" or not index.isdigit())):
         raise UserError(f"device takes auto, cpu, mps, cuda or cuda:N, but got {name!r}")
@@ -64,6 +77,7 @@ def _pick_device(name: str, ranks: int) -> torch.device:
     if device.index >= torch.cuda.device_count():
         raise UserError(f"device: {device} is needed, but there are {torch.cuda.device_count()} GPUs")
     torch.cuda.set_device(device)
+    _check_for_kernels(device)
     torch.set_float32_matmul_precision("high")  # TF32
     # cuDNN's attention plans anew for every shape, and in torch 2.11 gave wrong gradients for packed windows.
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from support.cpu_kernels import as_operator, faster_matmul, rms_norm_on_cpu
+from support.errors import UserError
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**25}
 _WIDE_LOGITS = 16  # times the model's width
+_LONGEST_SUM_ON_MPS = 2**15
 
 
 # Precision and derivatives
@@ -66,10 +68,26 @@ class Linear(nn.Linear):
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias"""
+    if x.is_mps:
+        _refuse_what_mps_gets_wrong(x, weight)
     faster = faster_matmul(x, weight) if x.is_cpu else None
     if faster is None or matmul_dtype(x) != torch.float32 or under_torch_func():
         return F.linear(x, weight, bias)
     return faster(x, weight) if bias is None else faster(x, weight) + bias
+
+
+def _refuse_what_mps_gets_wrong(x: Tensor, weight: Tensor) -> None:
+    """Before torch 2.14, a long sum in a matmul takes in memory beyond its operands (pytorch/pytorch#177116)."""
+    n_out, n_in = weight.shape
+    longest = n_in
+    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
+        longest = max(n_in, n_out, x.numel() // n_in)  # the backward pass sums over the outputs, and over the tokens
+    if longest > _LONGEST_SUM_ON_MPS and torch.__version__ < "2.14":
+        raise UserError(
+            f"on MPS, torch {torch.__version__} gets a matmul wrong if its inner dimension is over "
+            f"{_LONGEST_SUM_ON_MPS:,}, and the vocabulary or a micro-batch's tokens make one of {longest:,}. "
+            "Install torch 2.14 or later, pass --device=cpu, or lower micro_batch if that is the cause"
+        )
 
 
 # RMSNorm

@@ -10,6 +10,10 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 if "LOOPLAB_DATA" not in os.environ:
     os.environ["HF_HUB_OFFLINE"] = "1"
+# The tests are for a CPU, unless the command names test_cuda.py. Workers and subprocesses inherit the choice.
+names_the_gpus_tests = any("test_cuda.py" in word for word in sys.argv if not word.startswith("-"))
+if not names_the_gpus_tests and "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 import torch
@@ -38,6 +42,15 @@ def without_waiting_for_the_disk_or_git(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda _: None)
         patch.setattr("support.runs.checkpoint._ROOT", tmp_path_factory.mktemp("no_git"))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_mps():
+    """Our scripts never choose it by themselves, but the libraries that we compare with do."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (torch.mps, torch.backends.mps):
+            patch.setattr(module, "is_available", lambda: False)
         yield
 
 

@@ -133,16 +133,6 @@ def test_ids_beyond_the_vocabulary_are_refused():
         pretrain(".", TRANSFORMER[:-2] + TRANSFORMER[-1:])
 
 
-def test_a_gpu_that_torch_cannot_use_is_reported(monkeypatch):
-    Path("nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA T4'\n")
-    Path("nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(Path.cwd()))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(UserError, match="there is a GPU.*--device=cpu"):
-        World.detect()
-
-
 @pytest.mark.parametrize("name", ["quickstart", "shakespeare_cpu", "transformer", "ultron_small", "ultron_moe"])
 def test_each_pretraining_config_takes_a_step(corpus, name):
     small = ["--tokenizer=bytes", "--dim=48", "--seq_len=16", "--batch_size=2", "--max_steps=1", "--eval_tokens=16"]

@@ -20,7 +20,7 @@ _RIGHT, _WRONG = "#0072B2", "#D55E00"
 @torch.no_grad()
 def traced_board(model: LanguageModel, tokenizer: Tokenizer, example: Example, n_loops: int) -> dict[str, Any]:
     probabilities = model.trace(torch.tensor(example.inputs), n_loops).logits[:, 0, :, : tokenizer.eos].softmax(-1)
-    confidence, ids = probabilities.max(-1)  # (loops, cells)
+    confidence, ids = probabilities.cpu().max(-1)  # (loops, cells)
     return {
         "grid": model.config.grid,
         "question": tokenizer.decode(example.inputs),

@@ -8,11 +8,13 @@ import copy
 import functools
 import math
 import weakref
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -175,7 +177,7 @@ def _trace(
                 objective = model(Batch(tokens, tokens.flatten(), depths=[loops] * rows))["objective"]
             return objective, meter.held
 
-        with _Meter([*model.parameters(), *model.buffers()]) as meter:
+        with _Meter([*model.parameters(), *model.buffers()]) as meter, _attention_as_on(world.device):
             for p in model.parameters():
                 p.grad = torch.zeros_like(p) if accumulates and p.requires_grad else None
             try:
@@ -188,6 +190,11 @@ def _trace(
                     "give micro_batch and gradient_checkpointing values other than auto"
                 ) from None
     return meter.peak, held - shallower
+
+
+def _attention_as_on(device: torch.device) -> AbstractContextManager[Any]:
+    """MPS has no fused backward pass for attention, so it keeps all T x T scores, as the plain form does."""
+    return sdpa_kernel(SDPBackend.MATH) if device.type == "mps" else nullcontext()
 
 
 class CannotEstimate(UserError):
