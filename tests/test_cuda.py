@@ -1,4 +1,4 @@
-"""The CUDA paths against the CPU's. `make gpu-check` runs these; they are skipped where there is no GPU."""
+"""The CUDA paths against the CPU's. `make gpu-check` runs these. Other commands hide the GPU, and skip them."""
 
 import copy
 
@@ -7,10 +7,14 @@ import torch
 from helpers import (
     MODELS,
     TRANSFORMER,
+    ULTRON,
     ULTRON_MOE,
+    above,
     assert_close,
     batch_of,
+    errors_of_compiling,
     execute,
+    flagship,
     gradients,
     ids,
     losses,
@@ -18,16 +22,17 @@ from helpers import (
     tiny,
     write_jsonl,
 )
+from test_recipes import HARD, RECIPES
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import looplab
 import sample
 import sft_lora
 import train
 from model import Batch, KVCache
-from support import whole_loop
 from support.hardware import World
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make gpu-check`")
 FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 CUDA = ["--device=cuda", "--dtype=auto"]
 ONE_DEPTH = [*ULTRON_MOE, "--depth_per=update"]
@@ -36,6 +41,11 @@ ONE_DEPTH = [*ULTRON_MOE, "--depth_per=update"]
 @pytest.fixture(autouse=True)
 def as_the_scripts_set_it_up():
     World.detect("cuda")
+
+
+def usual_dtype():
+    """bfloat16, or float16 on a GPU before Ampere, such as a T4."""
+    return World.detect("cuda", training=True).dtype
 
 
 def to_cuda(batch):
@@ -64,6 +74,8 @@ def smooth(name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("packed", [False, True])
 def test_gradients_equal_the_cpus_through_fused_kernels(name, dtype, packed):
+    if dtype == torch.bfloat16 and usual_dtype() != dtype:
+        pytest.skip("this GPU has no fused attention in bfloat16")
     torch.set_float32_matmul_precision("highest")
     model = smooth(name)
     batch = batch_of(ids(3, 25), model.draw_depths(3, torch.Generator().manual_seed(3)))
@@ -75,8 +87,8 @@ def test_gradients_equal_the_cpus_through_fused_kernels(name, dtype, packed):
             cu_seqlens=torch.tensor([0, 9, 50, 72], dtype=torch.int32),
         )
     expected = gradients(model, batch)
-    with sdpa_kernel(FUSED), torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
-        actual = gradients(model.cuda(), to_cuda(batch))
+    with sdpa_kernel(FUSED):
+        actual = gradients(model.cuda(), to_cuda(batch), dtype=dtype)
     assert mismatch(actual, expected) < {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}[dtype]
 
 
@@ -101,22 +113,32 @@ def test_compiled_and_checkpointed_equals_eager(packed):
     train.compile_model(model, use_fsdp=True)
     for block in model.blocks():
         block.checkpointed = True
-    with torch.autocast("cuda", torch.bfloat16):
-        assert mismatch(gradients(model, batch), gradients(eager, batch)) < 0.1
+    assert mismatch(*(gradients(each, batch, dtype=usual_dtype()) for each in (model, eager))) < 0.1
 
 
-def test_a_whole_loop_in_one_call_equals_eager():
+def test_every_compiled_gradient_of_the_flagship_at_its_real_shape(fresh_compiler):
+    """The compiler has other kernels for large tensors, so no smaller model can stand for this one."""
+    model, batch = flagship().cuda(), to_cuda(batch_of(ids(8, 1025, vocab=50_257), [3] * 8))
+    for use_fsdp in (False, True):  # a loop as one call, and block by block; in turn, so that a small GPU has room
+        errors = errors_of_compiling(model, batch, usual_dtype(), use_fsdp)
+        assert not above(0.1, errors)  # in bfloat16 on a CPU, rounding gives about 0.02
+    torch.cuda.empty_cache()  # for the other workers
+    assert fresh_compiler["stats"]["unique_graphs"] and not fresh_compiler["graph_break"]
+
+
+def test_compiled_experts_that_are_idle_get_zero_gradients(fresh_compiler):
     model = smooth("experts").cuda()
-    eager, batch = copy.deepcopy(model), to_cuda(batch_of(ids(4, 25), [3] * 4))
-    model.compile_step = whole_loop.step_compiler(model, torch.compile(whole_loop.one_loop))
-    with torch.autocast("cuda", torch.bfloat16):
-        actual = gradients(model, batch)
-        assert mismatch(actual, gradients(eager, batch)) < 0.1
-    assert actual[1]["core.0.mlp.down_weight"][[1, 3]].eq(0).all()  # `smooth` leaves these experts idle
+    train.compile_model(model, use_fsdp=False)
+    _, actual = gradients(model, to_cuda(batch_of(ids(4, 25), [3] * 4)), dtype=usual_dtype())
+    by_expert = actual["core.0.mlp.down_weight"].flatten(1).abs().sum(1)
+    assert (by_expert == 0).tolist() == [False, True, False, True]  # `smooth` leaves two of them idle
 
 
 @pytest.mark.parametrize("settings", [TRANSFORMER, [*TRANSFORMER, "--dtype=float16"], ULTRON_MOE, ONE_DEPTH])
 def test_an_update_never_waits_for_the_gpu(settings, corpus, monkeypatch):
+    if "--n_experts=4" in settings and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("without a grouped matmul, the experts wait once in each block")
+
     def strict(*arguments, update=train.update):
         torch.cuda.set_sync_debug_mode("error" if arguments[-1].step else "default")
         try:
@@ -148,3 +170,22 @@ def test_fine_tuning_and_chat(flags, corpus, capsys):
     assert losses("tuned", "val_loss")[-1] < losses("tuned", "base_val_loss")[-1] - 0.1
     sample.main(["--model=tuned", "--chat", "--prompt=say 1", "--max_new_tokens=8"])
     assert "tokens/s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.usefixtures("few_validation_problems")
+def test_the_recipes_train_and_read_a_board(name):
+    train.main([*RECIPES[name], *CUDA, "--out_dir=run"])
+    model, tokenizer = looplab.load("run")
+    logits = model(tokenizer.encode(tokenizer.as_read(HARD, model.config)), n_loops=9)
+    assert logits.is_cuda and logits.isfinite().all()
+
+
+def test_the_jacobian_of_a_loop(corpus):
+    run, jacobians = pretrain(corpus, ULTRON, "--act_threshold=0"), []
+    for device in ("cpu", "cuda"):
+        model, tokenizer = looplab.load(run, device)
+        tokens = tokenizer.prompt("the")
+        jacobians.append(torch.func.jacrev(model.step)(model.trace(tokens, 2).states[-1], tokens, 2).cpu())
+    expected, actual = jacobians
+    assert (actual - expected).norm() < 0.05 * expected.norm()
