@@ -421,7 +421,7 @@ class LanguageModel(nn.Module):
 
     lora_targets = r"self_attn\.\w+"  # the layers that sft_lora.py adapts by default
     hf_transposes = False  # whether Hugging Face stores the blocks' matrices transposed
-    never_leaves_early = False  # the `recurrence` written in this very class has no is_done
+    never_leaves_early = False  # it has no is_done. Counts only in the class that defines `recurrence`
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -614,7 +614,9 @@ class LanguageModel(nn.Module):
 
     def shardable(self) -> list[Block]:
         """The blocks that all ranks are known to run equally often, so that FSDP may gather them one at a time."""
-        if self.has_one_depth() and self.runs_all_its_loops():
+        if not self.runs_all_its_loops():
+            return []  # not even the coda, which an is_done may run
+        if self.has_one_depth():
             return self.blocks()
         prelude, core, coda = self.prelude_core_coda()
         once = prelude + coda if self.config.loop_loss == "last" else prelude

@@ -135,15 +135,13 @@ def test_fsdp_may_shard_the_core():
 
 @pytest.mark.parametrize("name", ["transformer", "experts", "repeated", "looped"])
 @pytest.mark.parametrize("method", ["recurrence", "hidden"])
-def test_fsdp_does_not_shard_the_core_of_a_subclass_that_may_leave_early(name, method):
+def test_fsdp_gathers_all_of_a_subclass_that_has_a_loop_of_its_own(name, method):
     model = tiny(name, depth_per="update")
     with_another_block = type("Other", (type(model),), {"make_block": lambda self, index: Block(self.config)})
     assert len(with_another_block(model.config).shardable()) == len(model.blocks())
 
     with_its_own_loop = type("Own", (type(model),), {method: lambda *_: None})(model.config)
-    prelude, core, coda = with_its_own_loop.prelude_core_coda()
-    once = [part for part in prelude + coda if isinstance(part, Block)] if core else []
-    assert with_its_own_loop.shardable() == once
+    assert with_its_own_loop.shardable() == []
 
 
 def test_evaluation_does_not_wait_for_the_device():
