@@ -34,8 +34,9 @@ def resumed(recurrence: Recurrence, carried: list[Carried]) -> Recurrence:
     leaves, structure = tree_flatten(recurrence.start)
     for place in {place for each in carried for place in each.tensors}:
         rows = [i for i, each in enumerate(carried) if place in each.tensors]
-        old = torch.stack([carried[i].tensors[place] for i in rows]).to(leaves[place].device)
-        leaves[place] = leaves[place].to(old.dtype).index_copy(0, kernels.to_device(rows, old.device), old)
+        with torch.autocast("cpu", enabled=False):  # see Shrinking.whole
+            old = torch.stack([carried[i].tensors[place] for i in rows]).to(leaves[place].device)
+            leaves[place] = leaves[place].to(old.dtype).index_copy(0, kernels.to_device(rows, old.device), old)
     return recurrence._replace(start=tree_unflatten(leaves, structure))
 
 

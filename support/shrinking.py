@@ -52,7 +52,8 @@ class Shrinking(NamedTuple):
             dtype = torch.promote_types(whole.dtype, new.dtype)
             return whole if new is old else whole.to(dtype).index_copy(0, index, new.to(dtype))
 
-        return tree_map(merged, self.earlier, self.earlier_part, self.part)
+        with torch.autocast("cpu", enabled=False):  # in bfloat16, it would refuse to copy a part that is in float16
+            return tree_map(merged, self.earlier, self.earlier_part, self.part)
 
 
 def after_no_grad(state: Any, first_h: Tensor) -> Any:

@@ -136,6 +136,17 @@ def test_a_boards_search_does_not_depend_on_its_batch_and_keeps_its_clues():
         assert_close(alone.h[0], together.loop_state.h[i], 1e-3)
 
 
+def test_the_search_keeps_its_float16_stack_under_bfloat16():
+    run = pretrain("task:sudoku", RECIPES["search"], "--max_steps=2", "--dtype=bfloat16")  # it is carried
+    assert losses(run) == pytest.approx(
+        losses(pretrain("task:sudoku", RECIPES["search"], "--max_steps=2", out="wide")), rel=0.05
+    )
+    model = built("sudoku_search.py", min_progress=81).eval()
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        out = model.hidden(*model.embed(cells(HARD, HARD)), [9, 5], None)  # and merged, when a board leaves
+    assert out.figures["guesses"].tolist() == [2, 1] and out.loop_state.stack_h.dtype == torch.float16
+
+
 def test_the_search_refuses_other_boards():
     Path("mazes.csv").write_text(
         "question,answer\n" + "".join(f"{'#' * n:.<81},{'#' * n:o<81}\n" for n in range(1, 60))
