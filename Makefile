@@ -47,4 +47,4 @@ gpu-check: dev
 	$(RUN) bench/gpu.py
 
 core plot dev:
-	@$(if $(VENV),PYTHON="$(PYTHON)" sh setup.sh "$(VENV)" $@,true)
+	@$(if $(VENV),PYTHON="$(PYTHON)" sh setup.sh "$(VENV)" $@,$(if $(TORCH_INDEX),$(error TORCH_INDEX has no effect without a VENV),true))

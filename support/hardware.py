@@ -37,8 +37,8 @@ _ANOTHER_CHIP = r" (Ti|D|Laptop)\b"  # under nearly the same name
 
 _ANOTHER_TORCH = (
     "Install a build of torch that suits the GPU and its driver, or pass --device=cpu. For a driver before 580, or a "
-    "V100, that is the one in https://download.pytorch.org/whl/cu126: give that to make as TORCH_INDEX, or to pip as "
-    "--index-url"
+    "V100, that is the one in https://download.pytorch.org/whl/cu126: give that to make as TORCH_INDEX, or to "
+    "`pip install --force-reinstall torch` as --index-url"
 )
 
 

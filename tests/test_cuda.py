@@ -122,7 +122,7 @@ def test_every_compiled_gradient_of_the_flagship_at_its_real_shape(fresh_compile
     for use_fsdp in (False, True):  # a loop as one call, and block by block; in turn, so that a small GPU has room
         errors = errors_of_compiling(model, batch, usual_dtype(), use_fsdp)
         assert not above(0.1, errors)  # in bfloat16 on a CPU, rounding gives about 0.02
-    torch.cuda.empty_cache()  # for the other workers
+        torch.cuda.empty_cache()
     assert fresh_compiler["stats"]["unique_graphs"] and not fresh_compiler["graph_break"]
 
 
@@ -188,4 +188,4 @@ def test_the_jacobian_of_a_loop(corpus):
         tokens = tokenizer.prompt("the")
         jacobians.append(torch.func.jacrev(model.step)(model.trace(tokens, 2).states[-1], tokens, 2).cpu())
     expected, actual = jacobians
-    assert (actual - expected).norm() < 0.05 * expected.norm()
+    assert (actual - expected).norm() < 0.005 * expected.norm()  # the core's share of it is about 0.02
