@@ -191,10 +191,10 @@ def test_an_ultron_run_learns_to_answer_and_stop(corpus, capsys, monkeypatch):
         "--tie_embeddings=False",
         "--n_loops=2",
         "--max_steps=30",
-        "--lr=3e-2",
+        "--lr=1e-2",
         out="base",
     )
-    run = fine_tune("--lora_targets=all-linear", "--max_steps=60", "--lr=2e-2", "--lora_dropout=0")
+    run = fine_tune("--lora_targets=all-linear", "--max_steps=100", "--lr=1e-2", "--lora_dropout=0")
     assert summary(run)["test_loss"] < summary(run)["base_test_loss"] - 1
     assert scores(run)[0]["loss"] == pytest.approx(summary(run)["val_loss"], abs=1e-4)
     capsys.readouterr()
