@@ -77,7 +77,7 @@ def test_an_export_of_0_2_opens():
     assert logits_of_0_2(SECOND / "stored/export") == pytest.approx(SECOND_FIGURES["export"]["logits"], abs=1e-4)
 
 
-@pytest.mark.parametrize("release", ["0_2", "0_3"])
+@pytest.mark.parametrize("release", ["0_2", "0_3", "0_4"])
 def test_a_stored_sweep_is_read_and_its_runs_are_not_repeated(release, monkeypatch):
     shutil.copytree(ROOT / f"tests/release_{release}/stored", ".", dirs_exist_ok=True)
     before = sweep_folder.read(Path("sweep"))
@@ -148,3 +148,52 @@ def test_a_sweep_of_0_3_takes_new_runs_only_under_the_same_rules(capsys):
     assert "runs of an earlier release" in capsys.readouterr().err
     with pytest.raises(UserError, match="read chats and boards in another way.*same_code"):
         sweep.main([*more, "--data=rows.jsonl", "--train_on=assistant", "--seq_len=64"])
+
+
+FOURTH = ROOT / "tests/release_0_4"
+FOURTH_FIGURES = json.loads((FOURTH / "figures.json").read_text("utf-8"))
+
+
+@pytest.fixture
+def in_the_folder_of_0_4(monkeypatch):
+    """Its runs find their models' files in the working folder."""
+    for part in "stored", "programs":
+        shutil.copytree(FOURTH / part, ".", dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(Path.cwd())
+
+
+@pytest.mark.parametrize("name", ["export", "lora/adapter"])
+def test_the_export_and_the_adapter_of_0_4_open(name, in_the_folder_of_0_4):
+    assert logits_of_0_3(name) == pytest.approx(FOURTH_FIGURES[name]["logits"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["averaged", "carried", "own", "own_carried", "retrofit", "lora", "extended", "branch"]
+)
+def test_the_runs_of_0_4_open_score_and_resume_as_they_did(name, in_the_folder_of_0_4, capsys):
+    found = {"logits": logits_of_0_3(name), "loss": scores(name)[0]["loss"]}
+    (sft_lora if name == "lora" else train).main([f"{name}/config.json", "--max_steps=8"])
+    found |= {"resumed": losses(name), "validation": losses(name, "val_loss")}
+    for key, expected in FOURTH_FIGURES[name].items():
+        assert found[key] == pytest.approx(expected, abs=1e-4), key
+    assert "resuming from step" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["exit_gate", "settling"])
+def test_programs_that_follow_the_docs_of_0_4_give_its_results(name, in_the_folder_of_0_4):
+    flags = "--batch_size=4 --max_steps=4 --lr=2e-2 --log_interval=1 --device=cpu --dtype=float32 --warmup_steps=1"
+    flags += " --dim=8 --n_heads=2 --intermediate_dim=8 --seq_len=16 --n_loops=3"
+    data, *of_the_data = {
+        "exit_gate": ["prose.txt", "--tokenizer=char"],
+        "settling": ["boards.csv", "--train_on=cells", "--grid=4x4"],
+    }[name]
+    run = pretrain(data, flags.split(), *of_the_data, f"--arch={name}.py")
+    found = {"losses": losses(run), "by_depth": [line["loss"] for line in scores(run, "--n_loops=1,2,5")]}
+    for key, expected in FOURTH_FIGURES[f"program/{name}"].items():
+        assert found[key] == pytest.approx(expected, abs=1e-4), key
+
+
+def test_a_run_of_0_4_keeps_the_steps_that_its_flops_bought(in_the_folder_of_0_4):
+    for _ in range(2):
+        train.main(["by_flops/config.json"])
+        assert losses("by_flops") == pytest.approx(FOURTH_FIGURES["by_flops"]["resumed"], abs=1e-4)
