@@ -25,58 +25,52 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from configurator import Arguments, Options, inert_if, keys
+from configurator import Arguments
+from loading.changes import checked_drafting, for_inference
+from loading.classes import model_schemas
+from loading.data import refuse_peeking
+from loading.held_out import HeldOut, HeldOutSettings, open_held_out, problems_of
+from loading.models import open_model
+from loading.stored import Stored
 from model import LanguageModel, ModelConfig
-from support.cache import bytes_per_token
-from support.data.batches import Layout
-from support.data.dataset import refuse_peeking
+from support.by_depth import Scorer
+from support.cache_batching import bytes_per_token
 from support.data.rows import grouped
-from support.data.sequences import Sequences, Subset, Windows
+from support.data.sequences import Sequences, Subset, Windows, evenly_spaced
 from support.data.settings import TASK
 from support.data.tokenizer import Tokenizer
-from support.errors import UserError, note, optional, require, show
-from support.evaluate import Scorer, Scores
+from support.errors import note, optional, require, show
+from support.evaluate import Scores
+from support.files import write_json
 from support.generate import Decoding, unescaped
 from support.hardware import Precision, World
-from support.held_out import HeldOut, open_held_out, problems_of
-from support.loading import Stored, open_model
-from support.model_options import checked_drafting, for_inference, model_schemas
-from support.runs.run_files import keep_result
+from support.options import filled, inert_if, keys
+from support.run_files import is_ours
 from support.script import explain_out_of_memory, run_script
 
 
 @dataclass(frozen=True)
-class Settings(Options):
-    model: str = ""  # a run, a checkpoint, an adapter, a Hub id or a Hugging Face folder
-    data: str | None = None  # text, rows with answers, or task:NAME; none: the run's own validation split
-    text_column: str | None = None  # the column that holds the text
-    encoding: str | None = None  # of files that are neither UTF-8 nor UTF-16
-    data_dir: str | None = None  # where shards and downloads are kept; none: as for the run, or data
+class Settings(HeldOutSettings):
+    """The model and the data are in HeldOutSettings."""
+
     n_loops: tuple[int, ...] = ()  # the depths to score at; empty: as trained
     seq_len: int | None = None  # of the windows; none: as trained, or 1,024 for a pretrained model
     eval_tokens: int | None = None  # score only about this many tokens, in evenly spaced windows
     tasks: tuple[str, ...] = ()  # lm-eval's tasks, by name or as the paths of their YAML files
-    limit: int | None = None  # rows, boards, examples of each lm-eval task, or problems per difficulty (none: 256)
     json: bool = False  # print one JSON object per line
     micro_batch: int | None = None  # at a time; none: 4 windows or rows, and 32 answers, boards or cached windows
     device: str = "auto"  # cuda, cpu or mps; auto: cuda if there is one, else cpu
     dtype: Precision = "auto"  # float32, bfloat16 or float16
     trace: bool = False  # a line for each loop: the loss, the change of the state, and the fraction of tokens stopped
     difficulty: tuple[int, ...] = ()  # of a task's problems, which may be longer than any in training
-    generate: bool = False  # answer each row greedily, and compare with its reference
     max_new_tokens: int | None = None  # of an answer; none: 256, or what an lm-eval task says
     extract: str | None = None  # compare only this regular expression's last match, or its group
     by: str | None = None  # also score the rows of each value of this column
     out: str | None = None  # write every answer to this file of JSON lines
-    prompt_column: str | None = None  # with response_column, for rows whose columns have other names
-    response_column: str | None = None  # the reference answer
-    split: Literal["val", "test"] | None = None  # none: the run's val, or the test split of data that has one
     chat: bool = False  # put lm-eval's tasks through the chat template
     arch: str | None = None  # the file of a model of your own, if it is not in the working folder
     base: str | None = None  # where an adapter's base model is, if not where the adapter says
-    guess_splits: bool = True  # by the names of a folder's files, such as test.txt; false: score them all
     compare: Literal["auto", "text", "number", "math"] = "auto"  # auto: as each reference is written
-    chat_template_kwargs: dict[str, Any] | None = None  # a JSON object of variables for the template
     until: str = ""  # an answer ends before this text; \n is a newline
     seed: int = 42  # of anything random in the model, such as its first state
     draft_loops: int = 0  # draft at this depth and check at n_loops: the same text, up to rounding, but sooner
@@ -86,7 +80,7 @@ class Settings(Options):
     def __post_init__(self) -> None:
         require(self.model, "model is not set: give --model=RUN")
         self.require_positive("seq_len", "eval_tokens", "limit", "micro_batch", "max_new_tokens")
-        self.require_not_negative("seed")
+        self.at_least(0, "seed")
         require(bool(self.prompt_column) == bool(self.response_column), "give prompt_column and response_column both")
         require(all(n > 0 for n in self.difficulty), "difficulty must be 1 or more")
         for key in ("n_loops", "difficulty") if self.trace else ():
@@ -142,8 +136,8 @@ def main(argv: list[str]) -> None:
     require(data.rows or not s.by, "by has no effect without generate=True, except on a file of boards")
     groups = grouped(data.rows, s.by) if s.by else []
 
-    layout = Layout(world, s.micro_batch or (32 if config.grid or s.cached else 4), config)
-    scorer = Scorer(stored.load(world), tokenizer, layout, s.eval_tokens, bool(s.cached))
+    micro_batch = s.micro_batch or (32 if config.grid or s.cached else 4)
+    scorer = Scorer(stored.load(world), tokenizer, world, micro_batch, bool(s.cached))
     with explain_out_of_memory("lower micro_batch"):
         if s.trace:
             name, result = "trace.json", _trace(s, scorer, data.sequences)
@@ -160,23 +154,28 @@ def main(argv: list[str]) -> None:
     is_worth_drawing = s.trace or len(s.n_loops) > 1 or len(by_difficulty) > 1
     if stored.run and is_the_run and is_its_data and config == trained.config and is_worth_drawing:
         if name == "grid.json":
-            from support.puzzles.problems import trained_range
+            from extras.puzzles.problems import trained_range
 
             result["trained"] = trained_range(stored.run_options(), config)
-        keep_result(stored.run, name, result)
+        _keep_for_plots(stored.run / name, result)
 
 
 def _scores_through_the_cache(s: Settings, config: ModelConfig) -> bool:
     """Any figure that bypassed the cache would be the same under all values of kv_slots."""
-    if config.kv_slots and (s.tasks or s.trace or s.cached is False):
-        raise UserError(
-            "kv_slots has no effect with tasks, trace or cached=False, which do not score through the cache"
-        )
-    require(
-        config.can_decode() or not s.cached,
-        "cached=True can't be used with causal=False or a grid: such a model has no cache",
-    )
+    bypasses = s.tasks or s.trace or s.cached is False
+    require(not (config.kv_slots and bypasses), "kv_slots has no effect with tasks, trace or cached=False")
+    require(config.can_decode() or not s.cached, "cached=True can't be used with causal=False or a grid")
     return s.cached or config.kv_slots > 0
+
+
+def _keep_for_plots(path: Path, result: dict[str, Any]) -> None:
+    """A run that can't be written to can still be scored."""
+    if path.exists() and not is_ours(path):
+        return note(f"not kept for plot.py, since {path} is not a run's")
+    try:
+        write_json(path, result)
+    except OSError as error:
+        note(f"not kept for plot.py: {error}")
 
 
 # What can be measured
@@ -185,7 +184,7 @@ def _scores_through_the_cache(s: Settings, config: ModelConfig) -> bool:
 def _sweep(s: Settings, scorer: Scorer, data: HeldOut, **labels: int) -> list[dict[str, Any]]:
     model, lines = scorer.model, []
     is_a_problem = labels or model.config.grid or (data.are_puzzles and not scorer.tokenizer.name.startswith(TASK))
-    context = data.sequences.size(0)[0] if is_a_problem else scorer.layout.config.seq_len
+    context = data.sequences.size(0)[0] if is_a_problem else s.seq_len or model.config.seq_len
     for n_loops, scores in zip(s.n_loops, _scores(s, scorer, data.sequences), strict=True):
         loops, part = divmod(scores["mean_depth"], 1)  # the FLOPs are those of the depth that was really used
         low, high = (model.flops(context, int(loops) + i, False) for i in (0, 1))
@@ -198,7 +197,7 @@ def _sweep(s: Settings, scorer: Scorer, data: HeldOut, **labels: int) -> list[di
 def _trace(s: Settings, scorer: Scorer, sequences: Sequences) -> dict[str, Any]:
     n_loops, lines = s.n_loops[0], []
     _seed(s.seed)
-    by_loop = scorer.by_loop(sequences, n_loops)
+    by_loop = scorer.by_loop(evenly_spaced(sequences, s.eval_tokens), n_loops)
     for t, scores in enumerate(
         _scores(replace(s, trace=False, n_loops=tuple(range(1, n_loops + 1))), scorer, sequences)
     ):
@@ -207,7 +206,7 @@ def _trace(s: Settings, scorer: Scorer, sequences: Sequences) -> dict[str, Any]:
         _print(s, lines[-1])
     if not scorer.model.config.grid:
         return {"trace": lines}
-    from support.puzzles.picture import traced_board
+    from extras.puzzles.picture import traced_board
 
     return {"trace": lines, "board": traced_board(scorer.model, scorer.tokenizer, sequences[0], n_loops)}
 
@@ -222,18 +221,25 @@ def _grid(s: Settings, scorer: Scorer, by_difficulty: dict[int, HeldOut]) -> dic
     if all(line["mean_depth"] == line["n_loops"] for line in lines):
         return {"grid": lines}
     _seed(s.seed)
-    loops = scorer.depth_by_position(by_difficulty[max(by_difficulty)].sequences, max(s.n_loops))
+    loops = scorer.depth_by_position(
+        evenly_spaced(by_difficulty[max(by_difficulty)].sequences, s.eval_tokens), max(s.n_loops)
+    )
     return {"grid": lines, "by_position": [{"position": i, "loops_taken": n} for i, n in enumerate(loops)]}
 
 
 def _grade_answers(s: Settings, stored: Stored, tokenizer: Tokenizer, world: World, data: HeldOut) -> None:
-    from support.chat.answering import Exam
-    from support.chat.responses import write_responses
+    from extras.chat.answering import Exam
+    from extras.chat.grading import Grader
+    from extras.chat.rendering import Chat
+    from extras.chat.responses import check_out, write_responses
 
+    if s.out:
+        check_out(s.out, [s.data, *stored.data_names()])
     drafting = checked_drafting(s.draft_loops, s.draft_tokens, stored, s.n_loops)
-    exam = Exam(s, data.questions, stored, tokenizer)
+    chat = Chat(tokenizer, variables=s.chat_template_kwargs)
+    exam = Exam(data.questions, chat, Grader(data.questions, s.extract, s.by, s.compare), stored.config)
     model = stored.load(world)
-    scorer = Scorer(model, exam.chat.tokenizer, Layout(world, s.micro_batch or 4, model.config), cached=bool(s.cached))
+    scorer = Scorer(model, chat.tokenizer, world, s.micro_batch or 4, bool(s.cached))
     with explain_out_of_memory("lower micro_batch"):
         on_references = _scores(s, scorer, data.sequences) if data.sequences else [{}] * len(s.n_loops)
         for n_loops, forced in zip(s.n_loops, on_references, strict=True):
@@ -256,20 +262,20 @@ def _grade_answers(s: Settings, stored: Stored, tokenizer: Tokenizer, world: Wor
 
 def _run_tasks(s: Settings, stored: Stored, tokenizer: Tokenizer, world: World) -> None:
     optional("lm_eval", "--tasks", "lm-eval")
-    from support.harness import run_tasks
+    from extras.harness import Asked, run_tasks
 
     if not s.chat and getattr(tokenizer, "chat_template", None):
         note("this model has a chat template; --chat=True would put the tasks through it")
     model = stored.load(world)
     for n_loops in s.n_loops:
-        for task, metrics in run_tasks(model, tokenizer, world, s, n_loops)["results"].items():
+        for task, metrics in run_tasks(model, tokenizer, world, filled(Asked, s), n_loops)["results"].items():
             numbers = {key.removesuffix(",none"): value for key, value in metrics.items() if isinstance(value, float)}
             _print(s, {"n_loops": n_loops, "task": task} | numbers)
 
 
 def _scores(s: Settings, scorer: Scorer, sequences: Sequences) -> list[Scores]:
     _seed(s.seed)
-    return scorer.by_depth(sequences, s.n_loops)
+    return scorer.by_depth(evenly_spaced(sequences, s.eval_tokens), s.n_loops)
 
 
 def _seed(seed: int) -> None:

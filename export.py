@@ -23,18 +23,21 @@ from typing import Any
 
 import torch
 
-from configurator import Arguments, Options, keys
-from support import archs, board, hub
-from support.data.tokenizer import OURS, Tokenizer
+from configurator import Arguments
+from extras.hf import wrapped
+from extras.hf.configs import LOOPED_FAMILIES, to_hf
+from extras.hf.tokenizer import PretrainedTokenizer, in_hf_format
+from extras.hf.weights import Naming, write_weights
+from loading.changes import for_inference
+from loading.classes import model_schemas
+from loading.models import open_model
+from loading.stored import Stored
+from support import archs, board
+from support.data.tokenizer import OURS, THEIR_CODE, Tokenizer
 from support.errors import UserError, note, require
 from support.files import atomic_write, write_json
 from support.hardware import Precision
-from support.hf import wrapped
-from support.hf.configs import LOOPED_FAMILIES, to_hf
-from support.hf.tokenizer import PretrainedTokenizer, in_hf_format
-from support.hf.weights import Naming, write_weights
-from support.loading import Stored, open_model
-from support.model_options import for_inference, model_schemas
+from support.options import Options, keys
 from support.parallel import Weights
 from support.script import run_script
 
@@ -163,7 +166,7 @@ def _write_tokenizer(folder: Path, tokenizer: PretrainedTokenizer, config: dict[
     defaults.pop("_from_model_config", None)  # with that, transformers would let config.json replace them
     ids = {"bos_token_id": config["bos_token_id"]} | defaults | {"eos_token_id": sorted(tokenizer.stop_ids)}
     write_json(folder / "generation_config.json", ids)
-    for name in hub.THEIR_CODE:
+    for name in THEIR_CODE:
         if not name.endswith(f"_{config['model_type']}.py"):
             (folder / name).unlink(missing_ok=True)
         elif not (folder / name).exists():

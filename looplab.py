@@ -30,7 +30,19 @@ if TYPE_CHECKING:
     from support.data.tokenizer import Tokenizer
 
 _HERE = Path(__file__).resolve().parent
-_LIBRARY = ["support", "model", "ultron", "looped_qwen", "repeated", "tasks", "configurator"]  # imported by name
+# What our files import each other by. Once these are imported, so can be all that is in them
+_LIBRARY = [
+    "support",
+    "loading",
+    "model",
+    "ultron",
+    "latent_attention",
+    "looped_qwen",
+    "repeated",
+    "tasks",
+    "configurator",
+]
+_LIBRARY += ["extras"] * (_HERE / "extras").is_dir()
 
 
 def load(
@@ -48,19 +60,19 @@ def load(
     """
     _import_library()
     from configurator import Arguments
-    from support import archs
+    from loading.changes import with_options
+    from loading.classes import model_schemas
+    from loading.models import open_model
     from support.errors import UserError
     from support.hardware import World
-    from support.loading import open_model
-    from support.model_options import model_schemas, with_options
 
     dtype = str(dtype).removeprefix("torch.")
     if dtype not in ("auto", "float32", "bfloat16", "float16", "float64"):
         raise UserError(f"dtype takes auto, float32, bfloat16, float16 or float64, but got {dtype!r}")
     arguments = Arguments([f"--{key}={value}" for key, value in keys.items()])
-    model_schemas(arguments)  # which imports the file that `arch` names
+    schemas = model_schemas(arguments)  # which imports the file that `arch` names
     stored = open_model(str(place), base=str(base) if base else None)
-    arguments.without(["arch"]).check(None, archs.schemas())
+    arguments.without(["arch"]).check(None, schemas)
     stored = with_options(stored, arguments)
     return stored.load(World.detect(str(device), dtype)), stored.read_tokenizer()
 
@@ -95,7 +107,7 @@ def generate(
     drafting = Drafting(draft_loops, draft_tokens) if draft_loops else None
     how = Decoding(max_new_tokens, temperature, top_k, top_p, n_loops, drafting=drafting)
     if chat or (chat is None and prompt and tokenizer.expects_chat):
-        from support.chat.rendering import Chat
+        from extras.chat.rendering import Chat
 
         template = Chat(tokenizer, variables=chat_template_kwargs)
         ids = template.prompt([{"role": "user", "content": prompt}])

@@ -13,10 +13,8 @@ transformer. Shapes: B sequences, T positions, S cached and new positions, N tar
 D channels, V token ids.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -25,13 +23,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from support import board, carrying, kernels, tracing
+from support import kernels
 from support.attention import attend
+from support.batch import Batch
 from support.cache import KV, KVCache, LayerCache, slot
-from support.carrying import Carried, per_sequence
-from support.errors import require
-from support.figures import SUMMED, checked_figures
-from support.positions import Positions, positions_of
+from support.errors import joined, require
+from support.options import Options, derived
+from support.positions import Positions, Relation, check_positions, positions_of, reach
 from support.shrinking import Shrinking, after_no_grad, h_of
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -41,13 +39,8 @@ DepthSampling = Literal["poisson", "geometric", "fixed", "difficulty"]
 _DEPTH_OPTIONS = ("depth_sampling", "depth_per", "depth_slack", "min_loops", "backprop_loops")
 
 
-def derived(default: Any) -> Any:
-    """A field that is no option: the tokenizer sets it, or a pretrained model's config.json."""
-    return field(default=default, metadata={"key": False})
-
-
 @dataclass
-class ModelConfig:
+class ModelConfig(Options):
     dim: int = 768  # width of the residual stream
     n_heads: int = 12  # query heads
     n_kv_heads: int = 0  # key and value heads, each shared by a group of queries; 0: n_heads
@@ -61,7 +54,7 @@ class ModelConfig:
     sliding_window: int = 0  # attend to the last n positions, the token's own included; 0: to all
     causal: bool = True  # false: every position sees every other, which only boards and tasks allow
     grid: str = ""  # such as 9x9: the positions are a board's cells, and RoPE turns by row and by column
-    attend_to: tuple[board.Relation, ...] = ()  # the heads see, in turn: row, column, box, peers, neighbours or all
+    attend_to: tuple[Relation, ...] = ()  # the heads see, in turn: row, column, box, peers, neighbours or all
     loop_loss: Literal["last", "every"] = "last"  # every: the objective is the mean loss over the loops with gradient
     depth_per: Literal["sequence", "update"] = "sequence"  # update: all sequences of an update share one drawn depth
     kv_slots: int = 0  # in decoding, loop t writes its keys and values over those of loop t - n; 0: all are kept
@@ -88,8 +81,6 @@ class ModelConfig:
     def __post_init__(self) -> None:
         self.at_least(1, "dim", "n_heads", "seq_len", "n_loops", "min_loops")
         self.at_least(0, "n_kv_heads", "head_dim", "intermediate_dim", "sliding_window", "kv_slots", "test_loops")
-        if self.rope_theta or self.rope_scaling:
-            self.at_least(1, "rope_theta")
         require(0 <= self.dropout < 1, f"dropout={self.dropout} must be at least 0 and below 1")
         require(self.head_dim or self.dim % self.n_heads == 0, f"n_heads={self.n_heads} must divide dim={self.dim}")
         self.head_dim = self.head_dim or self.dim // self.n_heads
@@ -97,17 +88,7 @@ class ModelConfig:
         self.intermediate_dim = self.intermediate_dim or 64 * math.ceil(self.dim / 24)
         require(self.n_heads % self.n_kv_heads == 0, f"n_kv_heads={self.n_kv_heads} must divide n_heads={self.n_heads}")
         require(self.head_dim % 2 == 0, f"head_dim (dim / n_heads) is {self.head_dim}, but rotation needs it even")
-        fits = self.seq_len <= (self.max_positions or self.seq_len)
-        require(fits, f"seq_len={self.seq_len} is more than the model's {self.max_positions} positions")
-        require(
-            self.can_decode() or not self.kv_slots, "kv_slots is for decoding, which causal=False and grid rule out"
-        )
-        self.attend_to = tuple(self.attend_to)
-        self.grid = board.checked_grid(self)
-
-    def at_least(self, low: int, *options: str) -> None:
-        for option in options:
-            require(getattr(self, option) >= low, f"{option}={getattr(self, option)} must be at least {low}")
+        check_positions(self)
 
     def inert(self) -> dict[str, str]:
         """The options that have no effect here, each with the setting that switches it off."""
@@ -120,7 +101,7 @@ class ModelConfig:
         return replace(self, **options)
 
     def can_decode(self) -> bool:
-        """False if the model reads its whole input at once, as it does a board."""
+        """False if the model reads its whole input at once."""
         return self.causal and not self.grid
 
     def default_depth(self) -> int:
@@ -172,7 +153,7 @@ class Attention(nn.Module):
         self.n_heads = config.n_heads
         self.head_dim = config.head_dim
         self.window = config.sliding_window
-        self.cells_seen = board.cells_seen(config)  # on a board, for the count of FLOPs
+        self.reach = reach(config)  # the keys that a query sees, for the count of FLOPs; 0: all
         self.add_projections(config)
 
     def add_projections(self, config: ModelConfig) -> None:
@@ -226,8 +207,6 @@ class BlockOutput(NamedTuple):
 
 
 class Block(nn.Module):
-    """The unit of compilation, of gradient checkpointing and of sharding."""
-
     def __init__(self, config: ModelConfig, attention: Attention | None = None, mlp: nn.Module | None = None) -> None:
         super().__init__()
         self.input_layernorm: nn.Module = RMSNorm(config.dim, config.norm_eps)
@@ -262,7 +241,7 @@ def token_flops(module: nn.Module, context: int, backward: bool) -> float:
     total = 0.0
     for part in module.modules():
         if isinstance(part, Attention):
-            keys = min(context, part.window or part.cells_seen or context)
+            keys = min(context, part.reach or context)
             total += part.pair_flops() * keys * (3 if backward else 1)
         weights = part.in_features * part.out_features if isinstance(part, nn.Linear) else getattr(part, "n_active", 0)
         trains = any(p.requires_grad for p in part.parameters(recurse=False))
@@ -281,12 +260,11 @@ class Loop:
     """What a model's step is told."""
 
     t: int  # the loop's number, from 0; it names the loop's slot in the cache
-    done: Tensor  # (B,) loops that each sequence has run so far. That is t, except with backprop_loops or carry_loops
+    done: Tensor  # (B,) loops that each sequence has run so far. That is t, unless the sequences began at other times
     running: list[int]  # the sequences of the batch that take this loop; B is their number
     depths: list[int]  # of all sequences of the batch
-    has_gradient: bool
-    read: set[str]  # notes whether the step has read `last` or `depth`, since then a shallower run would differ
     is_exit: bool = False  # run it as if it were the last
+    read: set[str] = field(default_factory=set)  # if the step reads `last` or `depth`, a shallower run would differ
 
     @property
     def last(self) -> Tensor:
@@ -304,9 +282,6 @@ class Loop:
         return kernels.to_device([self.depths[i] for i in self.running], self.done.device)
 
 
-Step = Callable[[State, Loop], State]
-
-
 class Hidden(NamedTuple):
     states: Tensor  # (B, T, C), before the final norm
     depth: Tensor | None = None  # (B, T) the loops that each token took; by default its sequence's
@@ -319,83 +294,60 @@ class Hidden(NamedTuple):
 
 class Recurrence(NamedTuple):
     start: State
-    step: Step  # one loop. It gets only the sequences that are still running
+    step: Callable[[State, Loop], State]  # one loop. It gets only the sequences that are still running
     finish: Callable[[State], Hidden]
     is_done: Callable[[State], Tensor] | None = None  # (B,) bools after a loop: those sequences take no more
 
 
 def run_loops(
-    recurrence: Recurrence, depths: list[int], backprop_loops: int, read: set[str], ages: list[int] | None = None
-) -> Iterator[tuple[Loop, Shrinking]]:
-    """The loop of every model: apply the step to sequence i depths[i] times. Yields each loop, and the state after it.
+    recurrence: Recurrence, depths: list[int], backprop_loops: int = 0, exits: Collection[int] = ()
+) -> list[Hidden]:
+    """Apply the step to sequence i depths[i] times. Returns the output after each of `exits` loops, and then the last.
 
     With backprop_loops=2, sequences of depths 5 and 3 first run 3 and 1 loops without gradient. Then both run their
-    last two loops side by side. `ages` are the loops that they have had in earlier updates.
+    last two loops side by side.
     """
     start, step, _, is_done = recurrence
-    state, first_h = Shrinking.of(start), h_of(start)
-    with_gradient, taken = torch.is_grad_enabled(), list(ages or [0] * len(depths))
+    B, with_gradient = len(depths), torch.is_grad_enabled()
     cut = [max(depth - backprop_loops, 0) if backprop_loops and with_gradient else 0 for depth in depths]
-    totals = [age + depth for age, depth in zip(taken, depths, strict=True)]
-    phases = [([0] * len(depths), cut, False), (cut, depths, with_gradient)]  # without gradient, and then with it
-    for first, stop, has_gradient in phases:
+    state, taken, outputs = Shrinking.of(start), [0] * B, []
+
+    for first, stop, has_gradient in ([0] * B, cut, False), (cut, depths, with_gradient):
         if has_gradient and any(cut):  # the same values, with what autograd needs to start again
-            state = Shrinking.of(after_no_grad(state.whole(), first_h))
-        running = list(range(len(depths)))  # one that was done before its loops with gradient still takes the first
-        for t in range(max(b - a for a, b in zip(first, stop, strict=True))):
-            running = [i for i in running if first[i] + t < stop[i]]  # the others wait, and cost nothing
-            if not running:
-                break
-            done = kernels.to_device([taken[i] for i in running], first_h.device)
-            loop = Loop(max(first) + t, done, running, totals, has_gradient, read)
-            state = take_step(step, state, loop)
-            yield loop, state
+            state = Shrinking.of(after_no_grad(state.whole(), h_of(start)))
+        running, t = list(range(B)), 0
+        while running := [i for i in running if first[i] + t < stop[i]]:  # the others wait, and cost nothing
+            done = kernels.to_device([taken[i] for i in running], h_of(start).device)
+            loop, before = Loop(max(first) + t, done, running, depths), state.only(running)
+            with torch.set_grad_enabled(has_gradient):
+                state = before.with_part(step(before.part, loop))
+            t += 1
             for i in running:
                 taken[i] += 1
+
+            if loop.t + 1 in exits:
+                whole = ended = state.whole()
+                if "last" in loop.read:  # this step acts differently in its last loop, so it is run again as that
+                    ended = before.with_part(step(before.part, replace(loop, is_exit=True))).whole()
+                outputs.append(_finished(recurrence, ended, taken)._replace(loop_state=whole))
             if is_done:
-                leaving = per_sequence(is_done(state.part), len(running), "is_done").tolist()
+                leaving = is_done(state.part).view(len(running)).tolist()
                 running = [i for i, leaves in zip(running, leaving, strict=True) if not leaves]
 
+    last = _finished(recurrence, state.whole(), taken)
+    return outputs + [last] * (len(exits) + 1 - len(outputs))  # it also serves the exits after all were done
 
-def take_step(step: Step, state: Shrinking, loop: Loop) -> Shrinking:
-    """state[running] = step(state[running])"""
-    state = state.only(loop.running)
-    with torch.set_grad_enabled(loop.has_gradient):
-        return state.with_part(step(state.part, loop))
+
+def _finished(recurrence: Recurrence, state: State, taken: list[int]) -> Hidden:
+    out = recurrence.finish(state)
+    if out.depth is None:
+        depth = kernels.to_device(taken, out.states.device)
+        out = out._replace(depth=depth[:, None].expand(out.states.shape[:2]))
+    return out._replace(loop_state=state, is_done=recurrence.is_done(state) if recurrence.is_done else None)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The language model
-
-
-@dataclass
-class Batch:
-    tokens: Tensor  # (B, T)
-    targets: Tensor  # (N,) what each scored position should predict
-    depths: list[int]  # the number of loops for each sequence
-    scored: Tensor | None = None  # (N,) the scored positions, as indices into B * T; None: all of them
-    cu_seqlens: Tensor | None = None  # if examples are packed into one sequence: where each starts, and then T
-    padding: Tensor | None = None  # (B, T) true after the end of a shorter sequence; None: there is no padding
-    answers: Tensor | None = None  # (N,) for exact match: the problem that a target answers, from 1; 0: none
-    carried: list[Carried] | None = None  # with carry_loops, what each sequence brings from the updates before
-
-    @property
-    def labels(self) -> Tensor:
-        """(B, T) the targets in their places, and elsewhere -100, which torch's losses ignore."""
-        if self.scored is None:
-            return self.targets.view_as(self.tokens)
-        labels = self.tokens.new_full((self.tokens.numel(),), -100)
-        labels[self.scored] = self.targets
-        return labels.view_as(self.tokens)
-
-    def at_targets(self, values: Tensor) -> Tensor:
-        """From (B, T, ...) to (N, ...)."""
-        values = values.flatten(0, 1)
-        return values if self.scored is None else values.index_select(0, self.scored)
-
-    def for_each_target(self, values: Tensor) -> Tensor:
-        """From (B,) to (N,)."""
-        return self.at_targets(values[:, None].expand_as(self.tokens))
 
 
 class Loops(NamedTuple):
@@ -412,8 +364,15 @@ class Objective(NamedTuple):
 
     loss: Tensor  # () what is backpropagated
     figures: dict[str, Tensor] | None = None  # for the log
-    state: State = None  # with carry_loops, the state to go on from, if not the last loop's
-    is_done: Tensor | None = None  # with carry_loops, (B,) bools: the sequences that end here
+    state: State = None  # for a sequence that goes on in the next update, if not the last loop's
+    is_done: Tensor | None = None  # (B,) bools: the sequences that don't go on
+
+
+class Output(NamedTuple):
+    objective: Objective
+    sums: dict[str, Tensor]  # over the targets: the last loop's `loss`, `mean_depth`, and the model's own figures
+    last: Hidden
+    is_right: Tensor | None  # (N,) without gradient: whether each target has the largest logit
 
 
 class LanguageModel(nn.Module):
@@ -429,32 +388,23 @@ class LanguageModel(nn.Module):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
         self.norm: nn.Module = RMSNorm(config.dim, config.norm_eps)
         self.lm_head = None if config.tie_embeddings else linear(config.dim, config.vocab_size)
-        self.softmax = kernels.Softmax()  # the inner part of the loss, as a module so that it can be compiled
+        self.softmax = kernels.Softmax()  # the inner part of the loss
         # Blocks start as the identity, so a tied head gives the input token a logit of dim * std: keep that small.
         nn.init.normal_(self.embed_tokens.weight, std=min(0.02, 4 / config.dim))
-        self.compile_step: Callable[[Step], Step] | None = None  # train.py sets it to compile a loop as one call
-        self.read_by_step: set[str] = set()  # see Loop.read
         require(self.has_shared_loop() or not config.kv_slots, "kv_slots needs a model that runs the shared loop")
 
     def forward(self, batch: Batch | Tensor, n_loops: int | None = None) -> Any:
-        """From a Batch to its `summed_loss`. Or from tokens (B, T) to logits (B, T, V), at `n_loops`."""
+        """From a Batch to its Output. Or from tokens (B, T) to logits (B, T, V), at `n_loops`."""
         if not isinstance(batch, Batch):
-            return self.logits(tracing.as_tokens(self, batch), tracing.as_depth(self, n_loops))[0]
+            return self.logits(self.as_ids(batch), self.as_depth(n_loops))[0]
+        deepest = max(batch.depths)
+        n_scored = self.config.trained_loops(deepest) if self.has_loss_at_every_loop() else 1  # the last loops
+        exits = range(deepest - n_scored + 1, deepest)
         with kernels.autocast_for(self.head):  # only for a model whose weights are 16-bit
             x, pos = self.embed(batch.tokens, None, batch.cu_seqlens, batch.padding)
-            deepest, every = max(batch.depths), self.has_loss_at_every_loop()
-            exits = range(deepest - self.config.trained_loops(deepest) + 1, deepest) if every else ()
-            if batch.carried:  # with carry_loops, each sequence goes on from where the last update left it
-                recurrence = carrying.resumed(self.checked_recurrence(x, pos, None), batch.carried)
-                outputs = self.run_recurrence(recurrence, batch.depths, exits, [each.age for each in batch.carried])
-            elif every:
-                outputs = self.loop_outputs(x, pos, batch.depths, None, exits)
-            else:
-                outputs = [self.hidden(x, pos, batch.depths, None)]
-            sums, objective = self.summed_loss(outputs, batch)
-            if batch.carried:
-                return sums | {"carried": carrying.handed_on(batch, recurrence.start, outputs[-1], objective)}
-            return sums
+            if self.overrides("hidden"):
+                return self.summed_loss([self.hidden(x, pos, batch.depths, None)], batch)
+            return self.summed_loss(self.loop_outputs(x, pos, batch.depths, None, exits, batch.edit), batch)
 
     def embed(
         self, tokens: Tensor, cache: KVCache | None = None, cu_seqlens: Tensor | None = None, padding: Any = None
@@ -471,46 +421,28 @@ class LanguageModel(nn.Module):
         return self.loop_outputs(x, pos, depths, cache)[-1]
 
     def loop_outputs(
-        self, x: Tensor, pos: Positions, depths: list[int], cache: KVCache | None, exits: Collection[int] = ()
+        self,
+        x: Tensor,
+        pos: Positions,
+        depths: list[int],
+        cache: KVCache | None,
+        exits: Collection[int] = (),
+        edit: Callable[[Recurrence], Recurrence] | None = None,
     ) -> list[Hidden]:
-        """The output of a run that ends after each of `exits` loops, and then that of the whole run."""
-        return self.run_recurrence(self.checked_recurrence(x, pos, cache), depths, exits)
-
-    def checked_recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence:
+        """The model's recurrence, through `run_loops`."""
         recurrence = self.recurrence(x, pos, cache)
-        require(isinstance(recurrence, Recurrence), "recurrence must return a Recurrence(start, step, finish)")
         ends_them_together = recurrence.is_done and pos.mask.cu_seqlens is not None
         require(not ends_them_together, "is_done would end all packed examples at once: pass --packing=False")
-        # In decoding no sequence leaves early, since later tokens need the keys and values of every loop
-        return recurrence._replace(is_done=None) if cache else recurrence
+        if cache:  # no sequence leaves early, since later tokens need the keys and values of every loop
+            recurrence = recurrence._replace(is_done=None)
+        return run_loops(edit(recurrence) if edit else recurrence, depths, self.config.backprop_loops, exits)
 
-    def run_recurrence(
-        self, recurrence: Recurrence, depths: list[int], exits: Collection[int], ages: list[int] | None = None
-    ) -> list[Hidden]:
-        if self.compile_step and self.training:
-            recurrence = recurrence._replace(step=self.compile_step(recurrence.step))
-        state, outputs, taken = Shrinking.of(recurrence.start), [], [0] * len(depths)
-        for loop, stepped in run_loops(recurrence, depths, self.config.backprop_loops, self.read_by_step, ages):
-            for i in loop.running:
-                taken[i] += 1
-            if loop.t + 1 in exits:
-                whole = ended = stepped.whole()
-                if "last" in loop.read:  # a user's step may act differently in its last loop, so it is run again
-                    ended = take_step(recurrence.step, state, replace(loop, is_exit=True)).whole()
-                outputs.append(_finished(recurrence, ended, taken)._replace(loop_state=whole))
-            state = stepped
-        last = _finished(recurrence, state.whole(), taken)
-        return outputs + [last] * (len(exits) + 1 - len(outputs))  # it also serves the exits after all were done
-
-    def summed_loss(self, outputs: list[Hidden], batch: Batch) -> tuple[dict[str, Tensor], Objective]:
-        """Sums over the targets: `objective` is backpropagated, and the rest is logged. `loss` is the last loop's."""
-        last, is_plain = outputs[-1], not (self.has_loss_at_every_loop() or self.overrides("objective"))
+    def summed_loss(self, outputs: list[Hidden], batch: Batch) -> Output:
+        last = outputs[-1]
         normed = torch.stack([self.norm(batch.at_targets(out.states)) for out in outputs])  # (L, N, C)
-        # F.cross_entropy(normed @ head.T, targets, reduction="none"), without ever holding all the logits.
-        # The losses may be weighted in any way: will_be_summed only says which kernel is likely to be faster.
-        losses, is_right = kernels.cross_entropy(
-            normed, self.head, batch.targets, self.softmax, will_be_summed=is_plain
-        )
+        # F.cross_entropy(normed @ head.T, targets, reduction="none"), without ever holding all the logits
+        is_a_plain_sum = not (self.has_loss_at_every_loop() or self.overrides("objective"))
+        losses, is_right = kernels.cross_entropy(normed, self.head, batch.targets, self.softmax, is_a_plain_sum)
 
         trained = kernels.to_device([self.config.trained_loops(depth) for depth in batch.depths], losses.device)
         ran = torch.arange(len(losses), device=losses.device)[:, None] < batch.for_each_target(trained)  # (L, N)
@@ -519,18 +451,12 @@ class LanguageModel(nn.Module):
                 ran[i + 1] &= ~batch.for_each_target(earlier.is_done)
         loops = Loops(outputs, normed, losses, ran)
         objective = self.objective(batch, loops) if torch.is_grad_enabled() else Objective(losses.sum())
-        is_a_sum = isinstance(objective, Objective) and getattr(objective.loss, "shape", None) == ()
-        require(is_a_sum, "objective must return an Objective whose loss is one number: the sum over the batch")
+
         depth = torch.ones_like(batch.targets) if last.depth is None else batch.at_targets(last.depth)
-        figures = {name: batch.for_each_target(each) for name, each in checked_figures(last.figures, SUMMED).items()}
-        figures |= checked_figures(objective.figures, SUMMED) | {"loss": losses[-1], "depth": depth}
-        sums = {
-            name: torch.as_tensor(values, device=losses.device).detach().sum() for name, values in figures.items()
-        } | {"objective": objective.loss}
-        extras = {"tally": last.tally, "is_right": is_right}  # the second only without gradient, for accuracy
-        if is_right is not None and last.is_done is not None:
-            extras["is_done"] = batch.for_each_target(last.is_done)
-        return sums | {name: value for name, value in extras.items() if value is not None}, objective
+        own = {name: batch.for_each_target(values) for name, values in (last.figures or {}).items()}
+        figures = joined({"loss": losses[-1], "mean_depth": depth}, own | (objective.figures or {}))
+        sums = {name: torch.as_tensor(values, device=losses.device).detach().sum() for name, values in figures.items()}
+        return Output(objective, sums, last, is_right)
 
     def objective(self, batch: Batch, loops: Loops) -> Objective:
         """What training minimises: by default the cross-entropy, plus the model's penalty if it has one."""
@@ -563,14 +489,29 @@ class LanguageModel(nn.Module):
         depth = torch.ones_like(tokens) if out.depth is None else out.depth
         return logits, depth[:, -last:]
 
-    def trace(self, tokens: Tensor, n_loops: int | None = None) -> tracing.Trace:
-        """Run the model, and keep its state and its output after every loop."""
-        return tracing.trace(self, tokens, n_loops)
+    def trace(self, tokens: Tensor, n_loops: int | None = None) -> Any:
+        """The state and the output after every loop."""
+        from support.tracing import trace
+
+        return trace(self, self.as_ids(tokens), self.as_depth(n_loops))
+
+    def as_ids(self, tokens: Any) -> Tensor:
+        """(B, T) on the model's device, also from one sequence as `tokenizer.encode` gives it."""
+        require(not isinstance(tokens, str), "tokens must be ids, not text: tokenizer.prompt(text) gives them")
+        ids = torch.atleast_2d(tokens if isinstance(tokens, Tensor) else torch.tensor(tokens))
+        are_ids = ids.ndim == 2 and ids.numel() > 0 and not ids.is_floating_point()
+        require(are_ids, f"tokens must be ids of shape (B, T) or (T,), not {ids.dtype} of shape {tuple(ids.shape)}")
+        return ids.to(self.head.device, torch.long)
+
+    def as_depth(self, n_loops: int | None) -> int:
+        n_loops = self.config.default_depth() if n_loops is None else n_loops
+        self.check_depth(n_loops)
+        return n_loops
 
     # What the scripts ask of a model. Each has a default
 
     def draw_depths(self, n: int, generator: torch.Generator) -> list[int]:
-        """For `Plan.batch`, the depths of n sequences: min_loops plus a draw by depth_sampling, capped at 2 n_loops."""
+        """The depths of n training sequences: min_loops plus a draw by depth_sampling, capped at 2 n_loops."""
         mean, least = self.config.n_loops, self.config.min_loops
         more = torch.full((n,), float(mean - least))
         if self.config.depth_sampling == "poisson":
@@ -595,7 +536,7 @@ class LanguageModel(nn.Module):
 
     def step_reads_depth(self) -> bool:
         """If it does not, a shallow run is the start of a deep one, and one pass can serve all depths."""
-        return "depth" in self.read_by_step
+        return False
 
     def blocks(self) -> list[Block]:
         return [module for module in self.modules() if isinstance(module, Block)]
@@ -612,15 +553,11 @@ class LanguageModel(nn.Module):
         loops = trained * token_flops(core, context, backward) + (depth - trained) * token_flops(core, context, False)
         return token_flops(prelude, context, backward) + loops + codas * token_flops(coda, context, backward)
 
-    def shardable(self) -> list[Block]:
+    def shardable(self) -> list[nn.Module]:
         """The blocks that all ranks are known to run equally often, so that FSDP may gather them one at a time."""
-        if not self.runs_all_its_loops():
-            return []  # not even the coda, which an is_done may run
-        if self.has_one_depth():
-            return self.blocks()
-        prelude, core, coda = self.prelude_core_coda()
-        once = prelude + coda if self.config.loop_loss == "last" else prelude
-        return [block for block in self.blocks() if core and block in once]  # with no core named, any may be looped
+        from support.sharding import run_equally_often
+
+        return run_equally_often(self)
 
     def compilable(self) -> list[nn.Module]:
         return [*self.blocks(), self.softmax]
@@ -642,30 +579,11 @@ class LanguageModel(nn.Module):
         """Evaluation always scores the last loop alone."""
         return self.config.loop_loss == "every" and self.has_shared_loop() and torch.is_grad_enabled()
 
-    def runs_all_its_loops(self) -> bool:
-        """Only the class that wrote the loop can promise that: a subclass with a loop of its own may leave early."""
-        author = next(cls for cls in type(self).__mro__ if {"forward", "hidden", "recurrence"} & vars(cls).keys())
-        return vars(author).get("never_leaves_early", False)
-
     def has_one_depth(self) -> bool:
         """Whether all sequences of an update, on all ranks, are given equally many loops."""
         if self.config.depth_per == "update":
             return self.config.depth_sampling != "difficulty"
         return self.config.depth_sampling == "fixed" and not self.overrides("draw_depths")
-
-
-def _finished(recurrence: Recurrence, state: State, depths: list[int]) -> Hidden:
-    out = recurrence.finish(state)
-    require(isinstance(out, Hidden), "finish must return a Hidden, such as Hidden(h)")
-    for name, values in (out.figures or {}).items():
-        require(
-            getattr(values, "shape", None) == (len(depths),), f"the figure {name} needs one value for each sequence"
-        )
-    depth = out.depth
-    if depth is None:
-        depth = kernels.to_device(depths, out.states.device)[:, None].expand(out.states.shape[:2])
-    is_done = recurrence.is_done(state) if recurrence.is_done else None
-    return out._replace(depth=depth, loop_state=state, is_done=is_done)
 
 
 # ---------------------------------------------------------------------------------------------------------------------

@@ -21,11 +21,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from configurator import Arguments, Options
+from configurator import Arguments
+from extras.curves import Curve, Series, Tables, read_series
+from extras.sweeps import folder as sweep_folder
 from support.errors import UserError, note, optional, printable, require
 from support.files import atomic_write
-from support.runs import sweep_folder
-from support.runs.curves import Curve, Series, Tables, read_series
+from support.options import Options
 from support.script import run_script
 
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's
@@ -227,7 +228,7 @@ def _make_logarithmic(axis: Any, set_scale: Callable[[str], None], key: str, val
 
 
 def _draw_board(board: dict[str, Any], axes: Any) -> None:
-    from support.puzzles.picture import draw_board
+    from extras.puzzles.picture import draw_board
 
     draw_board(board, axes)
 

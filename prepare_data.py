@@ -12,12 +12,13 @@ if __name__ == "__main__":
 from dataclasses import dataclass, replace
 
 import train
-from configurator import Arguments, keys
-from support.data.preparation import open_corpus, prepare
+from configurator import Arguments
+from loading.classes import model_schemas
+from loading.data import open_corpus, prepare
+from loading.models import open_model
 from support.data.settings import ROW_OPTIONS, DataSettings
 from support.errors import note, require, show
-from support.loading import open_model
-from support.model_options import model_schemas
+from support.options import keys
 from support.script import run_script
 
 

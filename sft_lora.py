@@ -13,25 +13,27 @@
 if __name__ == "__main__":
     import support.starting  # noqa: F401
 
+import functools
 import json
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, cast
 
 import torch
 
 import train
 from configurator import Arguments
+from extras.chat.examples import Chats
+from extras.hf.adapter import write_adapter
+from extras.lora import LoRA, add_lora, find_targets
+from loading.base import Base
+from loading.classes import model_schemas
 from model import LanguageModel
-from support import archs
-from support.errors import UserError, note, optional, require, show
-from support.experiment import open_experiment, read_settings
+from support import archs, restore
+from support.data.sequences import Data
+from support.errors import note, optional, require, show
 from support.hardware import World
-from support.hf.adapter import write_adapter
-from support.lora import LoRA, find_targets
-from support.model_options import model_schemas
+from support.log import test_figures
 from support.parallel import placed_like
-from support.runs.validation import Validator
-from support.runs.weights import trained_tensors
 from support.script import run_script
 
 
@@ -56,12 +58,11 @@ class Settings(train.Settings):
     save_interval: float = 100  # steps, or if below 1 a fraction of the run
 
     without = ("tokenizer", "max_tokens", "min_chars", "shard_tokens", "difficulty", "augment", "reveal", "ranks")
+    trains_adapters = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.init_from, "init_from is not set: name the model to fine-tune")
-        is_of_the_base = self.arch in (None, "repeated") or archs.is_a_file(self.arch)
-        require(is_of_the_base, f"arch takes repeated, or the file of the base's model, but got {self.arch!r}")
         self.require_positive("lora_r", "lora_alpha")
         require(0 <= self.lora_dropout < 1, f"lora_dropout={self.lora_dropout} must be at least 0 and below 1")
         require(not (self.use_4bit and self.parallel == "fsdp"), "use_4bit does not go with parallel=fsdp; use ddp")
@@ -69,53 +70,65 @@ class Settings(train.Settings):
     def inert(self) -> dict[str, str]:
         return super().inert() | dict.fromkeys(["depth_slack", "balance_rate", "trainable"], "LoRA")
 
-    def lora_for(self, model: LanguageModel) -> LoRA:
-        if self.use_4bit and getattr(model.config, "n_experts", 0) > 0:
-            raise UserError("use_4bit does not cover routed experts, which are most of this model; use parallel=fsdp")
-        return LoRA(
-            self.lora_r, self.lora_alpha, self.lora_dropout, find_targets(model, self.lora_targets), self.use_4bit
-        )
-
 
 def main(argv: list[str]) -> None:
     arguments = Arguments(argv)
     arguments.check(__doc__, [Settings], unlisted=model_schemas(arguments))
-    s = read_settings(arguments, Settings, "sft_lora")
+    s = replace(train.read_settings(arguments, Settings, "sft_lora"), draws_depths="depth_sampling" in arguments.given)
     optional("safetensors", "fine-tuning")
     if s.seq_len is None:
         arguments = arguments.without(["seq_len"])  # the model's own option of that name takes no "none"
-    if "depth_sampling" not in arguments.given:
+    if not s.draws_depths:
         arguments.refuse_inert({"depth_per": "LoRA at a fixed depth; give depth_sampling"})
-    if s.dry_run:
-        data = open_experiment(s, arguments).data
+    world = None if s.dry_run else World.detect(s.device, s.dtype, training=True)
+    s, model, data, base = train.set_up(s, arguments)
+    s = replace(s, model_options=arguments.values(type(model.config)))  # a default of theirs would count as given
+
+    is_the_bases = archs.is_a_file(s.arch) or archs.unlooped(s.arch) == archs.unlooped(base.stored.arch)
+    require(is_the_bases, f"arch takes repeated, or the file of the base's model, but got {s.arch!r}")
+    has_experts = getattr(model.config, "n_experts", 0) > 0
+    require(not (s.use_4bit and has_experts), "use_4bit does not cover routed experts, which are most of this model")
+    base.lora = LoRA(s.lora_r, s.lora_alpha, s.lora_dropout, find_targets(model, s.lora_targets), s.use_4bit)
+    torch.manual_seed(s.seed)
+    add_lora(model, base.lora)
+
+    if world:
+        train.train(
+            s, model, data, base, world, functools.partial(write_and_test_the_best, s, model, data, base, world)
+        )
+    else:
         for i in range(min(len(data.train), 3)):
-            show(data.train.show(i, data.tokenizer) + "\n" + "-" * 80)
-        show(f"{data.report}\n{json.dumps(data.counts)}")
-        return
-    world = World.detect(s.device, s.dtype, training=True)
-    train.train(open_experiment(s, arguments), world, test=write_and_test_the_best)
+            show(cast(Chats, data.train).show(i, data.tokenizer) + "\n" + "-" * 80)
+        show(json.dumps(data.counts))
 
 
-def write_and_test_the_best(validator: Validator) -> dict[str, Any]:
+def write_and_test_the_best(
+    s: Settings, model: LanguageModel, data: Data, base: Base, world: World, score: Any
+) -> dict[str, Any]:
     """Score the test split with no adapter and with the best one, which is written out and left in the model."""
-    experiment, (step, best) = validator.experiment, validator.folder.best()
-    assert experiment.base
-    if validator.scorer.layout.world.rank == 0:
-        write_adapter(validator.folder.path / "adapter", best, experiment)
-        if experiment.arch != experiment.base.arch:
+    folder, state = world.gather(restore.best(s.folder) if world.rank == 0 else None)[0]
+    best = restore.read_tensors(folder, "model")
+    if world.rank == 0:
+        tuned = replace(base.stored, arch=base.arch, config=base.config)
+        write_adapter(s.folder / "adapter", best, base.lora, tuned, base.stored, str(s.init_from), data)
+        if base.arch != base.stored.arch:
             note("PEFT would run this adapter on the base unlooped; export.py writes the model as it was trained")
 
     # Besides the adapters, training may have changed tensors of the base, such as a running mean
-    changed = trained_tensors(experiment.model, validator.borrowed)
-    of_base = experiment.base.weights() if any(".lora_" not in name for name in changed) else {}
+    changed = base.trained_tensors(model)
+    of_base = base.stored.weights() if any(".lora_" not in name for name in changed) else {}
     untrained = {name: of_base[name]() if name in of_base else 0 * best[name] for name in changed}
-    summary: dict[str, Any] = {"best_step": step}
-    for tensors in untrained, untrained | best:
-        with torch.no_grad():
-            for name, tensor in changed.items():
-                tensor.copy_(placed_like(tensors[name], tensor))
-        summary |= validator.test(as_base=tensors is untrained)
-    return summary
+
+    @torch.no_grad()
+    def load(tensors: dict[str, torch.Tensor]) -> None:
+        for name, tensor in changed.items():
+            tensor.copy_(placed_like(tensors[name], tensor))
+
+    load(untrained)
+    before = base.scores(model, data.test, score, world) if data.test else {}
+    load(untrained | best)
+    after = score(model, data.test) if data.test else {}
+    return {"best_step": state["progress"]["step"]} | test_figures(before, "base_test") | test_figures(after)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,9 @@ from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
+from support.sudoku import SUDOKUS, sudoku_with
+from support.symmetries import sudoku_symmetry
+
 
 class Problem(NamedTuple):
     inputs: str
@@ -82,9 +85,6 @@ def sudoku(blanks: int, rng: Random) -> Problem:
 
     Making a puzzle is slow, so a problem is one of a few hundred, under a random symmetry. Scored ones are others.
     """
-    from support.puzzles.sudoku import SUDOKUS, sudoku_with  # not sooner: that folder is optional
-    from support.puzzles.symmetries import sudoku_symmetry
-
     solution, removable = sudoku_with(blanks, rng.randrange(SUDOKUS), getattr(rng, "is_scored", False))
     cells, digits, hidden = sudoku_symmetry("9x9", rng).tolist(), rng.sample("123456789", 9), set(removable[:blanks])
     inputs = "".join("." if cell in hidden else digits[solution[cell]] for cell in cells)

@@ -37,14 +37,12 @@ from model import (
     RMSNorm,
     derived,
     linear,
-    rotate,
     run_blocks,
     run_loops,
 )
-from support import kernels, tracing
+from support import kernels
 from support.attention import attend
 from support.cache import KV, KVCache, LayerCache, slot
-from support.cpu_kernels import halt_lone_token, is_lone_token
 from support.errors import require
 from support.kernels import upcast
 from support.positions import Positions
@@ -147,8 +145,13 @@ class Ultron(LanguageModel):
 
     def _block(self, routed: bool) -> Block:
         config, D = self.config, self.config.head_dim
-        latent = config.attn_type == "mla"
-        attention = LatentAttention(config, plain_dim=D, rope_dim=D, value_dim=D) if latent else CoreAttention(config)
+        attention: Attention
+        if config.attn_type == "mla":
+            from latent_attention import LatentAttention
+
+            attention = LatentAttention(config, plain_dim=D, rope_dim=D, value_dim=D)
+        else:
+            attention = CoreAttention(config)
         return Block(config, attention, Experts(config) if routed else None)
 
     def recurrence(self, x: Tensor, pos: Positions, cache: KVCache | None) -> Recurrence:
@@ -159,13 +162,7 @@ class Ultron(LanguageModel):
         def step(state: _State, loop: Loop) -> _State:
             if self._can_skip(state, cache, loop.t):
                 return self._skip(state, cache, loop.t)
-            core_input = torch.addcmul(state.u, A, state.h)  # A * h + u: the input enters again on every loop
-            z, kvs, tally = self._run_core(core_input, state, pos, cache, loop.t)
-            h = self.loop_lora(z, loop.done) if self.loop_lora else z
-            if not self.halting:
-                return _State(h, state.u, state.running, None, (), tally)
-            h, running, ponder = self.halting(h, state.h, state.running, state.ponder)
-            return _State(h, state.u, running, ponder, kvs, tally)
+            return self.one_loop(state, A, loop.done, pos, [slot(cache, block, loop.t) for block in self.core])
 
         def finish(state: _State) -> Hidden:
             tally = None if state.tally is None else state.tally.sum(0)
@@ -179,6 +176,15 @@ class Ultron(LanguageModel):
 
         return Recurrence(self._first_state(u, pos), step, finish)
 
+    def one_loop(self, state: _State, A: Tensor, done: Tensor, pos: Positions, caches: list[Any]) -> _State:
+        core_input = torch.addcmul(state.u, A, state.h)  # A * h + u: the input enters again on every loop
+        z, kvs, tally = self._run_core(core_input, state, pos, caches)
+        h = self.loop_lora(z, done) if self.loop_lora else z
+        if not self.halting:
+            return _State(h, state.u, state.running, None, (), tally)
+        h, running, ponder = self.halting(h, state.h, state.running, state.ponder)
+        return _State(h, state.u, running, ponder, kvs, tally)
+
     def _first_state(self, u: Tensor, pos: Positions) -> _State:
         h, zeros = torch.zeros_like(u), u.new_zeros(u.shape[:2])
         ponder = _Ponder(y=h, R=zeros + 1, p=zeros, loops=zeros) if self.halting else None
@@ -186,16 +192,16 @@ class Ultron(LanguageModel):
         return _State(h, u, pos.real(u), ponder, (), tally)
 
     def _run_core(
-        self, h: Tensor, state: _State, pos: Positions, cache: KVCache | None, t: int
+        self, h: Tensor, state: _State, pos: Positions, caches: list[Any]
     ) -> tuple[Tensor, tuple[KV, ...], Tensor | None]:
         """Core(h), each block's keys and values, and the experts' counts with this loop's tokens added."""
         kvs, choices = [], []
         # Only a stopped token needs the previous loop's keys and values. No token has stopped before the first loop.
         # When decoding a single token, we get here only while it runs, since `_can_skip` skips the loops after that.
-        some_may_have_stopped = len(state.kvs) > 0 and not (cache and is_lone_token(self, state.running))
+        some_may_have_stopped = len(state.kvs) > 0 and not (caches[0] and _is_lone_token(self, state.running))
         for i, block in enumerate(self.core):
             earlier = (state.running, state.kvs[i]) if some_may_have_stopped else None
-            h, kv, experts = block(h, pos, slot(cache, block, t), earlier)
+            h, kv, experts = block(h, pos, caches[i], earlier)
             kvs.append(kv)
             choices.append(experts)
         tally = state.tally
@@ -241,20 +247,19 @@ class Ultron(LanguageModel):
     def step(self, h: Tensor, tokens: Tensor, done: int) -> Tensor:
         """One differentiable loop: from h (B, T, C), taken as the state after `done` loops, to the next state."""
         require(done >= 0, f"done={done} must not be negative")
-        tokens = tracing.as_tokens(self, tokens)
+        tokens = self.as_ids(tokens)
         shape = (*tokens.shape, self.config.dim)
         require(h.shape == shape, f"h has the shape {tuple(h.shape)}, but a state of these tokens has {shape}")
         with kernels.autocast_for(self.head):
-            recurrence = self.recurrence(*self.embed(tokens), None)
-            step = recurrence.step
+            start, step, *_ = self.recurrence(*self.embed(tokens), None)
 
             def patched(state: _State, loop: Loop) -> _State:
                 if loop.t == done:
                     return step(state._replace(h=h), loop)
                 return step(state, loop) if self.halting else state  # which tokens stop, and what keys they leave
 
-            *_, (_, state) = run_loops(recurrence._replace(step=patched), [done + 1] * len(h), 0, set())
-        return state.whole().h
+            [out] = run_loops(Recurrence(start, patched, lambda state: Hidden(state.h)), [done + 1] * len(h))
+        return out.states
 
     def readout(self, h: Tensor) -> Tensor:
         """Head(RMSNorm(Coda(h))): the logits (B, T, V) of a state. With halting, a real run reads y, not h."""
@@ -265,6 +270,11 @@ class Ultron(LanguageModel):
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The parts
+
+
+def _is_lone_token(model: nn.Module, running: Tensor) -> bool:
+    """Whether one token is being decoded. Once it has stopped, a pass with a cache skips its other loops."""
+    return not model.training and kernels.is_decoding() and running.numel() == 1
 
 
 class _Injection(nn.Module):
@@ -318,7 +328,9 @@ class _Halting(nn.Module):
 
     def forward(self, h: Tensor, earlier_h: Tensor, running: Tensor, ponder: _Ponder) -> tuple[Tensor, Tensor, _Ponder]:
         """After a loop: h, which a stopped token leaves as it was; the tokens that go on; and the new account."""
-        if is_lone_token(self, running):  # decoding one token: the same equations on Python floats, for speed
+        if _is_lone_token(self, running):  # decoding one token: the same equations on Python floats, for speed
+            from support.lone_token import halt_lone_token
+
             return halt_lone_token(self, h, earlier_h, running, ponder)
         h = torch.where(running[..., None], h, earlier_h)
         p = torch.sigmoid((F.rms_norm(h, h.shape[-1:], eps=self.eps) * self.w).sum(-1) + self.b)  # (B, T)
@@ -330,63 +342,12 @@ class _Halting(nn.Module):
 class CoreAttention(Attention):
     """The attention of all of Ultron's blocks. In the core, a stopped token keeps its last loop's keys and values."""
 
-    def keys_and_values(self, kv: KV) -> KV:
-        """From what is cached to what is attended to. Latent attention expands its latents here."""
-        return kv
-
     def mix(self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Any) -> tuple[Tensor, KV]:
         if earlier is not None:
             running, old_kv = earlier  # (B, T) the tokens that went on from the previous loop, and its keys and values
             kv = tuple(torch.where(running[:, None, :, None], new, old) for new, old in zip(kv, old_kv, strict=True))
-        k, v = self.keys_and_values(kv if cache is None else cache.extend(kv, self.window))
+        k, v = kv if cache is None else cache.extend(kv, self.window)
         return attend(q, k, v, self.window, pos.mask), kv  # only the T new positions, for the next loop's `earlier`
-
-
-class LatentAttention(CoreAttention):
-    """attn_type=mla (DeepSeek-V2, arXiv 2405.04434): the cache holds only a latent and one rotary key per token."""
-
-    def __init__(self, config: Any, plain_dim: int, rope_dim: int, value_dim: int) -> None:
-        self.plain_dim, self.rope_dim, self.value_dim = plain_dim, rope_dim, value_dim
-        super().__init__(config)
-
-    def add_projections(self, config: Any) -> None:
-        C, H, q_rank, kv_rank = config.dim, config.n_heads, config.q_latent_dim, config.kv_latent_dim
-        self.low_rank_queries = q_rank > 0
-        if q_rank:
-            self.q_a_proj = linear(C, q_rank)
-            self.q_a_layernorm = RMSNorm(q_rank, 1e-6)
-            self.q_b_proj = linear(q_rank, H * (self.plain_dim + self.rope_dim))
-        else:
-            self.q_proj = linear(C, H * (self.plain_dim + self.rope_dim))
-        self.kv_a_proj_with_mqa = linear(C, kv_rank + self.rope_dim)
-        self.kv_a_layernorm = RMSNorm(kv_rank, 1e-6)
-        self.kv_b_proj = linear(kv_rank, H * (self.plain_dim + self.value_dim))
-        self.o_proj = linear(H * self.value_dim, C, zero=True)
-
-    def rotate(self, x: Tensor, pos: Positions) -> Tensor:
-        return rotate(x, pos)
-
-    def project(self, x: Tensor, pos: Positions) -> tuple[Tensor, KV]:
-        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_queries else self.q_proj(x)
-        q = q.unflatten(-1, (self.n_heads, -1)).transpose(1, 2)  # (B, H, T, plain_dim + rope_dim)
-        q_plain, q_rope = q.split([self.plain_dim, self.rope_dim], dim=-1)  # only the second part is rotated
-        q = torch.cat([q_plain, self.rotate(q_rope, pos)], dim=-1)
-        latent, k_rope = self.kv_a_proj_with_mqa(x)[:, None].tensor_split([-self.rope_dim], dim=-1)  # (B, 1, T, ...)
-        return q, (self.kv_a_layernorm(latent), self.rotate(k_rope, pos))
-
-    def keys_and_values(self, kv: KV) -> KV:
-        latent, k_rope = kv
-        expanded = self.kv_b_proj(latent[:, 0]).unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
-        k, v = expanded.split([self.plain_dim, self.value_dim], dim=-1)
-        k = torch.cat([k, k_rope.expand(-1, self.n_heads, -1, -1)], dim=-1)
-        return k, F.pad(v, (0, max(k.size(-1) - self.value_dim, 0)))  # the fused kernels want values as wide as keys
-
-    def mix(self, q: Tensor, kv: KV, pos: Positions, cache: LayerCache | None, earlier: Any) -> tuple[Tensor, KV]:
-        out, kept = super().mix(q, kv, pos, cache, earlier)
-        return out[..., : self.value_dim], kept
-
-    def pair_flops(self) -> int:
-        return 2 * self.n_heads * (self.plain_dim + self.rope_dim + self.value_dim)
 
 
 class Experts(nn.Module):
@@ -395,7 +356,10 @@ class Experts(nn.Module):
     selection_bias: Tensor
 
     def __init__(self, config: Any) -> None:
+        from support.expert_kernels import routed_swiglu
+
         super().__init__()
+        self.routed_swiglu = routed_swiglu
         E, C, W = config.n_experts, config.dim, config.expert_dim
         self.k = config.n_experts_per_tok
         self.router = nn.Parameter(torch.empty(E, C).normal_(std=0.02))
@@ -412,7 +376,7 @@ class Experts(nn.Module):
         with torch.autocast(x.device.type, enabled=False):  # in 16 bits, different scores would tie
             chosen, weights = self.route(kernels.matmul(upcast(tokens), upcast(self.router)))
         # (B * T, k, C) down[e] (silu(gate[e] x) * up[e] x) for each chosen expert e
-        outs = kernels.routed_swiglu(tokens, chosen, self.gate_weight, self.up_weight, self.down_weight)
+        outs = self.routed_swiglu(tokens, chosen, self.gate_weight, self.up_weight, self.down_weight)
         out = (outs * weights[..., None]).sum(1).view_as(x)
         if self.shared_experts is not None:
             out = out + self.shared_experts(x)

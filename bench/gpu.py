@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from common import table, train
 
-from support.data.tokenizer import char_tokenizer
-from support.runs.run_files import read_metrics
+from support.data.char_tokenizer import char_tokenizer
+from support.run_files import read_metrics
 
 VOCAB = 50_257  # GPT-2's size
 RUNS = [("ultron_moe", 8), ("ultron_moe", 64), ("transformer", 64)]  # one of the flagship's 8 ranks has 8 sequences

@@ -27,7 +27,7 @@ def words(length: int) -> str:
 
 
 def preparing(name: str) -> Work:
-    from support.data.preparation import prepare
+    from loading.data import prepare
     from support.data.settings import DataSettings
 
     Path("val.txt").write_text("held out")
@@ -35,10 +35,10 @@ def preparing(name: str) -> Work:
 
 
 def fine_tuning(row: dict, seq_len: int) -> Work:
+    from loading.data import open_data
+    from loading.tokenizers import load_tokenizer
     from model import ModelConfig
-    from support.data.dataset import open_data
     from support.data.settings import DataSettings
-    from support.data.tokenizer import load_tokenizer
 
     Path("rows.jsonl").write_text(json.dumps(row))
     s = DataSettings("rows.jsonl", train_on="assistant")
@@ -49,15 +49,16 @@ def packing(size: int) -> Work:
     """20,000 examples"""
     import numpy as np
 
+    from extras.chat.examples import Chats
     from model import ModelConfig
-    from support.chat.examples import Chats
-    from support.data.batches import Layout
+    from support.data.micro_batches import micro_batches
+    from support.data.sequences import Draw
     from support.hardware import World
 
     lengths = np.random.default_rng(0).integers(20, 400, 20_000 * size)
     rows = Chats([(np.zeros(n, np.int32), np.ones(n, bool)) for n in lengths])
-    layout = Layout(World.detect("cpu"), 1, ModelConfig(seq_len=1024), packing=True)
-    return lambda: sum(1 for _ in layout.batches(rows, range(len(rows)), [1] * len(rows)))
+    draws, config, world = [Draw(rows, i, 1) for i in range(len(rows))], ModelConfig(seq_len=1024), World.detect("cpu")
+    return lambda: sum(1 for _ in micro_batches(draws, 1, config, world, "packed"))
 
 
 def long_chat(size: int) -> Work:

@@ -21,7 +21,7 @@ from common import ROOT, run, table
 
 from model import ModelConfig
 from support.attention import Mask, attend
-from support.board_attention import board_plan
+from support.board_attention import on_board
 from support.hardware import keep_freed_memory
 
 OUT = Path("runs/bench_sudoku")
@@ -114,7 +114,7 @@ def attention() -> None:
     for side, boards in ((9, 16), (16, 4), (30, 2)):
         shape = {"dim": 96, "n_heads": 6, "causal": False, "grid": f"{side}x{side}"}
         configs = [ModelConfig(**shape, attend_to=tuple(kind.split(","))) for kind in kinds]
-        masks = [Mask(causal=False, board=board_plan(config, torch.device("cpu"))) for config in configs]
+        masks = [on_board(Mask(causal=False), config, torch.zeros(1, side**2)) for config in configs]
         inputs = [torch.randn(boards, side**2, 6, 16, requires_grad=True) for _ in "qkv"]
 
         def milliseconds(mask: Mask, inputs: list[torch.Tensor] = inputs) -> float:

@@ -12,7 +12,7 @@ from common import score, table
 from matplotlib.figure import Figure
 
 import looplab
-from support.puzzles.picture import draw_frame
+from extras.puzzles.picture import draw_frame
 
 HARD = "8..........36......7..9.2...5...7.......457.....1...3...1....68..85...1..9....4.."  # by Arto Inkala, 2012
 DEPTHS = [2**n for n in range(2, 14)]

@@ -22,7 +22,7 @@ FLAGS += ["--allow_overlap"]  # the larger file is the same text ten times
 
 def bare(path: Path) -> float:
     """tiktoken's fastest call, with the whole text in memory and nothing written."""
-    from support.data.tokenizer import load_tokenizer
+    from loading.tokenizers import load_tokenizer
 
     started = time.perf_counter()
     encode, text = load_tokenizer("gpt2").encode, path.read_text("utf-8")

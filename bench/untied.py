@@ -35,5 +35,5 @@ class Untied(Transformer):
 
 
 if __name__ == "__main__":
-    archs.ARCHS["untied"] = UntiedConfig, Untied
+    archs.ARCHS["untied"] = archs._from_file(__name__, "Untied")
     run_script(importlib.import_module(sys.argv.pop(1)).main)

@@ -117,13 +117,13 @@ def our_decoding(name: str, dtype: str, checkout: str, seed: str) -> dict[str, f
 def looped_decoding(act_threshold: str, checkout: str, seed: str) -> dict[str, float]:
     sys.path.insert(0, checkout)
     import looplab
-    from support.data.tokenizer import load_tokenizer
+    from support.data.tokenizer import OURS, ByteTokenizer
     from ultron import Ultron, UltronConfig
 
     torch.set_num_threads(1)
     layers = {"prelude_layers": 1, "recurrent_layers": 1, "coda_layers": 1}
     model = Ultron(UltronConfig(dim=128, n_heads=4, n_kv_heads=2, act_threshold=float(act_threshold), **layers)).eval()
-    tokenizer = load_tokenizer("bytes")
+    tokenizer = ByteTokenizer({OURS: b""})
     tokenizer.eos = None  # so that no sample ends early
     tries = [_second_call(lambda n: looplab.generate(model, tokenizer, "a", n)) for _ in range(10)]
     return min(tries, key=lambda figures: figures["seconds"])
@@ -144,13 +144,13 @@ def launches(checkout: str, warm: str, *flags: str) -> dict[str, float]:
     World.connected = lambda _: contextlib.nullcontext()
     update, counts, loops = train.update, [], []
 
-    def counted(learner, plan, layout, progress):
-        step = functools.partial(update, learner, plan, layout, progress)
+    def counted(s, module, draws, *others):
+        step, progress = functools.partial(update, s, module, draws, *others), others[-1]
         if progress.step == 0:
-            learner.module.register_comm_hook(None, noop_hook)
+            module.register_comm_hook(None, noop_hook)
         if progress.step < int(warm):
             return step()
-        loops.append(max(plan.batch(progress.step)[1]))
+        loops.append(max(draw.depth for draw in draws))
         with torch.autograd.profiler.profile() as profile:
             metrics = step()
         counts.append(collections.Counter(_kernels(profile.kineto_results.experimental_event_tree())))

@@ -1,1 +1,1 @@
-"""The machinery under the models and the scripts, one job per file. docs/development.md says what imports what."""
+"""What the models and the scripts stand on. Nothing here imports a model, or anything else from outside this folder."""

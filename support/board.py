@@ -1,21 +1,15 @@
 """The geometry of a board whose cells are numbered row by row: which cells are related."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
 import re
-from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from support.aliases import Config
 from support.errors import UserError, require
 
-if TYPE_CHECKING:
-    from model import ModelConfig
-
-Relation = Literal["row", "column", "box", "peers", "neighbours", "all"]
 _MOST_CELLS = 10_000
 
 
@@ -41,7 +35,7 @@ def box_shape(grid: str) -> tuple[int, int]:
 
 
 @functools.cache
-def related(grid: str, relation: Relation, causal: bool = False) -> np.ndarray:
+def related(grid: str, relation: str, causal: bool = False) -> np.ndarray:
     """(cells, cells) whether a cell sees another. It does not see itself in its own row, column or box."""
     rows, columns = shape(grid)
     row, column = np.divmod(np.arange(rows * columns), columns)
@@ -65,7 +59,7 @@ def related(grid: str, relation: Relation, causal: bool = False) -> np.ndarray:
     return sees | (itself & ~sees.any(1))  # a softmax needs at least one key
 
 
-def tiles_of(grid: str, relation: Relation) -> np.ndarray:
+def tiles_of(grid: str, relation: str) -> np.ndarray:
     """(tiles, cells of a tile) the rows, the columns or the boxes; else the whole board."""
     rows, columns = shape(grid)
     cells = np.arange(rows * columns).reshape(rows, columns)
@@ -79,21 +73,18 @@ def tiles_of(grid: str, relation: Relation) -> np.ndarray:
     return cells.reshape(1, -1)
 
 
-def cells_seen(config: ModelConfig) -> float:
-    """By a head, on average; 0 if there is no limit."""
+def cells_seen(config: Config) -> float:
+    """By a head, on average."""
     counts = [related(config.grid, relation).sum(1).mean() for relation in relations_of_heads(config)]
     return float(sum(counts)) / config.n_heads
 
 
-def relations_of_heads(config: ModelConfig) -> tuple[Relation, ...]:
+def relations_of_heads(config: Config) -> tuple[str, ...]:
     return tuple(itertools.islice(itertools.cycle(config.attend_to), config.n_heads))
 
 
-def checked_grid(config: ModelConfig) -> str:
+def checked_grid(config: Config) -> str:
     """The config's grid in its usual spelling, if its other options go with it."""
-    if not config.grid:
-        require(not config.attend_to, "attend_to needs a board: give its size, as in grid=9x9")
-        return ""
     require(not config.sliding_window, "sliding_window is for a line of tokens; on a grid, use attend_to=neighbours")
     require(len(config.attend_to) <= config.n_heads, f"attend_to names more than n_heads={config.n_heads} relations")
     cells_seen(config)  # to refuse boxes on a board that has none

@@ -4,12 +4,10 @@ A head that sees its row needs only the scores within each row. So its cells are
 column, or box) is one tile, and attention runs inside the tiles. Heads whose tiles have one shape run together.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from support import board
+from support.aliases import Config
+from support.attention import Mask
+from support.errors import require
 from support.kernels import under_torch_func
-
-if TYPE_CHECKING:
-    from model import ModelConfig
 
 _FEW_CELLS = 64  # up to here, one fused kernel with a mask is always faster than tiles
 _MANY_CELLS = 256  # from here on, tiles pay even if only some heads have them
@@ -41,16 +39,26 @@ class BoardPlan(NamedTuple):
     slots: Any  # (2, T * H) the inverse: where in `order` each cell of each head stands
 
 
-def board_plan(config: ModelConfig, device: torch.device) -> BoardPlan | None:
+def on_board(mask: Mask, config: Config, tokens: Tensor) -> Mask:
+    cells = board.cells(config.grid)
+    is_one_board = tokens.size(1) == cells and mask.cu_seqlens is None
+    require(is_one_board, f"grid={config.grid} has {cells} cells, but got {tokens.size(1)} tokens")
     if set(config.attend_to) <= {"all"}:
-        return None
-    groups, order, slots = _planned(config.grid, board.relations_of_heads(config), config.causal)
-    groups = tuple(group._replace(bias=torch.from_numpy(group.bias).to(device)) for group in groups)
-    return BoardPlan(groups, torch.from_numpy(order).to(device), torch.from_numpy(slots).to(device))
+        return mask
+    groups, *indices = _planned(config.grid, board.relations_of_heads(config), config.causal)
+    groups = tuple(group._replace(bias=torch.from_numpy(group.bias).to(tokens.device)) for group in groups)
+    plan = BoardPlan(groups, *(torch.from_numpy(each).to(tokens.device) for each in indices))
+    return mask._replace(board=plan, kernel=_attend_on_board)
+
+
+def by_row_and_column(cells: Tensor, frequencies: Tensor, grid: str) -> tuple[Tensor, Tensor]:
+    """RoPE's steps and frequencies, where the pairs of channels turn alternately by a cell's row and by its column."""
+    columns, pair = board.shape(grid)[1], torch.arange(len(frequencies), device=cells.device)
+    return torch.where(pair % 2 == 0, cells // columns, cells % columns), frequencies[pair // 2 * 2]
 
 
 @functools.cache
-def _planned(grid: str, relations: tuple[board.Relation, ...], causal: bool) -> BoardPlan:
+def _planned(grid: str, relations: tuple[str, ...], causal: bool) -> BoardPlan:
     """In numpy, so that it can be cached whatever mode torch is in."""
     cells, H = board.cells(grid), len(relations)
     tiles = [board.tiles_of(grid, relation) for relation in relations]  # (tiles, cells of a tile) for each head
@@ -72,8 +80,8 @@ def _planned(grid: str, relations: tuple[board.Relation, ...], causal: bool) -> 
     return BoardPlan(tuple(groups), order, np.stack(np.divmod(order.ravel().argsort(), cells)))
 
 
-def attend_on_board(q: Tensor, k: Tensor, v: Tensor, plan: BoardPlan) -> Tensor:
-    B, H, T, D = q.shape
+def _attend_on_board(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+    (B, H, T, D), plan = q.shape, mask.board
     k, v = (t if t.size(1) == H else t.repeat_interleave(H // t.size(1), dim=1) for t in (k, v))
     if len(plan.groups) == 1 and plan.groups[0].bias.size(2) == 1:  # each head has the whole board as its tile
         return F.scaled_dot_product_attention(q, k, v, plan.groups[0].bias[None, :, 0, 0].to(q.dtype))

@@ -21,6 +21,13 @@ def require(holds: object, message: str) -> None:
         raise UserError(message)
 
 
+def joined(ours: dict[str, Any], a_models: dict[str, Any]) -> dict[str, Any]:
+    """Figures for one line of the log, none of which may hide another."""
+    clashes = ", ".join(ours.keys() & a_models.keys())
+    require(not clashes, f"a model's figures need other names than the trainer's: {clashes}")
+    return ours | a_models
+
+
 @contextmanager
 def blaming(before: str, kinds: Any = UserError, after: str = "") -> Iterator[None]:
     """Exceptions of these kinds are the user's to fix. Their message comes between `before` and `after`."""

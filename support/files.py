@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -88,6 +89,11 @@ def read_pickled(path: Path) -> dict[str, Tensor]:
         raise UserError(f"{path} is damaged, or holds more than tensors ({type(error).__name__})") from None
 
 
+def natural_order(path: Path) -> list[Any]:
+    """A fixed order on every system, with part2 before part10."""
+    return [[int(s) if i % 2 else s for i, s in enumerate(re.split(r"([0-9]+)", str(path)))], str(path)]
+
+
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -107,6 +113,11 @@ def file_digest(path: Path) -> str:
 def with_more_files(fingerprint: str, files: list[Path]) -> str:
     """A fingerprint that also covers files which release 0.1 left out of it."""
     return f"{fingerprint}+{digest([file_digest(path) for path in files])}" if files else fingerprint
+
+
+def same_content(recorded: str | None, now: str | None) -> bool:
+    """Of two such fingerprints, as far as the recorded one goes."""
+    return recorded in (now, now and now.partition("+")[0])
 
 
 def locked(folder: Path) -> Any:

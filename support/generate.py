@@ -7,19 +7,18 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from model import LanguageModel
-from support.cache import KVCache, ignores_padding, join, select
+from support.aliases import Model
+from support.cache import KVCache
+from support.cache_batching import ignores_padding, join, rewind_each, select
+from support.data.tokenizer import Tokenizer
 from support.errors import note, require
-
-if TYPE_CHECKING:
-    from support.data.tokenizer import Tokenizer
 
 _TINY = 1e-30  # a smaller positive number may be 0 in float32
 _Token = tuple[int, int, int]  # the sequence, the id, and the loops that it took
@@ -77,7 +76,7 @@ class Drafting:
     drafted: int = 0
     accepted: int = 0
 
-    def check(self, model: LanguageModel, n_loops: int | None) -> None:
+    def check(self, model: Model, n_loops: int | None) -> None:
         depth = n_loops or model.config.default_depth()
         require(model.has_shared_loop(), "draft_loops needs a model that runs the shared loop")
         require(0 < self.loops < depth, f"draft_loops={self.loops} must be at least 1, and below n_loops={depth}")
@@ -92,13 +91,13 @@ class Drafting:
         )
 
 
-def context_of(model: LanguageModel) -> int:
+def context_of(model: Model) -> int:
     return max(model.config.seq_len, model.config.max_positions)
 
 
 @torch.inference_mode()
 def generate(
-    model: LanguageModel, prompts: Sequence[Sequence[int]], how: Decoding, finished: Container[int] = ()
+    model: Model, prompts: Sequence[Sequence[int]], how: Decoding, finished: Container[int] = ()
 ) -> Iterator[_Token]:
     """Continue prompts, which may differ in length. Yields each token: its sequence, its id and its loops.
 
@@ -126,7 +125,7 @@ def generate(
                     del contexts.running[row]
 
 
-def _next_tokens(model: LanguageModel, contexts: _Contexts, how: Decoding) -> list[_Token]:
+def _next_tokens(model: Model, contexts: _Contexts, how: Decoding) -> list[_Token]:
     """Plain decoding: one token for each sequence."""
     passes, device = contexts.passes(), model.head.device
     outputs = [model.logits(torch.tensor(new, device=device), how.n_loops, cache, last=1) for _, new, cache in passes]
@@ -135,7 +134,7 @@ def _next_tokens(model: LanguageModel, contexts: _Contexts, how: Decoding) -> li
     return list(zip(contexts.cached, how.choose(logits).tolist(), depth.long().tolist(), strict=True))
 
 
-def _drafted_tokens(model: LanguageModel, contexts: _Contexts, how: Decoding, n: int) -> list[_Token]:
+def _drafted_tokens(model: Model, contexts: _Contexts, how: Decoding, n: int) -> list[_Token]:
     """Draft n tokens with few loops, and check them in one pass with all. Each sequence gains 1 to n + 1 tokens."""
     drafting = how.drafting
     assert drafting
@@ -143,7 +142,7 @@ def _drafted_tokens(model: LanguageModel, contexts: _Contexts, how: Decoding, n:
     tokens = torch.tensor(latest, device=model.head.device)  # (B, 1), and then the drafts
 
     # The draft has no cache of its own to fill: it reads the keys and values that the full model left in its loops
-    scratch, q = cache.scratch(), []
+    scratch, q = cache.copied(), []
     for _ in range(n):
         logits, _ = model.logits(tokens[:, -1:], drafting.loops, scratch)
         q.append(how.distribution(logits[:, 0]))
@@ -153,7 +152,7 @@ def _drafted_tokens(model: LanguageModel, contexts: _Contexts, how: Decoding, n:
     kept, following = _accept(tokens[:, 1:], torch.stack(q, dim=1), how.distribution(logits))
     ids = tokens.roll(-1, dims=1).scatter(1, kept, following)  # (B, n + 1) of which the first kept + 1 count
     counts = (kept if contexts.may_differ else kept.min().expand_as(kept))[:, 0].tolist()
-    cache.rewind([n - count for count in counts])
+    rewind_each(cache, [n - count for count in counts], tokens.device)
     drafting.drafted += n * len(rows)
     drafting.accepted += sum(counts)
     by_row = zip(rows, ids.tolist(), depth.long().tolist(), counts, strict=True)
@@ -220,7 +219,7 @@ class _Contexts:
 
 
 def stream_text(
-    model: LanguageModel, tokenizer: Tokenizer, prompts: Sequence[list[int]], how: Decoding
+    model: Model, tokenizer: Tokenizer, prompts: Sequence[list[int]], how: Decoding
 ) -> Iterator[tuple[int, str, int | None]]:
     """Yields the sequence, the text and the loops of each token, up to a stop token or a text of `until`.
 
@@ -245,7 +244,7 @@ def stream_text(
     yield from ((row, stream.add(None), None) for row, stream in enumerate(streams) if row not in finished)
 
 
-def context_for(model: LanguageModel, tokenizer: Tokenizer, prompts: Sequence[list[int]], how: Decoding) -> int:
+def context_for(model: Model, tokenizer: Tokenizer, prompts: Sequence[list[int]], how: Decoding) -> int:
     """A puzzle is never cut, however much longer it is than those of training."""
     return max(context_of(model), max(map(len, prompts)) + how.max_new_tokens if tokenizer.is_for_puzzles else 0)
 
@@ -257,7 +256,7 @@ class Completion(NamedTuple):
 
 
 def complete_all(
-    model: LanguageModel, tokenizer: Tokenizer, prompts: Sequence[list[int]], how: Decoding, micro_batch: int
+    model: Model, tokenizer: Tokenizer, prompts: Sequence[list[int]], how: Decoding, micro_batch: int
 ) -> list[Completion]:
     """What follows each prompt, in the prompts' order. Those of similar length are decoded together."""
     context = context_for(model, tokenizer, prompts, how)

@@ -1,27 +1,27 @@
 """Fast forms of plain operations. Each gives what its docstring's formula gives, and is tested against that.
 
-Nothing here decides what a model learns. A hand-written backward pass serves first derivatives only: for higher ones,
-and under torch.func, the plain form is used.
+Nothing here decides what a model learns. Under torch.func the plain forms are used, which have every derivative.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from support.cpu_kernels import as_operator, faster_matmul, rms_norm_on_cpu
-from support.errors import UserError
+from support.cpu_norm import rms_norm_on_cpu
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _LOGITS_A_CHUNK = {"cuda": 2**28, "cpu": 2**25}
 _WIDE_LOGITS = 16  # times the model's width
-_LONGEST_SUM_ON_MPS = 2**15
+_FEW_ROWS = 32
+_CPU = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+_MKL_SKIPS_AVX512 = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f") and torch.backends.mkldnn.is_available()
 
 
 # Precision and derivatives
@@ -44,18 +44,12 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
+def is_decoding() -> bool:
+    return not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+
+
 def under_torch_func() -> bool:
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
-
-
-def _plain_gradients(formula: Callable[..., Tensor], inputs: list[Tensor], upstream: Tensor) -> list[Tensor | None]:
-    """Autograd's own gradients of formula(*inputs), for a backward pass that a hand-written one does not cover."""
-    is_recorded = torch.is_grad_enabled()  # create_graph=True
-    with torch.enable_grad():
-        inputs = [t.view_as(t) for t in inputs]  # or autograd would also follow an earlier use of a weight
-        wanted = [t for t in inputs if t.requires_grad]
-        grads = iter(torch.autograd.grad(formula(*inputs), wanted, upstream, create_graph=is_recorded))
-    return [next(grads) if t.requires_grad else None for t in inputs]
 
 
 # Linear layers
@@ -69,25 +63,22 @@ class Linear(nn.Linear):
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias"""
     if x.is_mps:
-        _refuse_what_mps_gets_wrong(x, weight)
-    faster = faster_matmul(x, weight) if x.is_cpu else None
-    if faster is None or matmul_dtype(x) != torch.float32 or under_torch_func():
-        return F.linear(x, weight, bias)
-    return faster(x, weight) if bias is None else faster(x, weight) + bias
+        from support.mps import refuse_what_mps_gets_wrong
+
+        refuse_what_mps_gets_wrong(x, weight)
+    if faster := _faster_matmul(x, weight):
+        return faster(x, weight) if bias is None else faster(x, weight) + bias
+    return F.linear(x, weight, bias)
 
 
-def _refuse_what_mps_gets_wrong(x: Tensor, weight: Tensor) -> None:
-    """Before torch 2.14, a long sum in a matmul takes in memory beyond its operands (pytorch/pytorch#177116)."""
-    n_out, n_in = weight.shape
-    longest = n_in
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-        longest = max(n_in, n_out, x.numel() // n_in)  # the backward pass sums over the outputs, and over the tokens
-    if longest > _LONGEST_SUM_ON_MPS and torch.__version__ < "2.14":
-        raise UserError(
-            f"on MPS, torch {torch.__version__} gets a matmul wrong if its inner dimension is over "
-            f"{_LONGEST_SUM_ON_MPS:,}, and the vocabulary or a micro-batch's tokens make one of {longest:,}. "
-            "Install torch 2.14 or later, pass --device=cpu, or lower micro_batch if that is the cause"
-        )
+def _faster_matmul(x: Tensor, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """There may be one on some CPUs, and on all of them for a few rows, as in decoding."""
+    is_thin = not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and x.numel() <= _FEW_ROWS * x.size(-1)
+    if not (x.is_cpu and (_MKL_SKIPS_AVX512 or is_thin)) or matmul_dtype(x) != torch.float32 or under_torch_func():
+        return None
+    from support.cpu_matmul import faster_matmul
+
+    return faster_matmul(x, weight, is_thin, bool(_MKL_SKIPS_AVX512))
 
 
 # RMSNorm
@@ -121,22 +112,24 @@ class Softmax(nn.Module):
 
 
 def cross_entropy(
-    x: Tensor, head: Tensor, targets: Tensor, softmax: Softmax, will_be_summed: bool
+    x: Tensor, head: Tensor, targets: Tensor, softmax: Softmax, is_summed: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The losses (L, N) of the logits x @ head.T, of which only a chunk exists at a time. x is (L, N, C).
 
-    Without gradient, also whether each target has the largest of the last logits (N,). `will_be_summed` only picks
-    the kernel that is faster if all the losses get the same weight.
+    Without gradient, also whether each target has the largest of the last logits (N,). `is_summed` promises that all
+    the losses will get the same weight.
     """
-    states, ids = x.flatten(0, 1), targets.expand(x.shape[:2]).flatten()
+    states, ids, shape = x.flatten(0, 1), targets.expand(x.shape[:2]).flatten(), x.shape[:2]
     if not torch.is_grad_enabled():
-        losses, hits = zip(
-            *(_losses_and_hits(chunk, head, wanted) for chunk, wanted in _chunks(states, ids, head)), strict=True
-        )
-        return torch.cat(losses).view(x.shape[:2]), torch.cat(hits).view(x.shape[:2])[-1]
-    if will_be_summed and not under_torch_func():
-        return _FusedLosses.apply(states, head, ids, softmax).view(x.shape[:2]), None
-    return _recomputed_losses(states, head, ids).view(x.shape[:2]), None
+        losses, hits = zip(*(_losses_and_hits(*chunk, head) for chunk in _chunks(states, ids, head)), strict=True)
+        return torch.cat(losses).view(shape), torch.cat(hits).view(shape)[-1]
+    if is_summed:
+        return _SummedLosses.apply(states, head, ids, softmax).view(shape), None
+    if len(head) <= _WIDE_LOGITS * x.size(-1):
+        return _losses(states, ids, head).view(shape), None
+    # Logits that are far wider than x are not kept, but computed again for the gradient
+    parts = [checkpoint(_losses, *chunk, head, use_reentrant=False) for chunk in _chunks(states, ids, head)]
+    return torch.cat(parts).view(shape), None
 
 
 def rows_a_chunk(vocab_size: int, device_type: str) -> int:
@@ -148,26 +141,18 @@ def _chunks(x: Tensor, targets: Tensor, head: Tensor) -> Iterator[tuple[Tensor, 
     return zip(x.split(rows), targets.split(rows), strict=True)
 
 
-def _losses_and_hits(x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _losses_and_hits(x: Tensor, targets: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
     logits = upcast(matmul(x, head))
     return F.cross_entropy(logits, targets, reduction="none"), logits.max(-1).indices == targets
 
 
-def _plain_losses(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+def _losses(x: Tensor, targets: Tensor, head: Tensor) -> Tensor:
     return F.cross_entropy(upcast(matmul(x.to(head.dtype), head)), targets, reduction="none")
-
-
-def _recomputed_losses(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
-    """Logits that are far wider than x are not kept, but computed again for the gradient."""
-    if len(head) <= _WIDE_LOGITS * x.size(1) or under_torch_func():
-        return _plain_losses(x, head, targets)
-    chunks = _chunks(x, targets, head)
-    return torch.cat([checkpoint(_plain_losses, chunk, head, ids, use_reentrant=False) for chunk, ids in chunks])
 
 
 def _with_head_gradient(dw: Tensor | None, d_logits: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     """dw + d_logits.T @ x, summed in `dtype`. It keeps the layout that its matmul gives, as transposing is slow."""
-    if x.is_cpu and faster_matmul(x.T, d_logits.T):
+    if _faster_matmul(x.T, d_logits.T):
         part = matmul(x.T, d_logits.T).T  # this way round, x gets copied, and not the logits
     elif dw is not None and dw.dtype == x.dtype:
         return dw.addmm_(d_logits.T, x)
@@ -176,7 +161,7 @@ def _with_head_gradient(dw: Tensor | None, d_logits: Tensor, x: Tensor, dtype: t
     return part.to(dtype) if dw is None else dw.add_(part)
 
 
-class _FusedLosses(torch.autograd.Function):
+class _SummedLosses(torch.autograd.Function):
     """The gradients of the losses' sum are taken in the forward pass, while each chunk's logits are still there."""
 
     @staticmethod
@@ -193,103 +178,15 @@ class _FusedLosses(torch.autograd.Function):
             if ctx.needs_input_grad[1]:
                 dw = _with_head_gradient(dw, d_logits, chunk, head.dtype)
             del d_logits  # before the next chunk's are made
-        ctx.save_for_backward(x, head, targets, torch.cat(dx).to(x.dtype), None if dw is None else dw[:V])
+        ctx.save_for_backward(torch.cat(dx).to(x.dtype), None if dw is None else dw[:V])
         return torch.cat(losses)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        x, head, targets, dx, dw = ctx.saved_tensors
-        is_of_a_sum = upstream.stride() == (0,) and len(upstream) > 0  # one number, expanded
-        if torch.is_grad_enabled() or not is_of_a_sum:
-            return *_plain_gradients(partial(_recomputed_losses, targets=targets), [x, head], upstream), None, None
-        return dx * upstream[0], None if dw is None else dw * upstream[0], None, None
-
-
-# Experts
-
-
-def routed_swiglu(x: Tensor, chosen: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """out[n, j] = down[e] (silu(gate[e] x[n]) * up[e] x[n]) with e = chosen[n, j]. From (N, C) to (N, k, C)."""
-    k, ids, dtype = chosen.size(1), chosen.flatten(), matmul_dtype(x)
-    order = ids.argsort(stable=True)
-    unsort = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-    counts = (ids == torch.arange(len(gate), device=x.device)[:, None]).sum(1)  # bincount would wait for a GPU
-    aligned = all(n % 8 == 0 for n in up.shape[1:])  # grouped_mm needs bfloat16 and 16-byte strides
-    by_expert = _matmul_by_expert(counts, dtype == torch.bfloat16 and aligned and _has_grouped_mm(x.device))
-    rows = x.to(dtype).index_select(0, order // k)  # (N * k, C), sorted by expert
-    gated, raised = by_expert(rows, gate.to(dtype).mT), by_expert(rows, up.to(dtype).mT)
-    rows = by_expert(F.silu(gated) * raised, down.to(dtype).mT)
-    return rows.index_select(0, unsort).unflatten(0, (-1, k))
-
-
-@torch.compiler.assume_constant_result
-def _has_grouped_mm(device: torch.device) -> bool:
-    """On other GPUs than sm90 and sm100 it waits for the device in every matmul, forward and backward."""
-    return device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10))
-
-
-def _matmul_by_expert(counts: Tensor, grouped: bool) -> Callable[[Tensor, Tensor], Tensor]:
-    """A function of rows (N, I) and matrices (E, I, O), which multiplies the next counts[e] rows by matrices[e]."""
-    if under_torch_func():
-        return partial(_plain_sliced_mm, counts=counts)
-    if grouped:
-        ends = counts.expand(len(counts), -1).tril().sum(1, dtype=torch.int32)  # a cumsum that the compiler can fuse
-        return lambda rows, matrices: F.grouped_mm(rows, _ZeroGradientIfIdle.apply(matrices, counts), offs=ends)
-    counts = counts.cpu()  # the one wait for the device in a block; the backward pass has none
-    return lambda rows, matrices: _SlicedMatmul.apply(rows, matrices, counts)
-
-
-class _ZeroGradientIfIdle(torch.autograd.Function):
-    """The identity. On sm100, grouped_mm leaves garbage in the gradient of an expert that got no rows."""
-
-    @staticmethod
-    def forward(ctx: Any, matrices: Tensor, counts: Tensor) -> Tensor:
-        ctx.save_for_backward(counts)
-        return matrices.view_as(matrices)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (counts,) = ctx.saved_tensors
-        return torch.where(counts[:, None, None] > 0, grad, 0), None
-
-
-def _plain_sliced_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
-    return torch.cat([part @ matrix for part, matrix in zip(rows.split(counts.tolist()), matrices, strict=True)])
-
-
-def _sliced_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
-    sizes, out = counts.tolist(), rows.new_empty(rows.size(0), matrices.size(2))
-    parts, outs = rows.split_with_sizes(sizes), out.split_with_sizes(sizes)  # `split` first goes through Python
-    for part, matrix, into in zip(parts, matrices.unbind(), outs, strict=True):
-        torch.mm(part, matrix, out=into)
-    return out
-
-
-def _sliced_outer(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
-    sizes, out = counts.tolist(), left.new_empty(counts.size(0), left.size(1), right.size(1))
-    for a, b, into in zip(left.T.split_with_sizes(sizes, 1), right.split_with_sizes(sizes), out.unbind(), strict=True):
-        torch.mm(a, b, out=into)
-    return out
-
-
-# As operators, so that slices of changing sizes don't break the compiler's graph
-_SLICED_MM = as_operator(_sliced_mm, lambda rows, matrices, counts: (rows.size(0), matrices.size(2)))
-_SLICED_OUTER = as_operator(_sliced_outer, lambda left, right, counts: (counts.size(0), left.size(1), right.size(1)))
-
-
-class _SlicedMatmul(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, matrices, counts)
-        return _SLICED_MM(rows, matrices, counts)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        rows, matrices, counts = ctx.saved_tensors
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            return *_plain_gradients(partial(_plain_sliced_mm, counts=counts), [rows, matrices], grad), None
-        d_matrices = _SLICED_OUTER(grad, rows, counts).mT if ctx.needs_input_grad[1] else None
-        return _SLICED_MM(grad, matrices.mT, counts), d_matrices, None
+        dx, dw = ctx.saved_tensors
+        weight = upstream[:1].sum()  # of every loss; 0 if there is none
+        return dx * weight, None if dw is None else dw * weight, None, None
 
 
 # Indexing

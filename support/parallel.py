@@ -1,19 +1,15 @@
 """Loading a model onto its device block by block, and the tensors that FSDP has sharded."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from model import LanguageModel
 from support.errors import UserError
 from support.hardware import World, keep_freed_memory
-from support.nf4 import NF4Linear
 
 Weights = dict[str, Callable[[], Tensor]]  # each tensor is read when it is asked for
 
@@ -51,8 +47,8 @@ def _fill(module: nn.Module, prefix: str, weights: Weights, world: World, placed
         if value.is_meta or value.shape != old.shape:
             found = "is missing" if value.is_meta else f"has shape {tuple(value.shape)}, not {tuple(old.shape)}"
             raise UserError(f"the tensor {key} {found}")
-        if isinstance(module, NF4Linear) and name == "weight":
-            module.quantize(value.to(world.device))
+        if name == "weight" and (quantize := getattr(module, "quantize", None)):  # a layer of 4 bits
+            quantize(value.to(world.device))
             continue
         dtype = dtype_for(name, old, world)
         value = value.to(world.device, dtype, copy=key in weights, memory_format=torch.contiguous_format)
@@ -60,19 +56,18 @@ def _fill(module: nn.Module, prefix: str, weights: Weights, world: World, placed
         setattr(module, name, placed[old])
 
 
-def place(model: LanguageModel, weights: Weights, world: World, shard: bool = False) -> None:
-    """Load the weights, one tensor at a time. With `shard`, each block is split before the next one is read."""
+def place(
+    model: nn.Module, weights: Weights, world: World, blocks: Sequence[nn.Module] = (), shard: Any = None
+) -> None:
+    """Load the weights, one tensor at a time. `shard` gets each of `blocks` before the next is read, and then all."""
     names = {module: name for name, module in model.named_modules()}
     placed = WeakIdKeyDictionary()
-    for unit in [*model.shardable(), model]:
+    for unit in [*blocks, model]:
         for module in list(unit.modules()):
             if module in names:
                 _fill(module, names.pop(module), weights, world, placed)
         if shard:
-            from torch.distributed.fsdp import fully_shard
-
-            warnings.filterwarnings("ignore", "FSDP2-wrapped .* returned a view")  # values, which are never written to
-            fully_shard(unit, mesh=dist.init_device_mesh(world.device.type, (world.size,)))
+            shard(unit)
     if world.device.type == "cpu":
         keep_freed_memory()  # only now, so that what loading needed has gone back
 

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from support.errors import UserError, show
 
@@ -43,8 +42,11 @@ def explain_out_of_memory(advice: str) -> Iterator[None]:
 
 
 @contextmanager
-def handling(signals: list[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    before = {number: signal.signal(number, handler) for number in signals}
+def handling_stops(handler: Callable[[int], None]) -> Iterator[None]:
+    """Meanwhile, the handler gets Ctrl-C and the signals that torchrun and schedulers send."""
+    optional = [getattr(signal, name) for name in ("SIGHUP", "SIGQUIT") if hasattr(signal, name)]
+    heeded = [number for number in optional if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
+    before = {n: signal.signal(n, lambda number, _: handler(number)) for n in [signal.SIGTERM, signal.SIGINT, *heeded]}
     try:
         yield
     finally:

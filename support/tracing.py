@@ -1,22 +1,17 @@
 """Looking inside the loop: the state and the output after every loop, from one pass where that is possible."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from support.errors import require
+from support.aliases import Model
 from support.kernels import autocast_for
+from support.positions import Positions
 from support.shrinking import h_of
-
-if TYPE_CHECKING:
-    from model import Hidden, LanguageModel
-    from support.positions import Positions
 
 
 @dataclass
@@ -31,32 +26,47 @@ class Trace:
         return torch.stack(self._compute_logits())
 
 
-def trace(model: LanguageModel, tokens: Tensor, n_loops: int | None) -> Trace:
-    tokens, depths = as_tokens(model, tokens), range(1, as_depth(model, n_loops) + 1)
+def trace(model: Model, tokens: Tensor, n_loops: int) -> Trace:
+    depths = range(1, n_loops + 1)
     with autocast_for(model.head):
         x, pos = model.embed(tokens)
-        outputs = [] if model.overrides("hidden") else _from_one_pass(model, x, pos, depths)
+        outputs, reads_depth = ([], True) if model.overrides("hidden") else _one_pass(model, x, pos, depths)
         states = [h_of(out.loop_state) for out in outputs]
-        if not outputs or model.step_reads_depth():
-            outputs = [model.hidden(x, pos, [n] * len(x), None) for n in depths]
+        if reads_depth:
+            outputs = _a_pass_each(model, x, pos, depths)
         normed = [model.norm(out.states) for out in outputs]
     own_logits = [model.logits(tokens, n)[0] for n in depths] if model.overrides("logits") else None
-    depth = torch.full_like(tokens, depths[-1]) if outputs[-1].depth is None else outputs[-1].depth.long()
+    depth = torch.full_like(tokens, n_loops) if outputs[-1].depth is None else outputs[-1].depth.long()
     states = kept_once_stopped(states or [out.states for out in outputs], depth)
     return Trace(torch.stack(states), depth, lambda: own_logits or list(map(model.apply_head, normed)))
 
 
-def outputs_by_depth(model: LanguageModel, x: Tensor, pos: Positions, depths: Sequence[int]) -> list[Hidden]:
+def outputs_by_depth(model: Model, x: Tensor, pos: Positions, depths: Sequence[int]) -> list[Any]:
     """What `hidden` gives at each of these depths, which are sorted."""
     if model.has_shared_loop() and not model.step_reads_depth():
-        outputs = _from_one_pass(model, x, pos, depths)
-        if not model.step_reads_depth():  # that pass may have been the first to show it
+        outputs, reads_depth = _one_pass(model, x, pos, depths)
+        if not reads_depth:
             return outputs
+    return _a_pass_each(model, x, pos, depths)
+
+
+def _one_pass(model: Model, x: Tensor, pos: Positions, depths: Sequence[int]) -> tuple[list[Any], bool]:
+    """The outputs on the way of the deepest run, and whether its step read that depth, so that they are not theirs."""
+    loops = []
+
+    def watched(recurrence: Any) -> Any:
+        def step(state: Any, loop: Any) -> Any:
+            loops.append(loop)
+            return recurrence.step(state, loop)
+
+        return recurrence._replace(step=step)
+
+    outputs = model.loop_outputs(x, pos, [depths[-1]] * len(x), None, depths[:-1], watched)
+    return outputs, model.step_reads_depth() or any("depth" in loop.read for loop in loops)
+
+
+def _a_pass_each(model: Model, x: Tensor, pos: Positions, depths: Sequence[int]) -> list[Any]:
     return [model.hidden(x, pos, [n] * len(x), None) for n in depths]
-
-
-def _from_one_pass(model: LanguageModel, x: Tensor, pos: Positions, depths: Sequence[int]) -> list[Hidden]:
-    return model.loop_outputs(x, pos, [depths[-1]] * len(x), None, exits=depths[:-1])
 
 
 def kept_once_stopped(states: list[Tensor], depth: Tensor) -> list[Tensor]:
@@ -64,18 +74,3 @@ def kept_once_stopped(states: list[Tensor], depth: Tensor) -> list[Tensor]:
     for t, state in enumerate(states[1:], start=1):
         kept.append(torch.where(depth[..., None] > t, state, kept[-1]))
     return kept
-
-
-def as_depth(model: LanguageModel, n_loops: int | None) -> int:
-    n_loops = model.config.default_depth() if n_loops is None else n_loops
-    model.check_depth(n_loops)
-    return n_loops
-
-
-def as_tokens(model: LanguageModel, tokens: Any) -> Tensor:
-    """(B, T) on the model's device, also from one sequence as `tokenizer.encode` gives it."""
-    require(not isinstance(tokens, str), "tokens must be ids, not text: tokenizer.prompt(text) gives them")
-    ids = torch.atleast_2d(tokens if isinstance(tokens, Tensor) else torch.tensor(tokens))
-    are_ids = ids.ndim == 2 and ids.numel() > 0 and not ids.is_floating_point()
-    require(are_ids, f"tokens must be ids of shape (B, T) or (T,), not {ids.dtype} of shape {tuple(ids.shape)}")
-    return ids.to(model.head.device, torch.long)

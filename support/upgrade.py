@@ -2,31 +2,50 @@
 
     format 1    releases 0.1 to 0.3, which can be told apart only by the entries that they lack
     format 2    a checkpoint holds the frozen tensors that training has changed, and no absolute path
+    format 3    the progress has the budget's history
 
-To change a format, raise FORMAT, add a step to `upgrade`, and keep a folder of the old one under tests/.
+To change a format, raise FORMAT in checkpoint.py, add a step to `upgrade`, and keep a folder of the old one in tests/.
 """
 
 import math
+from pathlib import Path
 from typing import Any
 
-from support.errors import require
+from support import folders
 
-FORMAT = 2  # of checkpoints and sweeps. That of shards has never changed
-
+_OURS_IN_0_4 = ("support/", "model.py", "ultron.py", "repeated.py", "looped_qwen.py", "train.py", "tasks.py")
 _READ_DIFFERENTLY = (
     "If your files are the same, they are now read differently. Release 0.1, which began this run, misread marks "
     "such as train: false, history in a prompt, chosen answers, thinking, tools, the splits of folders and datasets, "
     "compressed files, uint32 shards and some tokenizers' files (docs/data.md)"
 )
+_GUESSED = (
+    "If your files are the same, they are now read differently. The release that began this run guessed at shapes "
+    "which are now refused or reported as unused, and kept chats that spell a special token (CHANGELOG.md)"
+)
 
 
-def upgrade(state: dict[str, Any]) -> dict[str, Any]:
-    """From the content of a checkpoint's state.json, or of a sweep's sweep.json."""
-    version = state.get("format", 1)
-    require(version in range(1, FORMAT + 1), f"has format {version}; this version reads formats up to {FORMAT}")
-    if version == 1:
-        state = _sweep_from_1(state) if "trials" in state else _checkpoint_from_1(state)
-    return state | {"format": FORMAT}
+def upgrade(state: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """From the content of the state.json of the checkpoint in this folder."""
+    return _checkpoint_from_2(_checkpoint_from_1(state) if state.get("format", 1) == 1 else state, folder)
+
+
+def _checkpoint_from_2(state: dict[str, Any], folder: Path) -> dict[str, Any]:
+    # max_flops bought steps at their expected cost, and the run keeps those. Its config.json has that budget, unless
+    # the run had finished, and was then given a larger one under which it has not saved yet
+    progress, max_flops = (
+        state["progress"],
+        folders.record(folder.resolve().parents[1] / "config.json").get("max_flops"),
+    )
+    is_of_an_extension = progress["step"] == progress["steps"] and progress["flops"] < 0.75 * (max_flops or 0)
+    budget = {"max_flops": None if is_of_an_extension else max_flops, "earlier_budgets": state["earlier_budgets"]}
+
+    # Our own files have changed since, in ways that are tested to change no result
+    source = {
+        name + " of 0.4" * (name.startswith(_OURS_IN_0_4) and name.endswith(".py")): digest
+        for name, digest in state["source"].items()
+    }
+    return {"if_the_data_differs": _GUESSED} | state | {"progress": progress | budget, "source": source}
 
 
 def _checkpoint_from_1(state: dict[str, Any]) -> dict[str, Any]:
@@ -43,23 +62,16 @@ def _checkpoint_from_1(state: dict[str, Any]) -> dict[str, Any]:
             "source": {f"{name} of {release}": digest for name, digest in source.items()},
             "earlier_rules": True,  # see DataSettings
             "trained_on_chats": experiment.get("train_on") in ("assistant", "all"),
-            "if_the_data_differs": "" if "reading" in state else _READ_DIFFERENTLY,
+            "if_the_data_differs": _GUESSED if "reading" in state else _READ_DIFFERENTLY,
         }
     )
 
 
-def _sweep_from_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Release 0.2 wrote the loss on test_data over a run's own, and left the run's own perplexity beside it."""
-    from support.runs.sweep_folder import Trial
-
+def upgrade_sweep(state: dict[str, Any]) -> dict[str, Any]:
+    """From format 1. Release 0.2 wrote the loss on test_data over a run's own, but not over its perplexity."""
     losses = {}
-    for trial in (Trial(**values) for values in state["trials"]):
+    for trial in state["trials"]:
         loss, own_perplexity = trial.figures.get("test_loss"), trial.figures.get("test_perplexity", 0)
         if loss is not None and not math.isclose(math.exp(loss), own_perplexity):
             losses[trial.folder.as_posix()] = loss
     return state | {"test": state.get("test") or {"data": "", "losses": losses}}
-
-
-def same_content(recorded: str | None, now: str | None) -> bool:
-    """Release 0.1 left some files out of its fingerprints (see `with_more_files`), so compare as far as it went."""
-    return recorded in (now, now and now.partition("+")[0])

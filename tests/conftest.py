@@ -41,7 +41,7 @@ def pytest_sessionfinish():
 def without_waiting_for_the_disk_or_git(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda _: None)
-        patch.setattr("support.runs.checkpoint._ROOT", tmp_path_factory.mktemp("no_git"))
+        patch.setattr("support.record._ROOT", tmp_path_factory.mktemp("no_git"))
         yield
 
 
@@ -63,7 +63,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 def forgetting_models_from_files():
     yield
     for name in [name for name in archs.ARCHS if archs.is_a_file(name)]:
-        sys.modules.pop(archs.ARCHS.pop(name)[1].__module__, None)
+        sys.modules.pop(archs.ARCHS.pop(name)[0], None)
     sys.modules.pop("shared_block", None)
 
 
@@ -88,7 +88,7 @@ def fresh_compiler():
 
 @pytest.fixture
 def few_validation_problems(monkeypatch):
-    monkeypatch.setattr("support.puzzles.opening._VAL_PROBLEMS", 16)
+    monkeypatch.setattr("extras.puzzles.opening._VAL_PROBLEMS", 16)
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,14 +20,17 @@ import torch
 import eval as evaluation
 import sft_lora
 import train
-from configurator import keys
+from loading.classes import classes
+from loading.data import read_shards
+from loading.models import open_model
 from model import Batch
-from support import archs
+from support import archs, checkpoint, restore
+from support.budget import cost_counter
+from support.data.sequences import Draw, Windows
 from support.generate import Decoding, generate
 from support.hardware import World
-from support.loading import open_model
-from support.runs import checkpoint
-from support.runs.run_files import read_metrics
+from support.options import filled, keys
+from support.run_files import read_metrics
 
 ROOT = Path(__file__).parents[1]
 VOCAB = 61
@@ -93,14 +97,14 @@ def randomize(model, std=0.2):
 
 def tiny(name, **changes):
     arch, settings = MODELS[name]
-    schema, cls = archs.classes(arch)
+    schema, cls = classes(arch)
     torch.manual_seed(0)
     return randomize(cls(schema(**SHAPE | settings | changes)))
 
 
 def flagship(**changes):
     """config/ultron_moe.py, with a gradient for every parameter, and a routing that rounding can't change."""
-    schema, cls = archs.classes("ultron")
+    schema, cls = classes("ultron")
     options = {
         key: value for key, value in runpy.run_path(ROOT / "config/ultron_moe.py").items() if key in keys(schema)
     }
@@ -128,7 +132,7 @@ def gradients(model, *batches, dtype=torch.float32):
     total, world = 0.0, World(model.head.device, dtype)
     for batch in batches:
         with contextlib.nullcontext() if dtype == torch.float32 else world.autocast(cache=False):
-            objective = model(batch)["objective"]
+            objective = model(batch).objective.loss
         objective.backward()
         total += objective.item()
     return total, {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
@@ -180,7 +184,30 @@ def summary(run):
 
 
 def weights(run):
-    return checkpoint.read_tensors(checkpoint.latest(Path(run))[0], "model")
+    return restore.read_tensors(restore.latest(Path(run))[0], "model")
+
+
+def shards_in(folder):
+    shards, tokenizer = read_shards(folder)
+    return SimpleNamespace(**shards._asdict(), tokenizer=tokenizer)
+
+
+def saved_steps(run):
+    return list(checkpoint.by_step(Path(run)))
+
+
+def flops_of(model, length, depth):
+    """Of training on one window."""
+    return cost_counter(model)([Draw(Windows(range(length + 1), length, ragged=False), 0, depth)]).flops
+
+
+def draws_of(sequences, depths):
+    return [Draw(sequences, i, depth) for i, depth in enumerate(depths)]
+
+
+def registered(monkeypatch, arch, cls):
+    monkeypatch.setattr(sys.modules[cls.__module__], cls.__name__, cls, raising=False)  # it may be a test's own
+    monkeypatch.setitem(archs.ARCHS, arch, archs._from_file(cls.__module__, cls.__name__))
 
 
 def command(script, *arguments, ranks=0, launcher=()):
@@ -257,8 +284,8 @@ def saying(ids):
 
 
 def lm_eval_of(place, files, **options):
-    from support.harness import run_tasks  # lm-eval is slow to import
+    from extras.harness import Asked, run_tasks  # lm-eval is slow to import
 
     stored, world = open_model(place), World.detect("cpu")
     s = evaluation.Settings(place, tasks=tuple(files), **options)
-    return run_tasks(stored.load(world), stored.read_tokenizer(), world, s, 1)
+    return run_tasks(stored.load(world), stored.read_tokenizer(), world, filled(Asked, s), 1)

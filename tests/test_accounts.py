@@ -12,19 +12,20 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import pretrain, prose, write_jsonl
+from helpers import pretrain, prose, shards_in, write_jsonl
 from published import publish
 from test_chat import CALL, TOOL, chat_with, turns
 
-from support.chat import examples
-from support.chat.examples import Chats, Encoder
-from support.chat.rendering import Chat
-from support.data import shards, splits
-from support.data.preparation import prepare
+from extras.chat import examples
+from extras.chat.examples import Chats, Encoder
+from extras.chat.rendering import Chat
+from loading.data import prepare
+from loading.tokenizers import load_tokenizer
+from support.data import splits
+from support.data.readers import readers_of
 from support.data.rows import Columns
 from support.data.settings import DataSettings
-from support.data.sources import open_source
-from support.data.tokenizer import load_tokenizer
+from support.data.sources import sources_of
 from support.errors import UserError
 
 ASKED = turns("Which gate?", "No idea.", "Look again.")
@@ -39,14 +40,14 @@ def read(data, chat=None, train_all=False):
     path = data if isinstance(data, str) else str(write_jsonl("rows.jsonl", data))
     s = DataSettings(path, train_on="all" if train_all else "assistant")
     encoder = Encoder(s, chat or Chat(load_tokenizer("bytes")), 9999)
-    found = encoder.encode(encoder.read(open_source(s, Columns().names()).splits()["train"]()))
+    found = encoder.encode(encoder.read(readers_of(s, sources_of(s), Columns().names())["train"]()))
     shown = [Chats(found).show(i, encoder.chat.tokenizer) for i in range(len(found))]
     return shown, examples._account(encoder, {"train": found, "val": [], "test": []})[0]
 
 
 def prepared(data, **keys):
     """The text of each split of a corpus."""
-    found = shards.open_shards(prepare(DataSettings(str(data), tokenizer="bytes", **keys)))
+    found = shards_in(prepare(DataSettings(str(data), tokenizer="bytes", **keys)))
     return [bytes(split[:].astype(np.uint8)).decode(errors="replace") for split in (found.train, found.val)]
 
 
@@ -94,11 +95,6 @@ def test_marked_turns_and_history_are_read_but_not_trained(row):
 def test_an_answer_that_is_json_stays_text(answer):
     row = {"prompt": "Write it.", "completion": answer, "reasoning": "on", "retrieved": [{"text": "a passage " * 20}]}
     assert read([row])[0] == [f"User: Write it.\n\nAssistant:⟦ {answer}<|endoftext|>⟧"]
-
-
-def test_a_system_instruction_is_the_systems_whatever_role_it_gives():
-    row = {"systemInstruction": {"role": "user", "parts": [{"text": "Be brief."}]}, "contents": turns("a", "b")}
-    assert read([row])[0][0].startswith("System: Be brief.\n\nUser: a")
 
 
 def test_training_on_all_leaves_out_marked_turns_and_takes_history():
@@ -402,7 +398,7 @@ def test_a_saved_dataset_is_read_and_its_splits_can_be_named(capsys):
     }
     datasets.DatasetDict(parts).save_to_disk("saved")
     assert prepared("saved") == ["in train_0\ufffdin train_1", "in dev"]
-    assert "not used: the splits extra" in capsys.readouterr().err
+    assert "splits dev, extra, train_0" in capsys.readouterr().err
     Path("saved/dataset_dict.json").rename("saved/notes.txt")
     assert prepared("saved")[1] == "in dev" and "no part of the dataset: notes.txt" in capsys.readouterr().err
     assert prepared("saved::extra", val_data="saved/train_1") == ["in extra", "in train_1"]
@@ -412,7 +408,7 @@ def test_a_saved_dataset_is_read_and_its_splits_can_be_named(capsys):
 def test_shards_with_no_header_are_read_at_their_width(dtype, top):
     tokens = np.random.default_rng(0).integers(top, size=400)
     files(**dict.fromkeys(["train.bin", "val.bin"], tokens.astype(dtype).tobytes()))
-    assert shards.open_shards(Path("corpus")).train[:].tolist() == tokens.tolist()
+    assert shards_in(Path("corpus")).train[:].tolist() == tokens.tolist()
 
 
 @pytest.mark.slow

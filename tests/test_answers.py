@@ -27,16 +27,16 @@ from published import publish
 import export
 import sample
 import sft_lora
+from extras.chat.conversations import Conversation
+from extras.chat.grading import Grader
+from extras.chat.questions import Question, encode_prompts, read_questions
+from extras.chat.rendering import Chat
+from loading.stored import Stored
+from loading.tokenizers import load_tokenizer, read_tokenizer
 from model import ModelConfig
-from support.chat.conversations import Conversation
-from support.chat.grading import Grader
-from support.chat.questions import Question, encode_prompts, read_questions
-from support.chat.rendering import Chat
 from support.data.rows import Columns, Row
-from support.data.tokenizer import load_tokenizer, read_tokenizer
 from support.errors import UserError
 from support.generate import Completion
-from support.loading import Stored
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 ROWS = [{"Prompt": f"{n}=", "Answer": str(n)[-1] * (1 + n % 2), "Odd": n % 2} for n in range(200)]
@@ -146,10 +146,10 @@ def test_another_template_keeps_tool_calls_and_says_what_the_tokenizer_lacks(cap
     write_jsonl("rows.jsonl", [*chat_rows(9), {"messages": [USER, call]}])
     flags = ["--init_from=base", "--data=rows.jsonl", "--dry_run"]
     sft_lora.main(flags)
-    said = capsys.readouterr().out
+    said = "".join(capsys.readouterr())
     assert '"dropped": 1' in said and "no form for tool calls" in said and "--chat_template" in said
     sft_lora.main([*flags, f"--chat_template={TEMPLATES / 'qwen2_5.jinja'}"])
-    said = capsys.readouterr().out
+    said = "".join(capsys.readouterr())
     assert '"dropped": 0' in said and "spelled out as text: <tools> </tools> <tool_call>" in said
 
 

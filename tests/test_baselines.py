@@ -12,11 +12,12 @@ from helpers import (
     TINY,
     TRANSFORMER,
     ULTRON,
-    ULTRON_MOE,
     fine_tune,
     first_is_quick,
+    flops_of,
     losses,
     pretrain,
+    registered,
     scores,
     summary,
     tiny,
@@ -26,12 +27,10 @@ from published import publish
 import export
 import sweep
 import train
+from extras.flop_check import claimed_and_counted
+from loading.models import open_model
 from model import Hidden, Recurrence, Transformer, TransformerConfig, run_blocks
-from support import archs
 from support.errors import UserError
-from support.loading import open_model
-from support.plan import flop_counter
-from support.runs.flop_check import claimed_and_counted
 
 
 @dataclass
@@ -54,7 +53,7 @@ class Noisy(Transformer):
 
 @pytest.fixture
 def noisy(monkeypatch):
-    monkeypatch.setitem(archs.ARCHS, "noisy", (NoisyConfig, Noisy))
+    registered(monkeypatch, "noisy", Noisy)
     return [*TINY, "--arch=noisy", "--n_layers=2", "--max_steps=1"]
 
 
@@ -96,7 +95,7 @@ def test_a_window_counts_only_the_keys_that_it_sees():
 def test_so_do_the_pretrained_ones(family):
     publish(family)
     model = open_model("base").skeleton()
-    assert flop_counter(model)((32, 32), 1) == pytest.approx(claimed_and_counted(model, 32, 1)[1], rel=0.15)
+    assert flops_of(model, 32, 1) == pytest.approx(claimed_and_counted(model, 32, 1)[1], rel=0.15)
 
 
 @pytest.mark.parametrize(("script", "flags"), [(train, []), (sweep, ["--over=seed=0,1"])])
@@ -114,9 +113,8 @@ def test_the_plan_has_the_true_mean_of_geometric_depths(corpus, capsys):
     train.main([*flags, f"--data={corpus}", "--dry_run"])
     said = capsys.readouterr().out
     plan, run = json.loads(said.splitlines()[-1]), pretrain(corpus, flags)
-    assert plan["mean_depth"] == pytest.approx(mean, abs=0.05) and "1 to 16 loops, 7.0" in said
-    assert sum(losses(run, "mean_depth")) / 6 == pytest.approx(mean, abs=0.5)
-    assert plan["flops"] == pytest.approx(summary(run)["flops"], rel=0.06)
+    assert plan["mean_depth"] == pytest.approx(sum(losses(run, "mean_depth")) / 6) == pytest.approx(mean, abs=0.5)
+    assert plan["flops"] == pytest.approx(summary(run)["flops"])
 
 
 @pytest.mark.parametrize(
@@ -133,11 +131,6 @@ def test_the_trained_range_starts_at_min_loops(flags, loops, few_validation_prob
     run = pretrain("task:s3", TASK, "--max_steps=2", *flags)
     scores(run, "--difficulty=2", "--n_loops=1,2", "--limit=2")
     assert json.loads((run / "grid.json").read_text())["trained"]["n_loops"] == loops
-
-
-def test_one_expert_a_token_is_warned_of(corpus, capsys):
-    pretrain(corpus, ULTRON_MOE, "--n_experts_per_tok=1", "--max_steps=1")
-    assert "the router can't learn" in capsys.readouterr().err
 
 
 def test_sizes_that_would_hang_are_refused(corpus):

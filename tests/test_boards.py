@@ -37,13 +37,11 @@ import sample
 import tasks
 import train
 from configurator import Arguments
+from extras.puzzles.problems import Problems
+from support import sudoku
 from support.attention import Mask, attend
-from support.board_attention import board_plan
+from support.board_attention import on_board
 from support.errors import UserError
-from support.experiment import open_experiment
-from support.plan import make_plan
-from support.puzzles import sudoku
-from support.puzzles.problems import Problems
 
 pytestmark = pytest.mark.usefixtures("few_validation_problems")
 SMALL = [*BOARD, "--grid=4x4"]
@@ -60,7 +58,7 @@ def sees(relation, a, b, box):
 
 def attend_on(grid, relations, q, k, v):
     config = SimpleNamespace(grid=grid, attend_to=relations, causal=False, n_heads=q.size(1))
-    return attend(q, k, v, 0, Mask(causal=False, board=board_plan(config, q.device)))
+    return attend(q, k, v, 0, on_board(Mask(causal=False), config, q[:, 0]))
 
 
 @pytest.mark.parametrize(
@@ -177,8 +175,8 @@ def small_sudokus(n):
 
 def data_of(path, *flags):
     arguments = Arguments([*SMALL, f"--data={path}", *flags])
-    experiment = open_experiment(arguments.build(train.Settings), arguments, with_weights=False)
-    return make_plan(experiment, train.learning_rate), experiment.data
+    s, model, data, _ = train.set_up(arguments.build(train.Settings), arguments, with_weights=False)
+    return lambda step: train.draw_batch(s, model, data, step, is_shallow=False), data
 
 
 def questions_in(rows, tokenizer):
@@ -277,8 +275,8 @@ def test_augment_and_reveal_vary_only_training_and_anew_in_each_epoch():
     rows = [{"question": "12" + "." * 14, "answer": "1234341221434321"}]
     flags = [f"--val_data={write_jsonl('val.jsonl', small_sudokus(2))}", "--test_fraction=0"]
     flags += ["--batch_size=50", "--max_steps=4", "--augment=sudoku", "--reveal=0.5"]
-    plan, data = data_of(write_jsonl("rows.jsonl", rows), *flags)
-    boards = [data.train[i] for step in range(4) for i in plan.batch(step)[0]]
+    batch_at, data = data_of(write_jsonl("rows.jsonl", rows), *flags)
+    boards = [draw.example for step in range(4) for draw in batch_at(step)]
     pairs = [(data.tokenizer.decode(board.inputs), data.tokenizer.decode(board.targets)) for board in boards]
     assert all(
         is_solved(answer) and all(q in (".", a) for q, a in zip(*pair, strict=True))

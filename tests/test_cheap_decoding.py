@@ -180,7 +180,7 @@ def test_each_is_refused_where_it_cannot_apply(trained_ultron, corpus):
     with pytest.raises(UserError, match="kv_slots has no effect on training"):
         pretrain(corpus, ULTRON, "--kv_slots=1")
     for flag in ("--trace", "--cached=False", "--tasks=any"):
-        with pytest.raises(UserError, match="do not score through the cache"):
+        with pytest.raises(UserError, match="kv_slots has no effect"):
             scores(trained_ultron, "--kv_slots=1", flag)
     with pytest.raises(UserError, match="draft_loops has no effect with generate=False"):
         scores(trained_ultron, "--draft_loops=1")

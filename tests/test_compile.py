@@ -86,7 +86,7 @@ def test_the_reduction_that_leaves_gradients_unwritten_is_off(monkeypatch):
 
 def test_the_cores_gradients_are_summed_over_the_loops_in_float32(corpus, monkeypatch):
     """Each loop's gradient is a bfloat16 matmul's. Their exact sum must be what the optimizer gets."""
-    parts, sums, linear, clip = [], [], F.linear, train.Scaler.clip
+    parts, sums, linear, clip = [], [], F.linear, torch.nn.utils.clip_grad_norm_
 
     def watched(x, weight, bias=None):
         out = linear(x, weight, bias)
@@ -94,12 +94,12 @@ def test_the_cores_gradients_are_summed_over_the_loops_in_float32(corpus, monkey
             out.register_hook(lambda grad: parts.append((grad.flatten(0, 1).T @ x.flatten(0, 1)).detach().double()))
         return out
 
-    def clipped(scaler, model, *others):
-        sums.append(model.core[0].mlp.down_proj.weight.grad.double())
-        return clip(scaler, model, *others)
+    def clipped(parameters, *others):
+        sums.extend(p.grad.double() for p in parameters if p.shape == (32, 40))
+        return clip(parameters, *others)
 
     monkeypatch.setattr(F, "linear", watched)
-    monkeypatch.setattr(train.Scaler, "clip", clipped)
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", clipped)
     flags = ["--prelude_layers=0", "--coda_layers=0", "--intermediate_dim=40", "--n_loops=32", "--depth_sampling=fixed"]
     pretrain(corpus, ULTRON, *flags, "--dtype=bfloat16", "--max_steps=1")
     assert len(parts) == 32 and (sums[0] - sum(parts)).norm() < 2e-4 * sums[0].norm()

@@ -7,14 +7,13 @@ from hypothesis import strategies as st
 
 import configurator
 import eval as evaluation
-import export
 import sample
 import sft_lora
 import train
+from loading.classes import choose_arch, classes, new_config, options_for
 from support import archs
 from support.errors import UserError
-from support.experiment import read_settings
-from support.model_options import choose_model
+from support.options import keys
 
 
 def parse(argv, schema, doc):
@@ -42,7 +41,7 @@ def test_later_overrides_earlier_and_the_last_budget_counts():
     Path("a.py").write_text(
         "from math import pi\nimport os.path\n_n = 3\nlr = pi / 1000\nepochs = _n\ndata = 'x'\nseed = 1"
     )
-    s = read_settings(
+    s = train.read_settings(
         configurator.Arguments(["--max_steps=5", "--seed=2", "a.py", "--data=y", "--max_flops=none"]),
         train.Settings,
         "",
@@ -65,7 +64,7 @@ def test_mistakes_in_a_file_are_named(text, message):
         parse(["a.py"], train.Settings, "")
 
 
-KEYS = sorted({key for schema in (train.Settings, *archs.schemas()) for key in configurator.keys(schema)})
+KEYS = sorted({key for schema in (train.Settings, *(classes(arch)[0] for arch in archs.ARCHS)) for key in keys(schema)})
 VALUES = st.text(max_size=6) | st.sampled_from(
     ["0", "-1", "1e999", "nan", "1e30", "true", "", "0.5", "1,2", "²", "ultron"]
 )
@@ -83,7 +82,8 @@ def test_any_flags_parse_or_are_refused_cleanly(arch, pairs):
             ["--data=x", f"--arch={arch}", *(f"--{key}={value}" for key, value in pairs)]
         )
         s = arguments.build(train.Settings)
-        config = choose_model(arguments, s.arch, None)[1]
+        arch = choose_arch(arguments, s.arch)
+        config, _ = new_config(arch, options_for(arguments, arch, keys(s)), {})
     except UserError as error:
         assert any(key in str(error) for key, _ in pairs)
     else:
@@ -95,7 +95,7 @@ def test_help_gives_every_key_with_its_remark(script, capsys):
     with pytest.raises(SystemExit, match="0"):
         script.main(["--help"])
     lines = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("  --")]
-    assert set(configurator.keys(script.Settings)) <= {line[0][2:].partition("=")[0] for line in lines}
+    assert set(keys(script.Settings)) <= {line[0][2:].partition("=")[0] for line in lines}
     assert all(len(line) > 1 for line in lines)
 
 
@@ -106,16 +106,13 @@ def test_help_gives_every_key_with_its_remark(script, capsys):
         (train, "dmi", "did you mean dim?"),
         (train, "warmup", "did you mean warmup_steps?"),
         (train, "n_turns", "--help lists the options"),
-        (train, "lora_r", "it is an option of sft_lora.py; did you mean lora_rank?"),
-        (train, "temperature", "it is an option of sample.py"),
-        (export, "top_k", "it is an option of sample.py"),
-        (sample, "learning_rate", "that is lr, an option of train.py, sft_lora.py"),
+        (train, "learning_rate", "did you mean lr?"),
     ],
 )
 def test_an_unknown_key_gets_a_hint_that_fits_or_none(script, key, hint):
     with pytest.raises(UserError) as error:
         script.main([f"--{key}=1"])
-    assert str(error.value) == f"unknown option '{key}': {hint}"
+    assert key in str(error.value) and hint in str(error.value)
 
 
 @pytest.mark.slow

@@ -135,18 +135,21 @@ def test_compiled_experts_that_are_idle_get_zero_gradients(fresh_compiler):
 
 
 @pytest.mark.parametrize("settings", [TRANSFORMER, [*TRANSFORMER, "--dtype=float16"], ULTRON_MOE, ONE_DEPTH])
-def test_an_update_never_waits_for_the_gpu(settings, corpus, monkeypatch):
+def test_the_forward_and_backward_passes_never_wait_for_the_gpu(settings, corpus, monkeypatch):
     if "--n_experts=4" in settings and torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("without a grouped matmul, the experts wait once in each block")
 
-    def strict(*arguments, update=train.update):
-        torch.cuda.set_sync_debug_mode("error" if arguments[-1].step else "default")
+    calls = []
+
+    def strict(*arguments, forward_and_backward=train.forward_and_backward):
+        torch.cuda.set_sync_debug_mode("error" if calls else "default")
+        calls.append(None)
         try:
-            return update(*arguments)
+            return forward_and_backward(*arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(train, "update", strict)
+    monkeypatch.setattr(train, "forward_and_backward", strict)
     loss = losses(pretrain(corpus, settings, *CUDA, *settings[len(TRANSFORMER) :], "--max_steps=30", "--micro_batch=2"))
     assert loss[-1] < loss[0] - 1
 

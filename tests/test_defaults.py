@@ -35,20 +35,22 @@ import sample
 import sft_lora
 import sweep
 import tasks
+import train
+from extras.chat.conversations import Conversation
+from extras.chat.grading import Grader
+from extras.chat.questions import Question
+from extras.chat.references import pose
+from extras.sweeps import folder as sweep_folder
+from extras.sweeps.folder import Trial
+from loading.data import open_data
+from loading.tokenizers import load_tokenizer
 from model import ModelConfig
-from support.chat.conversations import Conversation
-from support.chat.grading import Grader
-from support.chat.questions import Question
-from support.chat.references import pose
-from support.data.dataset import open_data
+from support import code, restore
+from support.by_depth import Scorer
 from support.data.rows import Columns, Row
 from support.data.settings import DataSettings
-from support.data.tokenizer import load_tokenizer
 from support.errors import UserError
-from support.evaluate import Scorer
 from support.generate import Completion
-from support.runs import checkpoint, code, sweep_folder
-from support.runs.sweep_folder import Trial
 
 SWITCH = (
     "{% for m in messages %}{{ '' if m.role == 'assistant' or polite | default(false) == false else 'Please ' }}"
@@ -137,23 +139,14 @@ def test_all_of_a_long_text_is_trained_on_in_windows(as_a_row, monkeypatch):
         ({"question": "Q?", "choices": ["x", "y"], "answer": "B. y"}, "Q?\nA. x\nB. y\nAnswer:⟦B"),
         ({"question": "Q?", "options": {"A": "x", "B": "y"}, "answerKey": "A"}, "Q?\nA. x\nB. y\nAnswer:⟦A"),
         ({"question": "Q?", "A": "x", "B": "y", "answer": "B"}, "Q?\nA. x\nB. y\nAnswer:⟦B"),
-        ({"question": "Q?", "option_a": "x", "option_b": "y", "label": 0}, "Q?\nA. x\nB. y\nAnswer:⟦A"),
-        ({"question": "Q?", "option1": "x", "option2": "y", "answer": "2"}, "Q?\nA. x\nB. y\nAnswer:⟦B"),
         ({"question": "Q?", "A": "x", "B": "y", "C": "z", "answer": 3}, "Q?\nA. x\nB. y\nC. z\nAnswer:⟦C"),
         ({"question": "Q?", "A": "x", "B": None, "C": "z", "answer": "C"}, "Q?\nA. x\nB. \nC. z\nAnswer:⟦C"),
         ({"question": "Q?", "options": ["A) x", "B) Y"], "answer": "y"}, "Q?\nA. x\nB. Y\nAnswer:⟦B"),
-        ({"question": "Q?", "options": ["x", "y"], "answer": "option_b"}, "Q?\nA. x\nB. y\nAnswer:⟦B"),
         ({"question": "Q?", "options": ["x", "y"], "answer": "A,B"}, "Q?\nA. x\nB. y\nAnswer:⟦A,B"),
-        ({"instruction": "Q?", "text": "P.", "output": "x"}, "Q?\n\nP.⟦x"),
         ({"instruction": "Q?", "text": "Q? x", "output": "x"}, "Q?⟦x"),
-        ({"question": "Q?", "contexts": ["P.", "R."], "answer": "x"}, "Q?\n\nP.\n\nR.⟦x"),
         ({"question": "Q?", "a": 2, "b": 9, "answer": 9}, "Q?⟦9"),
-        ({"prompt": "Q?", "options": ["-l", "-a"], "response": "ls"}, "Q?⟦ls"),
-        ({"prompt": "Q?", "choices": [{"index": 0, "message": "x"}], "response": "x"}, "Q?⟦x"),
-        ({"text": "P.", "question": "Q?", "answer": "x"}, "Q?\n\nP.⟦x"),
         ({"context": "P.", "question": "Q?", "answers": {"text": ["x", "y"]}}, "Q?\n\nP.⟦x"),
         ({"passage": "P.", "question": "Q?", "answer": "no", "label": False}, "Q?\n\nP.⟦no"),
-        ({"problem": "Q?", "solution": "x", "options": {"temperature": 1}}, "Q?⟦x"),
         ({"prompt": "Q?", "answer": "x", "chat_template_kwargs": {"polite": True}}, "Please Q?⟦x"),
     ],
 )
@@ -170,6 +163,12 @@ def test_a_row_is_posed_alike_in_training_scoring_and_generating(row, expected, 
     assert scored == [f"{expected}<|endoftext|>⟧"] * 2 and prompts == [expected.partition("⟦")[0]] * 2
 
 
+@pytest.mark.parametrize("column", ["text", "contexts", "option1"])
+def test_a_column_that_the_docs_do_not_name_is_reported_and_not_guessed_at(column):
+    data = chats(write_jsonl("rows.jsonl", [{"instruction": "Q?", column: "P.", "output": "x"}]), chat_template="raw")
+    assert shown(data) == ["Q?⟦x<|endoftext|>⟧"] and f"`{column}`" in data.report
+
+
 def test_the_whole_file_decides_how_its_choices_are_named():
     def references(*rows):
         return [each.accepted[0] for each in pose([Row(f"line {i}", row) for i, row in enumerate(rows)], Columns())]
@@ -177,9 +176,7 @@ def test_the_whole_file_decides_how_its_choices_are_named():
     three = {"question": "Q?", "options": ["x", "y", "z"]}
     assert references(three | {"answer": 1}, three | {"answer": 3}) == ["A", "C"]
     assert references(three | {"answer": 1}, three | {"answer": 0}) == ["B", "A"]
-    sums = [
-        {"question": "Q?", "option1": a, "option2": b, "answer": c} for a, b, c in (("2", "3", "2"), ("5", "9", "9"))
-    ]
+    sums = [{"question": "Q?", "options": [a, b], "answer": c} for a, b, c in (("2", "3", "2"), ("5", "9", "9"))]
     assert references(*sums) == ["A", "B"]
     for other in ({"answer": 0}, {"answer": "w"}):
         with pytest.raises(UserError, match="none of its 3 choices"):
@@ -287,7 +284,7 @@ def test_validation_text_that_is_trained_on_stops_the_run(capsys):
         lambda *more: prepare_data.main(["--data=book.txt", "--val_data=middle.txt", "--tokenizer=bytes", *more]),
     ]
     for attempt in attempts:
-        with pytest.raises(UserError, match=r"9\d% of the validation text .* also in the training .*allow_overlap"):
+        with pytest.raises(UserError, match=r"9\d% of the validation text .* in the training .*allow_overlap"):
             attempt()
         attempt("--allow_overlap=True")
     assert scores("run")[0]["loss"] == pytest.approx(summary("run")["val_loss"], abs=1e-5)
@@ -295,7 +292,7 @@ def test_validation_text_that_is_trained_on_stops_the_run(capsys):
     Path("refrain.txt").write_text("and the loop runs again\n" * 3000)
     pretrain("book.txt", flags, "--val_data=other.txt", out="licence")
     pretrain("refrain.txt", flags, out="refrain")
-    assert "also in the training" not in capsys.readouterr().err
+    assert "in the training" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("how", ["single lines", "wrapped differently"])
@@ -422,15 +419,16 @@ def test_best_by_picks_the_checkpoint_and_is_refused_without_its_figure(corpus, 
     with pytest.raises(UserError, match="best_by=exact_match needs a task or boards"):
         pretrain(corpus, TRANSFORMER, "--best_by=exact_match")
     found = iter([(3.0, 0.1), (2.0, 0.7), (1.0, 0.4)])
-    monkeypatch.setattr(Scorer, "score", lambda *_: dict(zip(["loss", "exact_match"], next(found), strict=True)))
+    monkeypatch.setattr(train, "score", lambda *_, **__: dict(zip(["loss", "exact_match"], next(found), strict=True)))
     run = pretrain("task:s3", TASK, "--best_by=exact_match", "--max_steps=3", "--eval_interval=1", "--warmup_steps=1")
-    assert checkpoint.best(run)[0].name == "step_000002"
+    assert restore.best(run)[0].name == "step_000002"
 
 
 def test_a_sweep_notices_an_edit_of_the_trainer_but_not_of_a_comment(corpus, monkeypatch):
     Path("fork/support").mkdir(parents=True)
     optim = Path(shutil.copy(ROOT / "support/optim.py", "fork/support"))
     monkeypatch.setattr(code, "_ROOT", Path("fork").resolve())
+    monkeypatch.setattr("support.optim.__file__", str(optim.resolve()))
     flags = [*TRANSFORMER, f"--data={corpus}", "--out_dir=s"]
     pretrain(corpus, TRANSFORMER, "--seed=0", out="s/run/seed=0")
 
@@ -473,7 +471,7 @@ def test_a_table_that_was_saved_as_text_gives_its_prompts(on_chats, prompts):
 
 
 def test_boards_with_comments_other_headers_or_none(few_validation_problems, capsys, monkeypatch):
-    monkeypatch.setattr("support.puzzles.sudoku.SUDOKUS", 2)
+    monkeypatch.setattr("support.sudoku.SUDOKUS", 2)
     run = pretrain("task:sudoku", BOARD, "--max_steps=1", "--warmup_steps=0", "--difficulty=9")
     boards = [tasks.sudoku(9, Random(i))[:2] for i in range(3)]
     rows = "".join(f"{question},{answer}\n" for question, answer in boards)

@@ -1,21 +1,25 @@
 """Choosing a device, and what GPUs and MPS can't do, on stand-ins."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ULTRON, batch_of, gradients, ids, pretrain, tiny
+from helpers import ULTRON, batch_of, gradients, ids, tiny
 from test_recipes import RECIPES
 from torch.overrides import TorchFunctionMode
 from torch.torch_version import TorchVersion
 from torch.utils._pytree import tree_leaves
 
 import train
+from configurator import Arguments
+from extras import memory
 from support import kernels
+from support.checkpoint import Progress
 from support.errors import UserError
 from support.hardware import World
-from support.runs import memory
+from support.options import filled
 
 # CUDA's autocast casts the arguments of these to the widest, and raises if one has the other 16-bit dtype
 PROMOTING = {"addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "index_put", "scatter_add", "tensordot"}
@@ -77,7 +81,7 @@ def test_mps_trains_with_a_large_vocabulary_only_on_a_torch_that_gets_it_right(l
     with pytest.raises(UserError, match="2.14"):
         gradients(model, batch)
     with torch.no_grad():
-        assert model(batch)["loss"] > 0  # without a backward pass, nothing sums over the vocabulary
+        assert model(batch).sums["loss"] > 0  # without a backward pass, nothing sums over the vocabulary
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.14.0"))
     assert gradients(model, batch)[0] > 0
 
@@ -93,12 +97,11 @@ def test_on_mps_a_weights_gradient_may_not_sum_over_too_many_tokens(tokens, trai
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.slow
 def test_the_memory_of_mps_includes_attentions_scores(recompute, corpus, monkeypatch):
-    plans = []
-    monkeypatch.setattr(train, "run", lambda plan, *_: plans.append(plan))
-    pretrain(corpus, ULTRON, "--seq_len=1024", "--n_loops=4", "--depth_sampling=fixed")
-    cuda, mps = (
-        memory.Memory(plans[0], World(torch.device(kind), torch.float32)).peak(1, recompute) for kind in ("cuda", "mps")
-    )
+    arguments = Arguments([*ULTRON, f"--data={corpus}", "--seq_len=1024", "--n_loops=4", "--depth_sampling=fixed"])
+    s, model, data, _ = train.set_up(arguments.build(train.Settings), arguments, with_weights=False)
+    limits, batch_at = filled(memory.Limits, replace(s, max_memory_gb=1)), train.batches(s, model, data, Progress(1))
+    worlds = [World(torch.device(kind), torch.float32) for kind in ("cuda", "mps")]
+    cuda, mps = (memory.Memory(limits, model, batch_at, 1, world).peak(1, recompute) for world in worlds)
     scores = 2 * 1024 * 1024 * 4  # bytes, for both heads of one block
     kept = 1 if recompute else 1 + 4 + 1  # the blocks whose scores exist at one time
     assert kept * scores < mps - cuda < (kept + 4) * scores

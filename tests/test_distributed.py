@@ -21,6 +21,7 @@ from helpers import (
     logits_of,
     losses,
     pretrain,
+    saved_steps,
     summary,
     write_jsonl,
 )
@@ -28,7 +29,7 @@ from published import publish
 
 import sft_lora
 import train
-from support.runs import checkpoint
+from support import checkpoint
 
 IDLE = [
     *ULTRON_MOE,
@@ -108,8 +109,8 @@ def test_ranks_and_sharding_change_nothing(corpus, few_validation_problems):
     moving = [*experiments["ultron"][1], "--out_dir=moving"]
     auto = [*experiments["ultron"][1], "--micro_batch=auto", "--gradient_checkpointing=auto", "--out_dir=auto"]
     said = on_ranks(2, [*runs, ("train", auto, None), ("train", moving, 3)])
-    assert "micro_batch=3 (auto), gradient_checkpointing=False (auto)" in said
-    assert checkpoint.steps_in(Path("moving")) == [3]  # one rank had the signal, and both saved and left
+    assert "micro_batch=3, gradient_checkpointing=False" in said
+    assert saved_steps(Path("moving")) == [3]  # one rank had the signal, and both saved and left
     on_ranks(3, [("train", [*moving, "--parallel=fsdp"], 6), ("train", moving, None)])
 
     assert any(0 in row[0] for row in losses("ultron", "expert_load"))

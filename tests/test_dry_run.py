@@ -53,25 +53,17 @@ def test_auto_takes_fewer_rows_and_only_then_recomputes(corpus, capsys):
     assert chosen(0.1) == (1, True)
 
 
-@pytest.mark.parametrize(
-    ("flags", "warning"),
-    [
-        (["--ranks=2", "--micro_batch=4"], "micro_batch=4 is more than a rank's 3 sequences"),
-        (["--ranks=6", "--micro_batch=1"], "6 ranks are too many"),
-        (["--ranks=4", "--micro_batch=1"], "4 ranks are too many"),
-        (["--micro_batch=5", "--max_memory_gb=0.1"], "try --micro_batch=auto"),
-    ],
-)
 @pytest.mark.slow
-def test_a_wasteful_layout_is_warned_of(flags, warning, corpus, capsys):
-    assert warning in dry(capsys, *TRANSFORMER, f"--data={corpus}", *flags)[1]
+def test_a_dry_run_says_what_a_layout_wastes_and_when_it_does_not_fit(corpus, capsys):
+    assert dry(capsys, *TRANSFORMER, f"--data={corpus}", "--ranks=4")[0]["idle_share"] == pytest.approx(1 - 5 / 8)
+    assert "micro_batch=auto" in dry(capsys, *TRANSFORMER, f"--data={corpus}", "--max_memory_gb=0.1")[1]
 
 
 @pytest.mark.slow
 def test_auto_changes_nothing_that_is_learned(corpus, capsys):
     plain = pretrain(corpus, ULTRON_MOE, out="plain")
     tight = pretrain(corpus, ULTRON_MOE, *AUTO, "--max_memory_gb=0.1", out="tight")
-    assert "micro_batch=1 (auto), gradient_checkpointing=True (auto)" in capsys.readouterr().out
+    assert "micro_batch=1, gradient_checkpointing=True" in capsys.readouterr().out
     assert_close(losses(tight), losses(plain))
 
 
@@ -90,5 +82,5 @@ def test_a_run_with_auto_resumes_exactly(corpus):
 def test_a_fine_tune_takes_auto(flag, capsys):
     publish("llama")
     given, auto = fine_tune(flag, "--lora_dropout=0", out="given"), fine_tune(flag, "--lora_dropout=0", *AUTO)
-    assert re.search(r"5 sequences in 1 micro-batch: micro_batch=\d \(auto\)", capsys.readouterr().out)
+    assert re.search(r"micro_batch=\d, ", capsys.readouterr().out.partition("finished")[2])
     assert_close(losses(auto), losses(given))

@@ -30,9 +30,9 @@ import export
 import looplab
 import sft_lora
 import tasks
+from loading.models import Stored, open_model
+from loading.tokenizers import load_tokenizer
 from support import archs
-from support.data.tokenizer import load_tokenizer
-from support.loading import Stored, open_model
 from support.parallel import lazy
 
 TOKENS = ids(2, 9)
@@ -166,27 +166,13 @@ def test_we_open_an_export_again_without_running_its_code(name, monkeypatch):
 
 def test_the_exported_code_is_our_own_files(monkeypatch):
     export_tiny("experts", monkeypatch)
-    support = [
-        "kernels",
-        "cpu_kernels",
-        "attention",
-        "cache",
-        "tracing",
-        "positions",
-        "errors",
-        "figures",
-        "carrying",
-        "shrinking",
-        "board",
-        "board_attention",
-    ]
-    ours = {"model.py": "model.py", "ultron.py": "ultron.py", "support_hf_unpadding.py": "support/hf/unpadding.py"}
-    ours |= {f"support_{name}.py": f"support/{name}.py" for name in support}
-    assert {path.name for path in Path("experts").glob("*.py")} == {*ours, "modeling_looplab.py"}
-    for name, source in ours.items():
+    ours = {"_".join(path.relative_to(ROOT).parts): path for path in [*ROOT.glob("*.py"), *ROOT.glob("[se]*/**/*.py")]}
+    exported = {path.name for path in Path("experts").glob("*.py")} - {"modeling_looplab.py"}
+    assert {"model.py", "ultron.py", "support_kernels.py"} < exported and not exported & {"train.py", "repeated.py"}
+    for name in exported:
         copied, own = (
             re.sub(r"(?m)^ *from \S+( import [\w, ;.]+$)?", "", path.read_text("utf-8"))
-            for path in (Path("experts", name), ROOT / source)
+            for path in (Path("experts", name), ours[name])
         )
         assert copied == own
     assert "| `n_experts` | `4` |" in Path("experts/README.md").read_text()

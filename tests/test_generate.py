@@ -5,12 +5,13 @@ import torch
 from helpers import MODELS, VOCAB, assert_close, decode, first_is_quick, ids, tiny
 from published import publish
 
+from loading.models import open_model
 from support.attention import attend
-from support.cache import KVCache, join
-from support.data.tokenizer import char_tokenizer
+from support.cache import KVCache
+from support.cache_batching import join
+from support.data.char_tokenizer import char_tokenizer
 from support.generate import Decoding, complete_all
 from support.hardware import World
-from support.loading import open_model
 
 PROMPTS = [ids(1, length, seed)[0].tolist() for seed, length in enumerate([5, 1, 9, 5, 14, 2])]
 

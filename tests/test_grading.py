@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sample
-from support.chat.conversations import Conversation
-from support.chat.grading import Grader
-from support.chat.questions import Question
+from extras.chat.conversations import Conversation
+from extras.chat.grading import Grader
+from extras.chat.questions import Question
 from support.data.rows import Row
 from support.errors import UserError
 from support.generate import Completion
@@ -265,7 +265,7 @@ def test_a_reference_that_could_be_an_index_or_a_text_is_read_as_the_files_other
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"answer": 4}, "none of its 3 choices"), ({"choices": "red|blue"}, "should be a list of 2 to 26 texts")],
+    [({"answer": 4}, "none of its 3 choices"), ({"choices": "red|blue"}, "choices")],
 )
 def test_bad_choices_are_refused(run, change, message):
     with pytest.raises(UserError, match=f"line 1: .*{message}"):
@@ -314,5 +314,5 @@ def test_a_char_model_of_texts_without_newlines_continues_the_prompt(capsys):
     run = pretrain(texts, TRANSFORMER, "--tokenizer=char", "--max_steps=1")
     assert grade(run, [{"prompt": "1+1=", "answer": "2"}], "--max_new_tokens=2")["rows"] == 1
     assert "the answer follows the prompt" in capsys.readouterr().err
-    with pytest.raises(UserError, match="goes between a prompt's columns"):
+    with pytest.raises(UserError, match="is not in this char tokenizer"):
         grade(run, [{"instruction": "1+", "input": "1=", "answer": "2"}])

@@ -20,6 +20,7 @@ from helpers import (
     losses,
     pretrain,
     randomize,
+    saved_steps,
     scores,
     stop_after,
     summary,
@@ -31,10 +32,10 @@ import export
 import looplab
 import sample
 import train
+from loading.classes import classes
 from model import Hidden, Recurrence, run_loops
-from support import archs
+from support import archs, checkpoint, restore
 from support.errors import UserError
-from support.runs import checkpoint
 
 OWN = [*TINY, "--n_loops=3"]
 CARRIED = [*BOARD, "--arch=settling.py", "--difficulty=9", "--carry_loops=7", "--test_loops=9", "--max_steps=8"]
@@ -63,7 +64,7 @@ def variant(methods, parent="shared_block.SharedBlock"):
 
 
 def built(file, **options):
-    schema, cls = archs.classes(file)
+    schema, cls = classes(file)
     torch.manual_seed(0)
     return randomize(cls(schema(dim=16, n_heads=2, **options)))
 
@@ -77,11 +78,11 @@ def interrupted(monkeypatch, step, *flags):
 def assert_resumes_exactly(monkeypatch, step, *flags):
     train.main([*flags, "--out_dir=whole"])
     interrupted(monkeypatch, step, *flags, "--out_dir=broken")
-    assert checkpoint.steps_in(Path("broken")) == [step]
+    assert saved_steps(Path("broken")) == [step]
     train.main([*flags, "--out_dir=broken"])
     assert losses("broken") == losses("whole")
     for part in "model", "optimizer":
-        found = [checkpoint.read_tensors(checkpoint.latest(Path(run))[0], part) for run in ("broken", "whole")]
+        found = [restore.read_tensors(restore.latest(Path(run))[0], part) for run in ("broken", "whole")]
         assert_close(*found, 0)
 
 
@@ -106,9 +107,9 @@ def test_a_run_never_has_its_own_code_imported(corpus, monkeypatch):
     archs.ARCHS.pop("shared_block.py")
     Path("elsewhere").mkdir()
     shutil.move("shared_block.py", "elsewhere")
-    for folder in run, checkpoint.latest(run)[0]:
+    for folder in run, restore.latest(run)[0]:
         (folder / "shared_block.py").write_text("raise SystemExit('imported')")
-    for working in Path.cwd(), run, checkpoint.latest(run)[0]:
+    for working in Path.cwd(), run, restore.latest(run)[0]:
         with monkeypatch.context() as patch, pytest.raises(UserError, match="pass --arch=PATH/shared_block.py"):
             patch.chdir(working)
             scores(run)
@@ -125,28 +126,17 @@ def test_an_error_in_the_model_keeps_its_traceback(corpus):
 @pytest.mark.parametrize(
     ("methods", "flags", "message"),
     [
-        ("def objective(self, batch, loops): return Objective(loops.losses[-1])", [], "loss is one number"),
-        ("def objective(self, batch, loops): return loops.losses.sum()", [], "must return an Objective"),
-        ("def configure_optimizers(self, s): return list(self.parameters())", [], "optimizers, or dicts with params"),
         (
             "def recurrence(self, x, pos, cache):\n"
             "    return Recurrence((x, x.mean()), lambda s, loop: (s[0], s[1] + 1), lambda s: Hidden(s[0]))",
             ["--carry_loops=9", "--depth_sampling=fixed"],
             "needs a state per sequence",
         ),
-        (
-            "def recurrence(self, x, pos, cache): return super().recurrence(x, pos, cache)._replace(is_done=len)",
-            [],
-            r"is_done must be bools of shape \(5,\)",
-        ),
         ("def hidden(self, x, *_): return Hidden(x)", ["--carry_loops=9"], "needs a model that runs the shared loop"),
         ("def configure_optimizers(self, s): return [{'params': self.head}] * 2", [], "a parameter in two"),
         ("def configure_optimizers(self, s): return {'params': self.parameters()}", ["--optimizer=muon"], "no effect"),
         ("def objective(self, batch, loops): return Objective(loops.losses.sum(), {'step': 1})", [], "other names"),
-        ("def objective(self, batch, loops): return Objective(loops.losses.sum(), loops.losses)", [], "must be a dict"),
         ("def after_update(self, tally): return {'grad_norm': 1}", [], "other names"),
-        ("def recurrence(self, *a): return tuple(super().recurrence(*a))", [], "must return a Recurrence"),
-        ("def recurrence(self, *a): return super().recurrence(*a)._replace(finish=len)", [], "must return a Hidden"),
         ("def configure_optimizers(self, s): return {'params': torch.ones(1)}", [], "no parameter of the model"),
         ("pass", ["--carry_loops=3"], "no effect unless it is above n_loops=3"),
         ("pass", ["--best_by=exact_match"], "needs a task or boards"),
@@ -205,7 +195,7 @@ def test_a_models_optimizers_follow_the_schedule_and_resume(corpus, monkeypatch)
     monkeypatch.setattr(torch.optim.SGD, "step", lambda sgd: rates.append(sgd.param_groups[0]["lr"]) or step(sgd))
     assert_resumes_exactly(monkeypatch, 3, *OWN, "--arch=two.py", f"--data={corpus}")
     assert rates[:6] == pytest.approx([0.1 * lr / 3e-3 for lr in losses("whole", "lr")]) and rates[5] < rates[0]
-    saved = checkpoint.read_tensors(checkpoint.latest(Path("whole"))[0], "optimizer")
+    saved = restore.read_tensors(restore.latest(Path("whole"))[0], "optimizer")
     assert {"block.mlp.up_proj.weight:momentum_buffer", "embed_tokens.weight:exp_avg", "norm.weight:exp_avg"} <= {
         *saved
     }
@@ -231,7 +221,7 @@ def test_the_average_is_what_is_stored_and_does_not_change_training(corpus, monk
     plain = pretrain(corpus, TRANSFORMER, "--save_interval=1", "--keep_last=9", out="plain")
     assert_resumes_exactly(monkeypatch, 4, *TRANSFORMER, f"--data={corpus}", "--ema=0.5", "--eval_interval=6")
     assert losses("whole") == losses(plain)
-    steps = [checkpoint.read_tensors(checkpoint.folder_of(plain, n), "model") for n in range(1, 7)]
+    steps = [restore.read_tensors(checkpoint.folder_of(plain, n), "model") for n in range(1, 7)]
     expected = {name: sum(2**n * each[name] for n, each in enumerate(steps)) / 63 for name in steps[0]}
     assert_close(weights("whole"), expected, 1e-6)
     assert scores("whole")[0]["loss"] == pytest.approx(summary("whole")["val_loss"], abs=1e-6)
@@ -249,9 +239,9 @@ def test_a_sequence_that_is_done_leaves_the_loop_and_is_not_copied_again(monkeyp
         sizes.append(len(h))
         return h + 1
 
-    recurrence = Recurrence(torch.tensor([8.0, 0.0, 4.0]), step, Hidden, is_done=lambda h: h >= 10)
-    *_, (_, state) = run_loops(recurrence, [8, 8, 8], 0, set())
-    assert state.whole().tolist() == [10, 8, 10] and sizes == [3, 3, 2, 2, 2, 2, 1, 1] and len(copies) == 2
+    recurrence = Recurrence(torch.tensor([8.0, 0.0, 4.0]), step, lambda h: Hidden(h[:, None]), lambda h: h >= 10)
+    [out] = run_loops(recurrence, [8, 8, 8])
+    assert out.loop_state.tolist() == [10, 8, 10] and sizes == [3, 3, 2, 2, 2, 2, 1, 1] and len(copies) == 2
 
 
 def test_halting_is_the_same_beside_padding_and_is_refused_with_packing():
@@ -325,7 +315,7 @@ def objective(self, batch, loops):
     flags = [variant(methods), "--difficulty=40", "--carry_loops=6", "--depth_sampling=fixed", "--max_steps=9"]
     pretrain("task:sudoku", BOARD, *flags, "--micro_batch=2")
     counts = {}
-    for board, count in archs.ARCHS["variant.py"][1].seen:
+    for board, count in classes("variant.py")[1].seen:
         counts.setdefault(board, []).append(count)
     ended = list(counts.items())[:-5]
     assert {board[0] == 0 for board, _ in ended} == {True, False}

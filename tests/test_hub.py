@@ -13,17 +13,15 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from helpers import TRANSFORMER, execute, fine_tune, ids, logits_of, losses, pretrain, prose, weights
+from helpers import TRANSFORMER, execute, fine_tune, ids, logits_of, losses, pretrain, prose, shards_in, weights
 from published import publish
 from servers import Hub, serving
 
 import prepare_data
 import train
+from loading.models import open_model
 from support.data.rows import numbered
-from support.data.shards import open_shards
 from support.errors import UserError
-from support.evaluate import Scorer
-from support.loading import open_model
 
 TOKENS = ids(1, 9)
 MIRRORED = [*TRANSFORMER, "--hub_model_id=me/run", "--save_interval=2", "--keep_last=1"]
@@ -210,12 +208,11 @@ def test_a_run_that_a_signal_stops_is_pushed(hub, corpus, monkeypatch):
 
 
 def test_a_signal_in_the_last_evaluation_pushes_too(hub, corpus, monkeypatch):
-    def signalled(scorer, *arguments, score=Scorer.score):
-        if scorer.max_tokens is None:
-            signal.raise_signal(signal.SIGTERM)
-        return score(scorer, *arguments)
+    def signalled(*arguments, finish=train.finish):
+        signal.raise_signal(signal.SIGTERM)
+        return finish(*arguments)
 
-    monkeypatch.setattr(Scorer, "score", signalled)
+    monkeypatch.setattr(train, "finish", signalled)
     with pytest.raises(SystemExit, match="143"):
         pretrain(corpus, MIRRORED, "--eval_tokens=16")
     assert "checkpoints/step_000006/optimizer.pt" in hub.repos["me/run"]
@@ -249,11 +246,11 @@ def test_an_interrupted_preparation_stays_with_its_datasets_revision(hub, monkey
         return {"train": [{"text": text} for text in texts], "validation": [{"text": "held out"}]}
 
     monkeypatch.setattr("datasets.load_dataset", load_dataset)
-    monkeypatch.setattr("support.data.sources._dataset_rows", lambda name, rows: numbered(name, rows))
+    monkeypatch.setattr("support.data.readers._dataset_rows", lambda name, rows: numbered(name, rows))
     hub.repos["me/corpus"] = {"rows.json": b'["a one", "a two"]'}
     flags = ["--data=me/corpus", "--tokenizer=bytes", "--out_dir=shards"]
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("support.data.shards.write_shard", None)
+        patch.setattr("support.data.preparation.write_shard", None)
         prepare_data.main(flags)
     hub.repos["me/corpus"] = {"rows.json": b'["b one", "b two"]'}
     prepare_data.main(flags)
@@ -290,7 +287,7 @@ def test_a_hub_dataset_is_streamed_up_to_max_tokens(hub):
     )  # that is another host
     flags = ["--data=me/corpus:small", "--tokenizer=bytes", "--max_tokens=5000", "--out_dir=shards"]
     execute("prepare_data.py", *flags, env=env)
-    found = open_shards(Path("shards"))
+    found = shards_in(Path("shards"))
     assert len(found.train) == 5000 and found.tokenizer.decode(found.val[:]) == "held out"
     assert found.tokenizer.decode(found.train[:]).startswith(prose(200, 0) + prose(200, 1))
 

@@ -3,14 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TRANSFORMER, ULTRON, assert_close, batch_of, gradients, ids, losses, pretrain, tiny
+from helpers import TRANSFORMER, ULTRON, assert_close, batch_of, flops_of, gradients, ids, losses, pretrain, tiny
 
 import train
+from extras.flop_check import claimed_and_counted
 from model import Batch
 from support import kernels
 from support.errors import UserError
-from support.plan import flop_counter
-from support.runs.flop_check import claimed_and_counted
 
 
 def by_separate_runs(model, tokens, depths):
@@ -46,21 +45,21 @@ def test_it_equals_a_run_at_each_depth(name, depths):
     expected.backward()
     assert objective == pytest.approx(expected.item(), rel=1e-5)
     assert_close(found, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}, 1e-3)
-    assert_close(model(batch_of(tokens, depths))["loss"], tiny(name)(batch_of(tokens, depths))["loss"])
+    assert_close(model(batch_of(tokens, depths)).sums["loss"], tiny(name)(batch_of(tokens, depths)).sums["loss"])
 
 
 def test_it_takes_one_pass_and_only_the_scored_positions():
     model, tokens, calls = tiny("halting", loop_loss="every"), ids(2, 6), []
     model.core[0].register_forward_hook(lambda _, inputs, out: calls.append(len(inputs[0])))
     sums = model(Batch(tokens, torch.tensor([1, 2, 3]), [2, 4], torch.tensor([0, 7, 11])))
-    assert calls == [2, 2, 1, 1] and sums["objective"].isfinite()
+    assert calls == [2, 2, 1, 1] and sums.objective.loss.isfinite()
 
 
 def test_wide_logits_are_not_kept_and_give_the_same_gradients(monkeypatch):
     def run():
         model, widths = tiny("ultron", loop_loss="every"), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: (widths.append(t.shape[-1:]), t)[1], lambda t: t):
-            objective = model(batch_of(ids(2, 9), [3, 2]))["objective"]
+            objective = model(batch_of(ids(2, 9), [3, 2])).objective.loss
         objective.backward()
         return model.embed_tokens.weight.grad, (len(model.head),) in widths
 
@@ -76,9 +75,9 @@ def test_wide_logits_are_not_kept_and_give_the_same_gradients(monkeypatch):
 @pytest.mark.parametrize("name", ["ultron", "truncated", "repeated"])
 def test_its_heads_and_codas_are_in_the_flops(name):
     every, last = (tiny(name, loop_loss=kind, vocab_size=2000) for kind in ("every", "last"))
-    claimed = flop_counter(every)((16, 16), 4)
+    claimed = flops_of(every, 16, 4)
     assert claimed == pytest.approx(claimed_and_counted(every, 16, 4)[1], rel=0.02)
-    assert claimed > 1.3 * flop_counter(last)((16, 16), 4)
+    assert claimed > 1.3 * flops_of(last, 16, 4)
 
 
 @pytest.mark.slow

@@ -15,12 +15,12 @@ from test_published import edit_config
 
 import export
 import looplab
-from support.chat.conversations import Conversation
-from support.chat.rendering import Chat
-from support.data.tokenizer import read_tokenizer
+from extras.chat.conversations import Conversation
+from extras.chat.rendering import Chat
+from loading.models import open_model
+from loading.tokenizers import read_tokenizer
 from support.errors import UserError
-from support.hardware import World
-from support.loading import open_model
+from support.gpu import peak_flops
 
 TOKENS = ids(1, 8)
 TOOL_USE = "{{ tools | tojson }}" + CHATML.replace("m.content", "m.content + (m.tool_calls or '') | string")
@@ -125,6 +125,5 @@ def test_ordinary_models_are_not_refused():
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
     ],
 )
-def test_a_gpu_is_not_taken_for_its_namesake(name, peak, monkeypatch):
-    monkeypatch.setattr(World, "name", name)
-    assert World(torch.device("cpu"), torch.bfloat16).peak_flops == peak
+def test_a_gpu_is_not_taken_for_its_namesake(name, peak):
+    assert peak_flops(name) == peak

@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import model as base
 import train
 from model import Batch, KVCache, Transformer, TransformerConfig, attend
-from support import attention, kernels
+from support import attention, expert_kernels, kernels
 from support.attention import Mask
 from ultron import Ultron, UltronConfig
 
@@ -216,8 +216,8 @@ def plain_experts(layer, x):
 
 @pytest.mark.parametrize("grouped", [False, True])
 def test_sorted_experts_equal_a_plain_loop(grouped, monkeypatch):
-    products = kernels._matmul_by_expert
-    monkeypatch.setattr(kernels, "_matmul_by_expert", lambda counts, _: products(counts, grouped))
+    products = expert_kernels._matmul_by_expert
+    monkeypatch.setattr(expert_kernels, "_matmul_by_expert", lambda counts, _: products(counts, grouped))
     layer, x = tiny("experts").core[0].mlp, torch.randn(2, 9, 32, requires_grad=True)
     layer.selection_bias[1] = -9  # an idle expert
     outs, wanted = (layer(x)[0], plain_experts(layer, x)), [x, *layer.parameters()]
@@ -233,7 +233,7 @@ def test_an_overloaded_experts_share_falls():
     shares = []
     for _ in range(60):
         with torch.enable_grad():
-            tally = model(batch)["tally"]
+            tally = model(batch).last.tally.detach()
         shares.append(model.after_update(tally)["expert_load"][0, 0])
     assert shares[0] == 0.5 and shares[-1] < 0.3
 
@@ -252,7 +252,7 @@ def test_the_chunked_loss_equals_the_plain_one(name, monkeypatch):
     assert sizes == [4, 4, 1]
     assert_close((total, grads), (plain.item(), {n: p.grad for n, p in model.named_parameters()}))
     with torch.no_grad():
-        assert_close(model(batch)["loss"], plain)
+        assert_close(model(batch).sums["loss"], plain)
 
 
 @every_model
@@ -314,8 +314,6 @@ def test_depths_and_routing_neither_recompile_nor_break_a_graph(in_bfloat16):
 @pytest.mark.parametrize("name", ["transformer", "ultron", "truncated", "halting", "experts"])
 @pytest.mark.slow
 def test_flops_agree_with_torchs_counter(name, monkeypatch):
-    monkeypatch.setattr(kernels, "_SLICED_MM", kernels._sliced_mm)  # the counter does not look into an operator
-    monkeypatch.setattr(kernels, "_SLICED_OUTER", kernels._sliced_outer)
     model = tiny(name)
     depths = [1, 1, 1] if name == "transformer" else [5, 1, 3]
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:

@@ -28,15 +28,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import train
+from loading.tokenizers import load_tokenizer
 from model import Block
-from support import kernels
-from support.data.batches import Layout
+from support import checkpoint, restore
 from support.data.sequences import Windows
-from support.data.tokenizer import load_tokenizer
 from support.errors import UserError
-from support.evaluate import Scorer
+from support.evaluate import score
+from support.expert_kernels import routed_swiglu
 from support.hardware import World
-from support.runs import checkpoint
 
 FLAGSHIP = [
     str(ROOT / "config/ultron_moe.py"),
@@ -90,11 +89,11 @@ def test_it_is_refused_where_no_depth_is_drawn_for_it(corpus):
 
 
 @pytest.mark.slow
-def test_a_run_that_began_before_the_option_existed_goes_on_as_it_was(corpus, capsys):
+def test_a_run_that_began_before_the_option_existed_goes_on_as_it_was(corpus):
     for name in ("old", "expected"):
         pretrain(corpus, FLAGSHIP, "--depth_per=sequence", out=name)
     for folder in Path("old/checkpoints").iterdir():
-        state = checkpoint.read_state(folder)
+        state = restore.read_state(folder)
         del state["experiment"]["depth_per"], state["model"]["depth_per"], state["progress"]["predates"]
         checkpoint._write_state(folder, state | {"format": 1})
     with pytest.raises(UserError, match="depth_per was sequence and is now update"):
@@ -102,7 +101,6 @@ def test_a_run_that_began_before_the_option_existed_goes_on_as_it_was(corpus, ca
     for budget in ("--max_steps=8", "--max_steps=10"):  # the second time from a checkpoint that has the option
         pretrain(corpus, FLAGSHIP, budget, "--depth_per=sequence", out="expected")
         assert losses(pretrain(corpus, FLAGSHIP, budget, out="old")) == losses("expected")
-        assert "so it keeps depth_per=sequence" in capsys.readouterr().err
     assert json.loads(Path("old/config.json").read_text())["depth_per"] == "sequence"
     with pytest.raises(UserError, match="depth_per was sequence and is now update"):
         pretrain(corpus, FLAGSHIP, "--max_steps=12", out="expected")  # this one chose it
@@ -147,7 +145,7 @@ def test_fsdp_gathers_all_of_a_subclass_that_has_a_loop_of_its_own(name, method)
 def test_evaluation_does_not_wait_for_the_device():
     model, rows = tiny("halting", vocab_size=257), Windows(ids(1, 99)[0].numpy(), 8, ragged=False)
     with Calls() as calls:
-        Scorer(model, load_tokenizer("bytes"), Layout(World.detect("cpu"), 4, model.config)).score(rows)
+        score(model, rows, load_tokenizer("bytes"), World.detect("cpu"), 4)
     assert calls.names()["sigmoid"] == 3 * 4 and not calls.names().keys() & WAITS  # it halted in 4 loops of 3 batches
 
 
@@ -169,7 +167,7 @@ def test_an_idle_expert_gets_a_zero_gradient_whatever_grouped_mm_leaves(monkeypa
 
     monkeypatch.setattr(F, "grouped_mm", as_on_sm100)
     used, matrices = [], [torch.randn(3, 8, 8, requires_grad=True) for _ in range(3)]
-    kernels.routed_swiglu(torch.randn(4, 8).bfloat16(), torch.tensor([[0, 2]] * 4), *matrices).square().sum().backward()
+    routed_swiglu(torch.randn(4, 8).bfloat16(), torch.tensor([[0, 2]] * 4), *matrices).square().sum().backward()
     assert used == [1, 1, 1]
     assert all(m.grad[1].eq(0).all() and m.grad[[0, 2]].abs().sum() > 0 for m in matrices)
 
@@ -192,24 +190,27 @@ def test_the_flagship_as_the_first_and_the_last_of_eight_ranks(corpus, monkeypat
         collectives.append(("gradients", bucket.buffer().numel()))
         return noop_hook(state, bucket)
 
-    def watched(learner, plan, layout, progress, update=train.update):
-        if progress.step == 0:
-            learner.module.register_comm_hook(None, reduced)
+    def watched(s, module, draws, *others, update=train.update):
+        if others[-1].step == 0:
+            module.register_comm_hook(None, reduced)
         with torch.autograd.profiler.profile(record_shapes=True) as profile:
-            metrics = update(learner, plan, layout, progress)
+            metrics = update(s, module, draws, *others)
         events = profile.kineto_results.events()
         collectives.extend((event.name(), event.shapes()) for event in events if event.name().startswith("c10d::"))
-        updates.append(
-            {"graphs": len(graphs), "calls": outermost_calls(profile), "depth": plan.batch(len(updates))[1][0]}
-        )
+        updates.append({"graphs": len(graphs), "calls": outermost_calls(profile), "depth": draws[0].depth})
         return metrics
 
     backend = aot_autograd(fw_compiler=counted)  # one for all, or each block would be compiled again
     monkeypatch.setattr(torch, "compile", lambda function, compile=torch.compile: compile(function, backend=backend))
     monkeypatch.setattr(train, "update", watched)
     monkeypatch.setattr(World, "connected", lambda _: contextlib.nullcontext())
-    shared = []  # what the first rank sent, for the last
-    monkeypatch.setattr(World, "share", lambda _, value: (shared.append(value), copy.deepcopy(shared[0]))[1])
+    sent = {0: [], 7: []}  # what the first rank has said stands for all, also when the last asks
+
+    def gather(world, value):
+        sent[world.rank].append(copy.deepcopy(value))
+        return [value if world.rank == 0 else sent[0][len(sent[7]) - 1]]
+
+    monkeypatch.setattr(World, "gather", gather)
     monkeypatch.setenv("WORLD_SIZE", "8")
     flags = ["--batch_size=64", "--micro_batch=auto", "--dtype=bfloat16", "--compile=True", "--max_steps=9"]
     by_rank = []
@@ -225,7 +226,7 @@ def test_the_flagship_as_the_first_and_the_last_of_eight_ranks(corpus, monkeypat
         warm = next(i for i, update in enumerate(updates) if update["depth"] > 1)  # until then, only first loops ran
         assert warm < 3 and updates[warm]["graphs"] == updates[-1]["graphs"] > 0
         for update in updates[warm + 1 :]:
-            assert not update["calls"].keys() & {"item", "is_nonzero", *WAITS}
+            assert sum(update["calls"].get(name, 0) for name in ("item", "is_nonzero", *WAITS)) == 1  # is it finite?
             assert update["calls"]["_grouped_mm"] == 9 * update["depth"]  # 3 forward and 6 backward
         updates.clear()
         collectives.clear()

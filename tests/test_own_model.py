@@ -23,6 +23,7 @@ from helpers import (
     losses,
     pretrain,
     randomize,
+    registered,
     scores,
     summary,
     tiny,
@@ -33,13 +34,13 @@ import export
 import looplab
 import plot
 import sample
+import train
+from loading.classes import classes
+from loading.skeleton import skeleton
 from model import Hidden, Recurrence, Transformer, TransformerConfig, run_blocks
-from support import archs
+from support import archs, code, restore
 from support.errors import UserError, printable
-from support.evaluate import Scorer
 from support.files import digest
-from support.runs import checkpoint, code
-from support.skeleton import skeleton
 
 CONTINUE = ["--init_from=base", *(flag for flag in TINY if not flag.startswith(("--dim", "--n_heads", "--tokenizer")))]
 
@@ -70,9 +71,9 @@ def test_the_docs_exit_gate_weighs_the_losses_and_its_figures_are_logged(shared_
     model.gate.weight.zero_(), model.gate.bias.zero_()  # half of the tokens that get to a loop exit there
     sums = model(batch_of(tokens, [3, 1]))
     with torch.no_grad():
-        loss = {(row, n): model(batch_of(tokens[row, None], [n]))["loss"] for row in (0, 1) for n in (1, 2, 3)}
-    assert_close(sums["objective"], loss[0, 1] / 2 + loss[0, 2] / 4 + loss[0, 3] / 4 + loss[1, 1])
-    assert sums["exit_loop"] == pytest.approx(8 * (1.75 + 1))
+        loss = {(row, n): model(batch_of(tokens[row, None], [n])).sums["loss"] for row in (0, 1) for n in (1, 2, 3)}
+    assert_close(sums.objective.loss, loss[0, 1] / 2 + loss[0, 2] / 4 + loss[0, 3] / 4 + loss[1, 1])
+    assert sums.sums["exit_loop"] == pytest.approx(8 * (1.75 + 1))
 
 
 def test_the_docs_model_trains_resumes_samples_evaluates_and_plots(shared_block, corpus, capsys):
@@ -89,7 +90,7 @@ def test_the_docs_model_trains_resumes_samples_evaluates_and_plots(shared_block,
 
 
 def test_the_docs_model_runs_each_row_at_its_depth_and_is_traced(shared_block):
-    schema, cls = archs.classes("shared_block")
+    schema, cls = classes("shared_block")
     model, tokens, depths = randomize(cls(schema(dim=16, n_heads=2))), ids(3, 9), [2, 5, 1]
     alone = [batch_of(row[None], [depth]) for row, depth in zip(tokens, depths, strict=True)]
     assert_close(gradients(model, batch_of(tokens, depths)), gradients(model, *alone), 1e-3)
@@ -134,7 +135,7 @@ def test_ultrons_loops_and_halting_can_be_changed(corpus):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--rope_theta=50", "--dim=16"], "dim=16 contradicts the model, whose dim is 32"),
+        (["--rope_theta=50", "--dim=16"], "dim=16.* contradicts the model, which has .*dim=32"),
         (["--coda_layers=0"], "coda.0.* would be left unused"),
         (["--n_layers=2"], "no effect on arch=ultron"),
         (["--ponder_cost=1"], "not being trained"),
@@ -198,7 +199,7 @@ class Odd(Transformer):
 
 @pytest.fixture
 def odd(monkeypatch):
-    monkeypatch.setitem(archs.ARCHS, "odd", (OddConfig, Odd))
+    registered(monkeypatch, "odd", Odd)
     return [*TRANSFORMER, "--arch=odd", "--seed=7", "--seq_len=64"]
 
 
@@ -224,7 +225,7 @@ def test_a_tensor_that_is_real_on_the_meta_device_is_drawn_under_the_runs_seed(c
         def hidden(self, x, pos, depths, cache):
             return super().hidden(x @ self.turn, pos, depths, cache)
 
-    monkeypatch.setitem(archs.ARCHS, "turned", (TransformerConfig, Turned))
+    registered(monkeypatch, "turned", Turned)
     run, tokens = pretrain(corpus, TRANSFORMER, "--arch=turned"), ids(1, 5)
     assert scores(run)[0]["loss"] == pytest.approx(summary(run)["val_loss"], abs=1e-6)
     assert_close(looplab.load(run, dtype="float64")[0](tokens).float(), logits_of(run, tokens))
@@ -232,7 +233,7 @@ def test_a_tensor_that_is_real_on_the_meta_device_is_drawn_under_the_runs_seed(c
 
 @pytest.mark.parametrize("name", MODELS)
 def test_our_own_models_are_never_built_in_full_to_be_loaded(name, monkeypatch):
-    monkeypatch.setattr("support.skeleton._in_full", None)
+    monkeypatch.setattr("loading.skeleton._in_full", None)
     assert skeleton(MODELS[name][0], tiny(name).config).head.is_meta
 
 
@@ -273,7 +274,7 @@ def test_metrics_of_any_kind_reach_the_terminal_and_the_plot(odd, corpus, capsys
 
 def forget(run, *keys):
     """As if the run were from before these keys existed."""
-    folder, state = checkpoint.latest(run)
+    folder, state = restore.latest(run)
     for part in ("experiment", "model"):
         state[part] = {key: value for key, value in state[part].items() if key not in keys}
     (folder / "state.json").write_text(json.dumps(state | {"checksum": digest(state)}))
@@ -306,19 +307,19 @@ def test_a_run_records_its_commit_and_torchs_version(corpus, monkeypatch):
         return subprocess.check_output(["git", "-C", "repo", *identity, *arguments], text=True).strip()
 
     Path("repo").mkdir()
-    monkeypatch.setattr("support.runs.checkpoint._ROOT", Path("repo").resolve())
+    monkeypatch.setattr("support.record._ROOT", Path("repo").resolve())
     assert summary(pretrain(corpus, TRANSFORMER, out="none"))["git_commit"] is None
     git("init")
     git("commit", "--allow-empty", "-m", "first")
     assert summary(pretrain(corpus, TRANSFORMER, out="clean"))["git_dirty"] is False
     Path("repo/model.py").touch()
     expected = {"git_commit": git("rev-parse", "HEAD"), "git_dirty": True, "torch_version": torch.__version__}
-    for record in (summary(pretrain(corpus, TRANSFORMER)), checkpoint.latest(Path("run"))[1]):
+    for record in (summary(pretrain(corpus, TRANSFORMER)), restore.latest(Path("run"))[1]):
         assert expected.items() <= record.items()
 
 
 def test_a_best_loss_of_zero_is_remembered(corpus, monkeypatch):
     found = iter([float("nan"), 0.5, 0.0, 0.2, 0.0, 0.1])
-    monkeypatch.setattr(Scorer, "score", lambda *_: {"loss": next(found), "bpb": 0.0})
-    progress = checkpoint.latest(pretrain(corpus, TRANSFORMER, "--eval_interval=1"))[1]["progress"]
+    monkeypatch.setattr(train, "score", lambda *_, **__: {"loss": next(found), "bpb": 0.0})
+    progress = restore.latest(pretrain(corpus, TRANSFORMER, "--eval_interval=1"))[1]["progress"]
     assert (progress["best_step"], progress["best_loss"]) == (3, 0.0)

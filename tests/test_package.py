@@ -9,29 +9,27 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TRANSFORMER
+from helpers import ROOT, TRANSFORMER, command, losses
 
-from support.data.tokenizer import load_tokenizer
+from extras.hf.tokenizer import in_hf_format
+from loading.tokenizers import load_tokenizer
 from support.errors import UserError
-from support.hf.tokenizer import in_hf_format
 
 SCRIPTS = {"train", "sft_lora", "prepare_data", "sample", "eval", "export", "plot", "sweep"}
 REFERENCES = {"transformers", "peft", "trl", "accelerate", "bitsandbytes"}
-WRAPPER = "support.hf.in_transformers"  # runs only in the transformers of whoever loads an export
-UNDER_THE_MODELS = ["kernels", "cpu_kernels", "attention", "cache", "tracing", "positions", "board", "errors"]
-UNDER_THE_MODELS += ["board_attention", "carrying", "shrinking", "figures"]
-OPTIONAL = ("support.chat", "support.puzzles", "support.hf")
+WRAPPER = "extras.hf.in_transformers"  # runs only in the transformers of whoever loads an export
+FOLDERS = {"support": 0, "recipes": 1, "loading": 2, "extras": 2}
+LAYERS = FOLDERS | dict.fromkeys(["model", "ultron", "latent_attention", "repeated", "looped_qwen", "tasks"], 1)
+LAYERS |= {"configurator": 2} | dict.fromkeys([*SCRIPTS, "looplab", "__main__"], 3)
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("recipes/*.py"), *ROOT.glob("support/**/*.py")]
+    for path in [*ROOT.glob("*.py"), *(path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))]
 }
 
 
-def imports(module, inside_functions):
-    """The modules that a file imports when it runs."""
-    tree = ast.parse(FILES[module].read_bytes())
-    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
-    found = set()
+def imports(module, inside_functions=True):
+    """The modules that a file imports, also under TYPE_CHECKING."""
+    tree, found = ast.parse(FILES[module].read_bytes()), set()
     for node in ast.walk(tree) if inside_functions else tree.body:
         for name in (alias.name for alias in node.names) if isinstance(node, ast.Import | ast.ImportFrom) else []:
             source = getattr(node, "module", name)
@@ -40,32 +38,36 @@ def imports(module, inside_functions):
     return found
 
 
-def test_what_may_import_what():
-    graph = {module: imports(module, inside_functions=False) for module in FILES}
-    graphlib.TopologicalSorter(graph).prepare()  # raises if there is a cycle
+def top(module):
+    return module.partition(".")[0]
+
+
+def test_a_file_imports_only_from_its_own_layer_or_a_lower_one():
+    graph = {module: {name for name in imports(module) if name in FILES} for module in FILES}
+    upwards = [(a, b) for a in graph for b in graph[a] if LAYERS[top(b)] > LAYERS[top(a)]]
+    assert upwards == []
+    graphlib.TopologicalSorter(graph).prepare()  # raises if there is a circle
+
+
+def test_only_what_needs_the_extras_imports_them_at_once_and_nothing_imports_a_reference():
     for module in FILES:
-        imported, allowed = imports(module, inside_functions=True), {"transformers"} if module == WRAPPER else set()
-        assert {name.partition(".")[0] for name in imported} & REFERENCES <= allowed and WRAPPER not in imported, module
-        trains = module in ("sft_lora", "prepare_data", "sweep", "support.runs.sweep_plan")
-        assert imported & SCRIPTS <= ({"train"} if trains else set()), module
-        may_need_them = module.startswith(OPTIONAL) or module in ("sft_lora", "export", "support.harness")
-        assert may_need_them or not any(name.startswith(OPTIONAL) for name in graph[module]), module
-    under = {"model", *(f"support.{name}" for name in UNDER_THE_MODELS)}
-    for module in ("ultron", "looped_qwen", "repeated", "tasks", *under):
-        libraries = {"torch", "numpy", *sys.stdlib_module_names}
-        assert {name for name in graph[module] if name.partition(".")[0] not in libraries} <= under, module
+        allowed = {"transformers"} if module == WRAPPER else set()
+        assert {*map(top, imports(module))} & REFERENCES <= allowed and WRAPPER not in imports(module), module
+        needs_them = top(module) in ("extras", "sft_lora", "export", "plot", "sweep")
+        assert needs_them or "extras" not in map(top, imports(module, inside_functions=False)), module
 
 
 @pytest.mark.slow
-def test_the_quickstart_needs_none_of_the_optional_folders(corpus):
+def test_the_quickstart_needs_no_extras_on_one_rank_or_two(corpus):
     for path in [*FILES.values(), ROOT / "config/quickstart.py"]:
         copy = Path("fork", path.relative_to(ROOT))
-        if copy.parent.name not in ("chat", "puzzles", "hf"):
+        if "extras" not in copy.parts:
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(path.read_bytes())
+    flags = ["config/quickstart.py", f"--data={corpus}", "--max_steps=2", "--warmup_steps=1", "--seq_len=16"]
     program = f"""
 import eval, sample, train
-train.main(["config/quickstart.py", "--data={corpus}", "--max_steps=2", "--warmup_steps=1", "--seq_len=16"])
+train.main({flags})
 sample.main(["--model=runs/quickstart", "--prompt=the loop", "--max_new_tokens=3"])
 eval.main(["--model=runs/quickstart", "--n_loops=1,2"])
 eval.main(["--model=runs/quickstart", "--trace=True", "--data={corpus}"])
@@ -73,6 +75,8 @@ eval.main(["--model=runs/quickstart", "--trace=True", "--data={corpus}"])
     done = subprocess.run([sys.executable, "-c", program], cwd="fork", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert all(text in done.stdout for text in ("finished runs/quickstart", "the loop", "n_loops 2 | loss", "stopped"))
+    subprocess.run(command(Path("fork/train.py").resolve(), *flags, "--out_dir=two", ranks=2), cwd="fork", check=True)
+    assert losses("fork/two") == pytest.approx(losses("fork/runs/quickstart"), abs=0.01)
 
 
 def test_the_packages_path_gives_the_very_module():
@@ -137,8 +141,6 @@ def test_every_package_that_we_import_is_declared_with_a_floor():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [each for name, group in project["optional-dependencies"].items() if name != "dev" for each in group]
     declared = {each.partition(">=")[0].replace("-", "_") for each in project["dependencies"] + extras}
-    imported = {
-        name.partition(".")[0] for module in FILES.keys() - {WRAPPER} for name in imports(module, inside_functions=True)
-    }
-    assert imported - {name.partition(".")[0] for name in FILES} - sys.stdlib_module_names <= declared
+    imported = {top(name) for module in FILES.keys() - {WRAPPER} for name in imports(module)}
+    assert imported - LAYERS.keys() - sys.stdlib_module_names <= declared
     assert all(">=" in each for each in project["dependencies"] + extras)

@@ -7,23 +7,23 @@ import numpy as np
 import pytest
 import tokenizers
 import transformers
-from helpers import TRANSFORMER, losses, pretrain, prose, write_jsonl
+from helpers import TRANSFORMER, losses, pretrain, prose, shards_in, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from published import byte_level_tokenizer
 
 import prepare_data
-from support.data import corpus, shards
+from extras.hf.tokenizer import in_hf_format
+from support.data import corpus, preparation
 from support.data.sequences import Windows, shuffled
 from support.errors import UserError
-from support.hf.tokenizer import in_hf_format
 
 ON_SHARDS = [flag for flag in TRANSFORMER if not flag.startswith(("--tokenizer", "--val_fraction"))]
 
 
 def prepared(data, *flags, out="shards"):
     prepare_data.main([f"--data={data}", "--tokenizer=bytes", f"--out_dir={out}", *flags])
-    return shards.open_shards(Path(out))
+    return shards_in(Path(out))
 
 
 def texts(tokens):
@@ -120,11 +120,11 @@ def test_an_interrupted_preparation_carries_on_from_its_last_whole_shard(monkeyp
     write_jsonl("rows.jsonl", [prose(20, seed) for seed in range(99)])
     expected, written = prepared("rows.jsonl", "--shard_tokens=1000", out="calm"), []
 
-    def write(path, arrays, dtype, write=shards.write_shard):
+    def write(path, arrays, dtype, write=preparation.write_shard):
         written.append(path.name)
         return write(path, arrays if len(written) != 4 else (next(arrays), 1 / 0), dtype)
 
-    monkeypatch.setattr(shards, "write_shard", write)
+    monkeypatch.setattr(preparation, "write_shard", write)
     with pytest.raises(ZeroDivisionError):
         prepared("rows.jsonl", "--shard_tokens=1000")
     with pytest.raises(UserError, match="unfinished"):
@@ -145,7 +145,7 @@ def test_shards_are_reused_until_the_source_changes_and_never_overwritten_unaske
     assert folder() != first
     with pytest.raises(UserError, match="overwrite"):
         prepared("a.txt")
-    assert shards.open_shards(Path("shards")).fingerprint == before != prepared("a.txt", "--overwrite").fingerprint
+    assert shards_in(Path("shards")).fingerprint == before != prepared("a.txt", "--overwrite").fingerprint
 
 
 def test_a_large_vocabulary_gets_uint32():
@@ -170,7 +170,7 @@ def test_nanogpts_and_llmcs_shards_train_as_they_are(corpus):
     for path, cut in {"shards/train_000000.bin": 2, "llmc/fineweb_val_000001.bin": 2, "nanogpt/train.bin": 1}.items():
         Path(path).write_bytes(Path(path).read_bytes()[:-cut])
         with pytest.raises(UserError, match=f"{path} is truncated"):
-            shards.open_shards(Path(path).parent)
+            shards_in(Path(path).parent)
 
 
 def test_meta_pkl_never_runs_code():
@@ -178,7 +178,7 @@ def test_meta_pkl_never_runs_code():
         np.zeros(99, np.uint16).tofile(name)
     Path("meta.pkl").write_bytes(b"cos\nmkdir\n(S'ran'\ntR.")
     with pytest.raises(UserError, match="would run code"):
-        shards.open_shards(Path())
+        shards_in(Path())
     assert not Path("ran").exists()
 
 

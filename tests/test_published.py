@@ -24,10 +24,10 @@ from safetensors.torch import load_file, save_file
 
 import export
 import prepare_data
+from loading.models import open_model
 from model import KVCache
 from support.errors import UserError
 from support.hardware import World
-from support.loading import open_model
 
 TOKENS = ids(2, 40, vocab=300)
 CONTINUE = [
@@ -81,7 +81,7 @@ def test_a_head_of_its_own_is_used_though_the_config_says_tied():
 @torch.no_grad()
 def test_sharded_files_are_read_and_written(family, monkeypatch):
     expected = publish(family, max_shard_size="20KB")(TOKENS).logits
-    monkeypatch.setattr("support.hf.weights._FILE_BYTES", 30_000)
+    monkeypatch.setattr("extras.hf.weights._FILE_BYTES", 30_000)
     export.main(["--model=base", "--out_dir=out"])
     assert Path("base/model.safetensors.index.json").exists() and Path("out/model.safetensors.index.json").exists()
     assert_close(reload("out")(TOKENS).logits, expected)

@@ -17,15 +17,15 @@ import export
 import looplab
 import sample
 import sft_lora
-from support.chat.conversations import read_row
-from support.chat.grading import Grader
-from support.chat.questions import read_questions
-from support.chat.rendering import Chat
+from extras.chat.conversations import read_row
+from extras.chat.grading import Grader
+from extras.chat.questions import read_questions
+from extras.chat.rendering import Chat
+from loading.models import open_model
+from loading.tokenizers import load_tokenizer
 from support.data.records import read_records
 from support.data.rows import Columns
-from support.data.tokenizer import load_tokenizer
 from support.generate import Completion
-from support.loading import open_model
 
 pytestmark = pytest.mark.real
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"

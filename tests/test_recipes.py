@@ -14,8 +14,8 @@ from test_hooks import assert_resumes_exactly
 
 import sample
 import train
+from loading.classes import classes
 from model import Batch
-from support import archs
 from support.board import tiles_of
 from support.errors import UserError
 
@@ -40,7 +40,7 @@ pytestmark = pytest.mark.usefixtures("few_validation_problems")
 
 
 def built(file, **options):
-    schema, cls = archs.classes(file)
+    schema, cls = classes(file)
     torch.manual_seed(0)
     return cls(schema(**BOARD | options))
 
@@ -86,7 +86,7 @@ def test_trm_is_the_papers_recursion_with_gradient_through_the_last():
             y = model.f(y + z, pos)
     loss = F.cross_entropy(F.linear(model.norm(y), model.head)[0], cells(SOLVED)[0], reduction="sum")
     expected = loss + 0.5 * 81 * F.softplus(model.q_head(y).mean())  # q's label is 0: the answer is wrong
-    found = model(Batch(tokens, cells(SOLVED)[0], [3]))["objective"]
+    found = model(Batch(tokens, cells(SOLVED)[0], [3])).objective.loss
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(each, list(model.parameters())) for each in (found, expected)), 1e-3)
 
@@ -157,8 +157,8 @@ def test_the_search_refuses_other_boards():
 
 def test_sample_prints_the_solution_and_its_cost_or_nothing(capsys, monkeypatch):
     run, easy = pretrain("task:sudoku", RECIPES["search"], "--max_steps=1"), HARD[:18] + SOLVED[18:]
-    monkeypatch.setattr(archs.ARCHS["sudoku_search.py"][1], "deduce", singles())
-    monkeypatch.setattr(archs, "load_file", lambda path: None)
+    monkeypatch.setattr(classes("sudoku_search.py")[1], "deduce", singles())
+    monkeypatch.setattr("loading.model_files._load", lambda path: None)
     capsys.readouterr()
     typed = "\n------+------\n".join(f"{easy[i : i + 4]} | {easy[i + 4 : i + 9]}" for i in range(0, 81, 9))
     sample.main([f"--model={run}", f"--prompt={typed}", "--n_loops=99"])

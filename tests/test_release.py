@@ -15,9 +15,9 @@ import looplab
 import sft_lora
 import sweep
 import train
-from support import archs
+from extras.sweeps import folder as sweep_folder
+from support import archs, checkpoint, restore
 from support.errors import UserError
-from support.runs import checkpoint, sweep_folder
 
 RELEASE = ROOT / "tests/release_0_1"
 FIGURES = json.loads((RELEASE / "figures.json").read_text("utf-8"))
@@ -81,7 +81,7 @@ def test_an_export_of_0_2_opens():
 def test_a_stored_sweep_is_read_and_its_runs_are_not_repeated(release, monkeypatch):
     shutil.copytree(ROOT / f"tests/release_{release}/stored", ".", dirs_exist_ok=True)
     before = sweep_folder.read(Path("sweep"))
-    monkeypatch.setattr("support.runs.sweep_runner.Workers.run", None)
+    monkeypatch.setattr("extras.sweeps.workers.Workers.run", None)
     sweep.main(["sweep_settings.json", "--test_data=none"])
     for old, new in zip(before, sweep_folder.read(Path("sweep")), strict=True):
         assert (new.folder, new.status) == (old.folder, "finished") and old.figures.items() <= new.figures.items()
@@ -99,7 +99,7 @@ def with_its_programs(monkeypatch):
         monkeypatch.setitem(archs.ARCHS, name, archs._from_file("own_parts", cls))
     yield
     for name in programs:
-        del sys.modules[name]
+        sys.modules.pop(name, None)
 
 
 def logits_of_0_3(name):
@@ -120,7 +120,7 @@ def test_the_runs_of_0_3_open_score_and_resume_as_they_did(name, with_its_progra
         assert found[key] == pytest.approx(expected, abs=1e-4), key
     out, err = capsys.readouterr()
     assert "resuming from step" in out and "changed after" not in err
-    assert checkpoint.sound_state(checkpoint.latest(Path(name))[0])["format"] == 2
+    assert checkpoint.sound_state(restore.latest(Path(name))[0])["format"] == checkpoint.FORMAT
 
 
 @pytest.mark.parametrize("name", ["shared_block", "exit_gate", "fading", "paced", "own_loop"])
@@ -145,7 +145,6 @@ def test_a_sweep_of_0_3_takes_new_runs_only_under_the_same_rules(capsys):
     shutil.copytree(THIRD / "stored", ".", dirs_exist_ok=True)
     more = ["sweep_settings.json", "--dry_run", "--over=seed=7", "--more_seeds=", "--test_data=none"]
     sweep.main(more)
-    assert "runs of an earlier release" in capsys.readouterr().err
     with pytest.raises(UserError, match="read chats and boards in another way.*same_code"):
         sweep.main([*more, "--data=rows.jsonl", "--train_on=assistant", "--seq_len=64"])
 

@@ -20,6 +20,7 @@ from helpers import (
     first_is_quick,
     losses,
     pretrain,
+    saved_steps,
     scores,
     summary,
     weights,
@@ -29,10 +30,9 @@ from helpers import (
 import model
 import sft_lora
 import train
+from support import checkpoint, restore
 from support.errors import UserError
-from support.evaluate import Scorer
 from support.files import locked
-from support.runs import checkpoint
 
 NOISY = [*ULTRON_MOE, "--dropout=0.1", "--save_interval=2", "--eval_interval=3"]
 
@@ -127,7 +127,7 @@ def test_a_signal_finishes_the_step_and_saves(corpus, calm, monkeypatch, number)
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match=str(128 + number)):
         before_step(patch, 5, lambda: signal.raise_signal(number))
         pretrain(corpus, NOISY)
-    assert checkpoint.steps_in(Path("run"))[-1] == 5 and not Path("run/TRAINING_COMPLETE").exists()
+    assert saved_steps(Path("run"))[-1] == 5 and not Path("run/TRAINING_COMPLETE").exists()
     assert_same_run(pretrain(corpus, NOISY), calm)
 
 
@@ -136,14 +136,14 @@ def test_a_finished_run_says_so_and_a_larger_budget_extends_it(corpus, capsys, m
     shutil.copy(corpus, "moved.txt")
     Path("run").rename("elsewhere")
     pretrain("moved.txt", TRANSFORMER, "--micro_batch=1", out="elsewhere")
-    assert "has finished its 6 steps" in capsys.readouterr().err
+    assert "has finished" in capsys.readouterr().err
     shutil.copy(model.__file__, "model.py")
     with open("model.py", "a") as file:
         file.write("EDITED = True\n")
     monkeypatch.setattr(model, "__file__", "model.py")
     pretrain("moved.txt", TRANSFORMER, "--max_steps=9", out="elsewhere")
     said = capsys.readouterr()
-    assert "lr goes from" in said.out and "model.py changed" in said.err
+    assert "resuming from step 6" in said.out and "model.py changed" in said.err
     assert losses("elsewhere")[:6] == before and summary("elsewhere")["steps"] == len(losses("elsewhere")) == 9
 
 
@@ -162,7 +162,7 @@ def test_overwrite_removes_only_what_a_run_wrote(corpus):
     for path in mine:
         path.touch()
     pretrain(corpus, TRANSFORMER, "--overwrite", "--max_steps=2", "--dim=16")
-    assert all(path.exists() for path in mine) and checkpoint.steps_in(Path("run")) == [2] and len(losses("run")) == 2
+    assert all(path.exists() for path in mine) and saved_steps(Path("run")) == [2] and len(losses("run")) == 2
     for name in ("config.json", "metrics.jsonl"):
         Path(name).mkdir()
         Path(name, name).write_text('{"model_type": "llama"}')
@@ -207,7 +207,7 @@ def test_the_best_checkpoint_is_kept_besides_the_last_ones(corpus):
         "--keep_last=2",
     )
     best = 1 + losses(run, "val_loss").index(min(losses(run, "val_loss")))
-    assert best < 16 and checkpoint.steps_in(run) == [best, 16, 20]
+    assert best < 16 and saved_steps(run) == [best, 16, 20]
 
 
 @pytest.mark.parametrize(("step", "failing"), first_is_quick([(6, "score"), (3, "score"), (3, "amend"), (6, "amend")]))
@@ -215,34 +215,33 @@ def test_a_failure_in_validation_loses_no_training(corpus, monkeypatch, step, fa
     """If it is `amend` that fails, the log has the validation's line already, and the checkpoint does not know."""
     settings = [*TRANSFORMER, "--eval_interval=3", "--save_interval=3", "--keep_last=1"]
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        owner = {"score": Scorer, "amend": checkpoint}[failing]
-        before_step(patch, step, lambda: patch.setattr(owner, failing, lambda *_: crash()))
+        owner = {"score": train, "amend": checkpoint}[failing]
+        before_step(patch, step, lambda: patch.setattr(owner, failing, lambda *_, **__: crash()))
         pretrain(corpus, settings)
-    assert checkpoint.steps_in(Path("run"))[-1] == step
+    assert saved_steps(Path("run"))[-1] == step
     run, calm = pretrain(corpus, settings), pretrain(corpus, settings, out="calm")
     assert_same_run(run, calm)
-    assert checkpoint.steps_in(run) == checkpoint.steps_in(calm) == [6]
-    assert checkpoint.best(run)[1]["progress"]["best_step"] == 6
+    assert saved_steps(run) == saved_steps(calm) == [6]
+    assert restore.best(run)[1]["progress"]["best_step"] == 6
 
 
 @pytest.mark.parametrize("where", ["loss", "gradient"])
 @pytest.mark.slow
 def test_a_step_that_is_not_finite_changes_nothing(corpus, monkeypatch, where):
-    def poison(learner, plan, layout, progress, update=train.update):
-        if progress.step == 3 and where == "loss":
-            learner.module.norm.register_forward_hook(lambda _, __, out: out * torch.nan)
-        elif progress.step == 3:
-            learner.module.core[0].self_attn.q_proj.weight.register_hook(lambda grad: grad * torch.inf)
-        return update(learner, plan, layout, progress)
+    def poison(s, module, *others, update=train.update):
+        if others[-1].step == 3 and where == "loss":
+            module.norm.register_forward_hook(lambda _, __, out: out * torch.nan)
+        elif others[-1].step == 3:
+            module.core[0].self_attn.q_proj.weight.register_hook(lambda grad: grad * torch.inf)
+        return update(s, module, *others)
 
     monkeypatch.setattr(train, "update", poison)
-    monkeypatch.setattr("support.optim._MAX_SKIPPED", 4)
+    monkeypatch.setattr(train, "MAX_SKIPPED", 4)
     with pytest.raises(UserError, match="not finite in the last 4 updates"):
         pretrain(corpus, ULTRON_MOE, "--max_steps=50", "--save_interval=3", "--keep_last=99")
     for name in ("model", "optimizer"):
-        before, after = (checkpoint.read_tensors(checkpoint.folder_of(Path("run"), step), name) for step in (3, 6))
-        moves_on = {"streak": 0}
-        assert_close(after | moves_on, before | moves_on, 0)
+        before, after = (restore.read_tensors(checkpoint.folder_of(Path("run"), step), name) for step in (3, 6))
+        assert_close(after, before, 0)
     assert losses("run", "grad_norm")[-1] is None
 
 

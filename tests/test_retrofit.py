@@ -56,7 +56,7 @@ def test_it_starts_as_the_base_trains_resumes_and_is_scored_by_depth(corpus, mon
     publish("llama")
     add_retrofit(monkeypatch)
     run = pretrain(corpus, RETROFIT)
-    assert "start from their initial values: gate, adapter.weight\n" in capsys.readouterr().out
+    assert "not in init_from: gate, adapter.weight\n" in capsys.readouterr().out
     unlooped = pretrain(corpus, RETROFIT[:-3], "--max_steps=1", out="unlooped")
     assert losses(run)[0] == pytest.approx(losses(unlooped)[0], abs=1e-6)
     assert summary(run)["val_loss"] < summary(run)["base_val_loss"] == summary(unlooped)["base_val_loss"]
@@ -103,7 +103,7 @@ def test_a_dry_run_lists_the_pretrained_tensors_that_a_wrapper_would_lose(corpus
         monkeypatch, SOURCE.replace("self.gate =", "self.norm = nn.Sequential(self.norm)\n        self.gate =")
     )
     pretrain(corpus, RETROFIT, "--dry_run")
-    assert "not in this model, so they are left out: norm.weight\n" in capsys.readouterr().out
+    assert "not in this model: norm.weight\n" in capsys.readouterr().out
 
 
 def test_repeated_layers_get_gradient_only_in_their_last_passes():

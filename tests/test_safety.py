@@ -30,6 +30,7 @@ from helpers import (
     losses,
     pretrain,
     prose,
+    saved_steps,
     scores,
     summary,
     weights,
@@ -44,9 +45,10 @@ import prepare_data
 import sample
 import sft_lora
 import train
+from loading.data import read_shards
+from support import checkpoint, restore
 from support.data import shards
 from support.errors import UserError
-from support.runs import checkpoint
 
 TOKENS = ids(1, 9)
 ON_SHARDS = [flag for flag in TRANSFORMER if not flag.startswith(("--tokenizer", "--val_fraction"))]
@@ -110,7 +112,7 @@ def commands(olds):
 
 def opens(kind):
     if kind == "shards":
-        return len(shards.open_shards(shards.find_shards("out")).train) > 0
+        return len(read_shards(shards.find_shards("out"))[0].train) > 0
     return logits_of("out", TOKENS).isfinite().all()
 
 
@@ -167,12 +169,12 @@ def test_overwrite_keeps_the_old_until_the_new_stands(corpus, monkeypatch):
     assert {path.name for path in Path("run").iterdir()} <= {path.parts[1] for path in before} | {".lock"}
 
     prepare_data.main([f"--data={corpus}", "--tokenizer=bytes", "--out_dir=shards"])
-    fingerprint, rows = shards.open_shards(Path("shards")).fingerprint, write_jsonl("rows.jsonl", [{"text": "a"}] * 9)
+    fingerprint, rows = read_shards(Path("shards"))[0].fingerprint, write_jsonl("rows.jsonl", [{"text": "a"}] * 9)
     with pytest.raises(UserError, match="no column"):
         prepare_data.main(
             [f"--data={rows}", "--text_column=txet", "--tokenizer=bytes", "--out_dir=shards", "--overwrite"]
         )
-    assert shards.open_shards(Path("shards")).fingerprint == fingerprint
+    assert read_shards(Path("shards"))[0].fingerprint == fingerprint
 
 
 def test_overwrite_never_orphans_a_fine_tune(corpus):
@@ -228,13 +230,13 @@ def test_an_extended_run_keeps_its_finished_model_and_both_configs_repeat(corpus
     pretrain(corpus, settings, "--max_steps=9")
     pretrain(corpus, settings, "--max_steps=12")
     kept = checkpoint.folder_of(Path("run"), 6)
-    assert checkpoint.steps_in(Path("run")) == [6, 9, 12] and summary(kept) == result
+    assert saved_steps(Path("run")) == [6, 9, 12] and summary(kept) == result
     for config, expected in ((kept, first), (Path("run"), weights("run"))):
         train.main([str(config / "config.json"), "--out_dir=again", "--overwrite"])
         assert_close(weights("again"), expected, 0)
     train.main(["run/config.json", "--max_steps=6", "--out_dir=again", "--overwrite"])
     assert_close(weights("again"), first, 0)
-    assert checkpoint.steps_in(pretrain(corpus, settings, "--overwrite", "--max_steps=2")) == [2]
+    assert saved_steps(pretrain(corpus, settings, "--overwrite", "--max_steps=2")) == [2]
 
 
 def test_extending_a_fine_tune_keeps_the_users_files_in_its_adapter():
@@ -265,10 +267,10 @@ def test_a_failed_plot_leaves_the_old_picture(corpus, monkeypatch):
 
 
 def test_skipped_updates_are_counted_and_a_run_that_got_worse_says_so(corpus, capsys, monkeypatch):
-    def poison(learner, plan, layout, progress, update=train.update):
-        spoil = torch.nan if progress.step in (1, 4) else 1
-        with learner.module.norm.register_forward_hook(lambda _, __, out: out * spoil):
-            return update(learner, plan, layout, progress)
+    def poison(s, module, *others, update=train.update):
+        spoil = torch.nan if others[-1].step in (1, 4) else 1
+        with module.norm.register_forward_hook(lambda _, __, out: out * spoil):
+            return update(s, module, *others)
 
     good = summary(pretrain(corpus, TRANSFORMER, out="good"))
     assert (good["skipped_updates"], good["worse_than_start"]) == (
@@ -371,8 +373,8 @@ def test_a_damaged_log_is_named_with_its_line(corpus, line):
 
 
 def test_a_model_too_large_for_the_machine_is_one_message(corpus):
-    with pytest.raises(UserError, match="out of memory: the model's weights take 96,0.. GB"):
-        pretrain(corpus, TRANSFORMER, "--dim=1000000")
+    said = execute("train.py", *TRANSFORMER, f"--data={corpus}", "--dim=1000000", status=2).stderr
+    assert said.splitlines()[-1].startswith("error: out of memory") and "Traceback" not in said
 
 
 @pytest.mark.usefixtures("with_signals_as_in_a_terminal")
@@ -412,7 +414,7 @@ def test_under_torchrun_a_signal_saves_without_waiting_for_an_evaluation(corpus)
         time.sleep(0.002)
     launcher.send_signal(signal.SIGTERM)
     assert launcher.wait(60) == 1 and "stopped and saved" in Path("log").read_text()
-    progress = checkpoint.latest(Path("run"))[1]["progress"]
+    progress = restore.latest(Path("run"))[1]["progress"]
     assert progress["owes_evaluation"] and len(losses("run", "val_loss")) == progress["step"] - 1
     for out in ("run", "calm"):
         train.main([*flags, "--micro_batch=64", f"--out_dir={out}"])
@@ -431,11 +433,11 @@ def test_an_evaluation_that_a_signal_cut_short_is_made_up_for(corpus, monkeypatc
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match=str(128 + signal.SIGHUP)):
         patch.setattr(train, "update", signalled)
         pretrain(corpus, settings, "--overwrite")
-    assert "the same command without overwrite resumes" in capsys.readouterr().out
+    assert "without overwrite" in capsys.readouterr().out
     assert len(losses("run", "val_loss")) == step // 3 - 1
     runs = pretrain(corpus, settings), pretrain(corpus, settings, out="calm")
     assert losses(runs[0], "val_loss") == losses(runs[1], "val_loss")
-    assert checkpoint.latest(runs[0])[1]["progress"]["best_loss"] == summary(runs[1])["val_loss"]
+    assert restore.latest(runs[0])[1]["progress"]["best_loss"] == summary(runs[1])["val_loss"]
 
 
 @pytest.mark.usefixtures("with_signals_as_in_a_terminal")

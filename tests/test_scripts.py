@@ -14,7 +14,7 @@ from published import publish
 
 import plot
 import sample
-from support.data.tokenizer import load_tokenizer
+from loading.tokenizers import load_tokenizer
 from support.errors import UserError
 from support.generate import Decoding, Stream
 

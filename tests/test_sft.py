@@ -27,11 +27,11 @@ from published import publish, reload
 
 import export
 import sample
+from extras.lora import LoRA, add_lora, find_targets
+from extras.nf4 import NF4Linear
+from loading.models import open_model
 from support.errors import UserError
 from support.hardware import World
-from support.loading import open_model
-from support.lora import LoRA, add_lora, find_targets
-from support.nf4 import NF4Linear
 from support.parallel import place
 
 TOKENS = ids(2, 20, vocab=300)

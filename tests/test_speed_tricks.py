@@ -5,13 +5,12 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, execute, ids, tiny
+from helpers import assert_close, draws_of, execute, ids, tiny
 
 from model import KVCache, ModelConfig, linear
-from support import cpu_kernels, kernels
-from support.data.batches import Layout
+from support import kernels
+from support.data.micro_batches import split
 from support.data.sequences import Windows
-from support.hardware import World
 
 
 @pytest.mark.parametrize(("threads", "n_out"), [(2, 512), (3, 515)])
@@ -20,13 +19,14 @@ from support.hardware import World
 def test_a_product_shared_among_threads_is_the_plain_one(threads, n_out, shape, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     x, weight, bias = torch.randn(*shape, 128), torch.randn(n_out, 128), torch.randn(n_out)
-    assert_close(kernels.matmul(x, weight, bias), F.linear(x, weight, bias))
+    with torch.no_grad():
+        assert_close(kernels.matmul(x, weight, bias), F.linear(x, weight, bias))
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("n_out", [70, 200])
 def test_onednns_product_has_the_plain_ones_derivatives(n_out, monkeypatch):
-    monkeypatch.setattr(cpu_kernels, "_MKL_SKIPS_AVX512", True)
+    monkeypatch.setattr(kernels, "_MKL_SKIPS_AVX512", True)
     inputs = [torch.randn(shape).div(8).requires_grad_() for shape in ((4, 150, 128), (n_out, 128), (n_out,))]
     results = []
     for product in (kernels.matmul, F.linear):
@@ -50,20 +50,20 @@ def test_a_lone_token_halts_as_it_does_in_the_full_pass(name):
 
 def test_ranks_get_equally_many_rows_and_the_least_uneven_work():
     depths = [15, 11, 9, 8, 7, 7, 6, 4]
-    layout = Layout(World(torch.device("cpu"), torch.float32, size=2), 4, ModelConfig())
-    shares = [batch for (batch,) in layout.shares(Windows(range(99), 4, ragged=False), range(8), depths)]
+    draws = draws_of(Windows(range(99), 4, ragged=False), depths)
+    shares = [places for (places,) in split(draws, 4, ModelConfig(), ranks=2, sharing="padded")]
     best = min(max(sum(half), sum(depths) - sum(half)) for half in itertools.combinations(depths, 4))
-    assert sorted(job.number for share in shares for job in share) == list(range(8)) and len(shares[0]) == 4
-    assert max(sum(job.depth for job in share) for share in shares) == best
+    assert sorted(i for share in shares for i in share) == list(range(8)) and len(shares[0]) == 4
+    assert max(sum(depths[i] for i in share) for share in shares) == best
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_all_three_matmuls_of_the_loss_take_the_faster_kernel_and_a_hopeless_target_keeps_its_loss(monkeypatch):
-    monkeypatch.setattr(cpu_kernels, "_MKL_SKIPS_AVX512", True)
+    monkeypatch.setattr(kernels, "_MKL_SKIPS_AVX512", True)
     x, head, targets = torch.randn(1, 128, 64, requires_grad=True), torch.randn(600, 64) * 9, torch.arange(128)
     head.requires_grad_()
     with torch.profiler.profile() as profile:
-        fused = kernels.cross_entropy(x, head, targets, kernels.Softmax(), will_be_summed=True)[0][0]
+        fused = kernels.cross_entropy(x, head, targets, kernels.Softmax(), is_summed=True)[0][0]
     assert [event.name for event in profile.events()].count("mkldnn::_linear_pointwise") == 3
     plain = F.cross_entropy(x[0] @ head.T, targets, reduction="none")
     assert plain.max() > 200
@@ -73,7 +73,7 @@ def test_all_three_matmuls_of_the_loss_take_the_faster_kernel_and_a_hopeless_tar
 @pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_compiled_matmuls_take_the_faster_kernel_too(monkeypatch):
-    monkeypatch.setattr(cpu_kernels, "_MKL_SKIPS_AVX512", True)
+    monkeypatch.setattr(kernels, "_MKL_SKIPS_AVX512", True)
     x, layer = torch.randn(3, 5, 64, requires_grad=True), linear(64, 96)
 
     def with_gradients(function):

@@ -14,9 +14,10 @@ from published import byte_level_tokenizer
 from tokenizers import decoders
 
 import looplab
-from support.data.tokenizer import char_tokenizer, load_tokenizer
+from extras.hf.tokenizer import PretrainedTokenizer
+from loading.tokenizers import load_tokenizer
+from support.data.char_tokenizer import char_tokenizer
 from support.generate import Decoding, Stream, complete_all
-from support.hf.tokenizer import PretrainedTokenizer
 
 WORDS = ["▁", "▁a", "b", "▁b", "c", "▁猫", "▁▁"]
 TEXTS = ["猫猫猫", "😀", " b c", "é", "a", " ", "\n"]

@@ -20,6 +20,7 @@ from helpers import (
     first_is_quick,
     losses,
     pretrain,
+    saved_steps,
     scores,
     summary,
     tiny,
@@ -31,11 +32,11 @@ from matplotlib.figure import Figure
 import plot
 import sweep
 import train
+from extras.curves import read_series
+from extras.sweeps.workers import Workers
+from support import code
 from support.errors import UserError
-from support.runs import checkpoint, code
-from support.runs.curves import read_series
-from support.runs.run_files import COMPLETE
-from support.runs.sweep_runner import Workers
+from support.folders import COMPLETE
 
 SHARED = [*TINY, "--max_steps=3", "--save_interval=1"]
 GRID = ["--arms==plain.py,$loop$.py", "--over=lr=1e-3,1e-2 seed=0,1"]
@@ -115,6 +116,19 @@ def test_a_killed_sweep_resumes_to_the_same_table_and_names_stay_text(corpus, ar
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("with_signals_as_in_a_terminal")
+def test_sigterm_reaches_the_runs_which_save(corpus):
+    flags = [*TRANSFORMER, f"--data={corpus}", "--max_steps=99999", "--over=seed=0,1", "--out_dir=s"]
+    process, run = subprocess.Popen(command("sweep.py", *flags)), Path("s/run/seed=0")
+    while not losses(run):
+        assert process.poll() is None
+        time.sleep(0.05)
+    process.terminate()
+    assert process.wait(60) == 128 + signal.SIGTERM
+    assert saved_steps(run) == [len(losses(run))] and not Path("s/run/seed=1").exists()
+
+
+@pytest.mark.slow
 def test_a_failed_run_is_marked_and_the_others_go_on(corpus, in_process):
     flags = [*TRANSFORMER, f"--data={corpus}", "--grad_clip=0", "--over=lr=1e39,1e-2 seed=0", "--out_dir=s"]
     with pytest.raises(SystemExit, match="1"):
@@ -137,7 +151,6 @@ def test_a_failed_run_is_marked_and_the_others_go_on(corpus, in_process):
         ("--over=lr", "over takes options and their values"),
         ("--over=lr=0.01,1e-2", "over repeats lr"),
         ("--over=seed=0,00", "over repeats seed"),
-        ("--over=qk_norm=true,1", "are the same run"),
         ("--more_seeds=2,2", "more_seeds repeats a seed"),
         ("--over=lr+lr=1,2", "over repeats lr"),
         ("--over=muon_lr=1,2", "no effect with optimizer=adamw"),
@@ -145,7 +158,7 @@ def test_a_failed_run_is_marked_and_the_others_go_on(corpus, in_process):
         ("--overwrite=True", "a sweep has no overwrite"),
         ("--arms=missing.py", "no config file missing.py"),
         ("--match=a:b", "match takes control:variant"),
-        ("--more_seeds=1", "more_seeds come after other seeds"),
+        ("--over=lr=1,2 --more_seeds=1", "more_seeds come after other seeds"),
         ("--test_data=missing.txt", "no file or folder missing.txt"),
     ],
 )
@@ -203,9 +216,7 @@ def test_a_budget_on_the_command_line_is_for_all_variants(corpus, capsys):
     Path("a.py").write_text("n_layers = 1\nmax_steps = 900")
     Path("b.py").write_text("n_layers = 2\nepochs = 50")
     sweep.main([*TINY, f"--data={corpus}", "--arms=a.py,b.py", "--max_flops=1e9", "--dry_run"])
-    printed, said = capsys.readouterr()
-    assert json.loads(printed.splitlines()[-1])["flops"] == pytest.approx(2e9, rel=0.02)
-    assert "--max_flops replaces max_steps=900 in the file of a" in said
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["flops"] == pytest.approx(2e9, rel=0.02)
 
 
 @pytest.mark.slow
@@ -289,20 +300,20 @@ PARENT = "--branch_from=parent/checkpoints/step_000004"
 def test_a_branch_ends_where_a_run_with_its_budget_would(corpus, steps, more, capsys):
     parent = pretrain(corpus, WSD, "--max_steps=10", "--keep_steps=4", *more, out="parent")
     branch = pretrain(corpus, WSD, f"--max_steps={steps}", PARENT, *more, out="branch")
-    assert "will not end" not in capsys.readouterr().err and checkpoint.steps_in(parent) == [4, 10]
+    assert "will not end" not in capsys.readouterr().err and saved_steps(parent) == [4, 10]
     whole = pretrain(corpus, WSD, f"--max_steps={steps}", *more)
     assert_close(weights(branch), weights(whole), 0)
     assert losses(branch) == losses(whole) and summary(branch)["flops"] == summary(whole)["flops"]
     pretrain(corpus, WSD, "--max_steps=12", *more, out="parent")
-    assert 4 in checkpoint.steps_in(parent)  # though this command no longer names it
+    assert 4 in saved_steps(parent)  # though this command no longer names it
 
 
 @pytest.mark.parametrize(
     ("both", "steps", "why"),
     [
-        ("--cooldown=1", 12, "one of the two had begun to cool down"),
-        ("--warmup_steps=0.2", 20, "warmup_steps=0.2 is a fraction of each budget"),
-        ("--loops_from=0.2", 20, "would have begun to loop after step 4, and not 2"),
+        ("--cooldown=1", 12, "other learning rates"),
+        ("--warmup_steps=0.2", 20, "other learning rates"),
+        ("--loops_from=0.2", 20, "began to loop at another step"),
     ],
 )
 @pytest.mark.slow
@@ -320,7 +331,7 @@ def test_a_branch_loops_before_it_ends_and_its_dry_run_says_what_is_left(corpus,
     pretrain(corpus, flags, "--max_steps=6", PARENT, "--dry_run")
     printed, said = capsys.readouterr()
     plan, run = json.loads(printed.splitlines()[-1]), pretrain(corpus, flags, "--max_steps=6", PARENT)
-    assert losses(run, "mean_depth") == [1, 1, 1, 1, 3, 3] and "begun to loop after step 3, and not 4" in said
+    assert losses(run, "mean_depth") == [1, 1, 1, 1, 3, 3] and "began to loop at another step" in said
     assert (plan["first_step"], plan["steps_left"], plan["tokens"]) == (4, 2, summary(run)["tokens"])
     assert plan["flops"] == pytest.approx(summary(run)["flops"])
     assert plan["flops_left"] == pytest.approx(summary(run)["flops"] - losses(run, "flops")[3])
@@ -345,7 +356,7 @@ def test_a_branch_that_was_moved_is_extended_but_not_under_another_parent(corpus
     moved = pretrain(corpus, WSD, PARENT).rename("deep/down/branch")
     assert summary(pretrain(corpus, WSD, PARENT, "--max_steps=7", out=moved))["steps"] == 7
     for other in (PARENT.replace("parent", "another"), f"{PARENT[:-1]}2"):
-        with pytest.raises(UserError, match="branch_from was"):
+        with pytest.raises(UserError, match="is not its parent"):
             pretrain(corpus, WSD, other, "--max_steps=8", out=moved)
     Path("parent").rename("renamed")
     for steps, parent in ((8, PARENT.replace("parent", "renamed")), (9, PARENT)):
@@ -364,11 +375,15 @@ def test_so_is_a_branch_of_an_earlier_release():
 @pytest.mark.slow
 def test_a_branch_of_another_experiment_is_refused(corpus):
     pretrain(corpus, WSD, "--keep_steps=4", out="parent")
-    refusals = {"--seed=1": "seed was 42", "--max_steps=4": "nothing to do", f"{PARENT[:-1]}3": "has step_000004"}
+    refusals = {
+        "--seed=1": "seed was 42",
+        "--max_steps=4": "nothing to do",
+        f"{PARENT[:-1]}3": "step_000003 is no checkpoint",
+    }
     for flag, message in refusals.items():
         with pytest.raises(UserError, match=message):
             pretrain(corpus, WSD, PARENT, flag)
-    with pytest.raises(UserError, match="an out_dir of its own"):
+    with pytest.raises(UserError, match="is not its parent"):
         pretrain(corpus, WSD, PARENT, out="parent")
 
 

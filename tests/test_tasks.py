@@ -22,12 +22,11 @@ import prepare_data
 import sample
 import tasks
 import train
-from support.data.batches import Layout
+from extras.puzzles.problems import Problems
 from support.data.sequences import NO_TARGET
 from support.errors import UserError
-from support.evaluate import Scorer
+from support.evaluate import score
 from support.hardware import World
-from support.puzzles.problems import Problems
 
 pytestmark = pytest.mark.usefixtures("few_validation_problems")
 CPU = World(torch.device("cpu"), torch.float32)
@@ -95,10 +94,9 @@ def test_a_problem_is_a_function_of_seed_and_index_and_scored_ones_are_others():
 def test_a_row_runs_its_difficulty_plus_the_slack(monkeypatch):
     seen = set()
 
-    def spy(learner, plan, layout, progress, update=train.update):
-        problems = plan.experiment.data.train
-        seen.update((problems[i].difficulty, n) for i, n in zip(*plan.batch(progress.step), strict=True))
-        return update(learner, plan, layout, progress)
+    def spy(s, module, draws, *others, update=train.update):
+        seen.update((draw.example.difficulty, draw.depth) for draw in draws)
+        return update(s, module, draws, *others)
 
     monkeypatch.setattr(train, "update", spy)
     run = pretrain("task:s3", TASK, "--difficulty=3..4", "--depth_slack=1", "--batch_size=32", "--max_flops=3e8")
@@ -120,7 +118,7 @@ def learned(tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_task_is_learned_and_a_problem_can_be_posed(learned, capsys, monkeypatch):
-    monkeypatch.setattr("support.puzzles.opening._VAL_PROBLEMS", 512)  # as when it was trained
+    monkeypatch.setattr("extras.puzzles.opening._VAL_PROBLEMS", 512)  # as when it was trained
     assert summary(learned)["val_exact_match"] == scores(learned)[0]["exact_match"] > 0.9
     capsys.readouterr()
     sample.main([f"--model={learned}", "--prompt=31"])
@@ -166,19 +164,19 @@ def test_exact_match_counts_whole_answers(name):
     for i in range(80):
         inputs, targets, answer_length = problems.pose(i)[1]
         right += looplab.generate(model, tokenizer, inputs)[-answer_length:] == targets[-answer_length:]
-    for packing in (False, True):
-        found = Scorer(model, tokenizer, Layout(CPU, 7, model.config, packing)).score(problems)
+    for sharing in ("padded", "packed"):
+        found = score(model, problems, tokenizer, CPU, 7, sharing)
         assert 0 < right < 80 and found["exact_match"] == pytest.approx(right / 80)
 
 
 @pytest.mark.slow
 def test_the_dry_run_shows_a_problem_and_writes_nothing(capsys):
     pretrain("task:addition", TASK, "--difficulty=2", "--dry_run")
-    _, inputs, targets, *_, plan = capsys.readouterr().out.splitlines()
-    assert re.fullmatch(r"inputs  \d\d,\d\d,=", inputs) and re.fullmatch(r"targets   \d  \d\d", targets)
+    *said, plan = capsys.readouterr().out.splitlines()
+    assert re.search(r"\ninputs  \d\d,\d\d,=\ntargets   \d  \d\d\n", "\n".join(said))
     assert not list(Path().iterdir())
     result = summary(pretrain("task:addition", TASK, "--difficulty=2"))
-    assert all(json.loads(plan)[key] == pytest.approx(result[key], rel=0.1) for key in ("params", "steps", "flops"))
+    assert all(json.loads(plan)[key] == pytest.approx(result[key]) for key in ("params", "steps", "flops"))
 
 
 @pytest.mark.slow

@@ -29,9 +29,9 @@ import plot
 import sample
 from model import Batch, Hidden, Recurrence, RMSNorm, Transformer, TransformerConfig, run_loops
 from support.errors import printable
-from support.evaluate import Scorer
 from support.hardware import World
 from support.parallel import place
+from support.tracing import outputs_by_depth
 
 every_model = pytest.mark.parametrize("name", MODELS)
 ULTRONS = [name for name, (arch, _) in MODELS.items() if arch == "ultron"]
@@ -54,14 +54,17 @@ def test_a_traces_logits_are_those_of_a_run_at_each_depth(name):
 
 
 def sums_by_depth(model, batch, depths):
-    return Scorer(model, None, None)._sums(batch, depths)
+    outputs = outputs_by_depth(model, *model.embed(batch.tokens), sorted(depths))
+    return [model.summed_loss([outputs[sorted(depths).index(n)]], batch).sums for n in depths]
 
 
 @every_model
 @torch.no_grad()
 def test_one_pass_gives_the_sums_of_every_depth(name):
     model, tokens, depths = tiny(name).eval(), ids(3, 9), [MOST_LOOPS[MODELS[name][0]], 1]
-    assert_close(sums_by_depth(model, batch_of(tokens), depths), [model(batch_of(tokens, [n] * 3)) for n in depths], 0)
+    assert_close(
+        sums_by_depth(model, batch_of(tokens), depths), [model(batch_of(tokens, [n] * 3)).sums for n in depths], 0
+    )
 
 
 @pytest.mark.parametrize("name", ["ultron", "halting", "repeated"])
@@ -86,7 +89,7 @@ def test_a_step_that_reads_where_the_run_ends_is_still_traced_exactly(read):
 
     model, tokens = randomize(Reader(TransformerConfig(**SHAPE, n_layers=1, n_loops=2))), ids(2, 6)
     assert torch.equal(model.trace(tokens, 3).logits, torch.stack([model(tokens, n_loops=n) for n in (1, 2, 3)]))
-    expected = [model(batch_of(tokens, [n, n])) for n in (3, 1)]
+    expected = [model(batch_of(tokens, [n, n])).sums for n in (3, 1)]
     assert_close(sums_by_depth(model, batch_of(tokens), [3, 1]), expected, 0)
 
 
@@ -158,7 +161,8 @@ def test_a_hessian_vector_product_is_the_gradients_slope(name):
     direction = {name: torch.randn_like(p) for name, p in params.items()}
 
     def objective(params):
-        return torch.func.functional_call(model, params, (batch,))["objective"]
+        logits = torch.func.functional_call(model, params, (batch.tokens, min(model.config.n_loops, 2)))
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch.targets, reduction="sum")
 
     def gradient(shift, **options):
         moved = [p + shift * direction[name] for name, p in params.items()]
@@ -182,7 +186,7 @@ def test_a_model_runs_in_any_dtype_with_no_autocast(name, dtype):
     model.to(dtype)
     for logits in (model(tokens), model.trace(tokens).logits[-1]):
         assert (logits - expected).abs().mean() < 0.05 * expected.abs().mean()
-    model(batch_of(tokens))["objective"].backward()
+    model(batch_of(tokens)).objective.loss.backward()
     assert all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None)
 
 
@@ -224,7 +228,7 @@ def test_a_trace_keeps_the_tokens_that_it_was_given():
 def test_a_step_that_reads_finished_rows_is_refused():
     x = torch.ones(2, 1, 1)
     with pytest.raises(ValueError, match="in its state"):
-        list(run_loops(Recurrence(x, lambda h, loop: h + x, Hidden), [1, 2], 0, set()))
+        run_loops(Recurrence(x, lambda h, loop: h + x, Hidden), [1, 2])
 
 
 def test_the_shared_loop_takes_each_row_to_its_depth():
@@ -233,10 +237,8 @@ def test_the_shared_loop_takes_each_row_to_its_depth():
         return 2 * h + loop.done[:, None, None], lasts + loop.last
 
     x = torch.ones(4, 1, 1, requires_grad=True)
-    *_, (_, state) = run_loops(
-        Recurrence((x, torch.zeros(4)), step, Hidden), [2, 4, 1, 3], backprop_loops=2, read=set()
-    )
-    h, lasts = state.whole()
+    [out] = run_loops(Recurrence((x, torch.zeros(4)), step, lambda state: Hidden(state[0])), [2, 4, 1, 3], 2)
+    h, lasts = out.loop_state
     assert h.flatten().tolist() == [5, 27, 2, 12] and lasts.tolist() == [1] * 4
     assert torch.autograd.grad(h.sum(), x)[0].flatten().tolist() == [4, 0, 2, 0]
 
@@ -254,8 +256,9 @@ def test_a_tally_leaves_out_padding(name, keys):
         padding=padding,
     )
     alone = [model(batch_of(tokens[:1])), model(batch_of(tokens[1:, :4]))]
-    for key, value in model(padded).items():
-        assert_close(value, alone[0][key] + alone[1][key])
+    together = model(padded)
+    assert_close(together.last.tally, alone[0].last.tally + alone[1].last.tally)
+    assert_close(together.sums, {key: total + alone[1].sums[key] for key, total in alone[0].sums.items()})
 
 
 @pytest.mark.slow

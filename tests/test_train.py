@@ -1,7 +1,6 @@
 import json
 import math
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from helpers import (
     ULTRON,
     ULTRON_MOE,
     assert_close,
+    draws_of,
     first_is_quick,
     losses,
     pretrain,
@@ -23,14 +23,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import train
+from extras.chat.examples import Chats
 from model import ModelConfig
-from support.chat.examples import Chats
-from support.data.batches import Layout
+from support.data.micro_batches import micro_batches
 from support.data.sequences import Windows, shuffled
 from support.errors import UserError
 from support.hardware import World
-from support.optim import Muon, Scaler, orthogonalize
-from support.runs.run_files import read_metrics
+from support.optim import Muon, orthogonalize
+from support.run_files import read_metrics
 
 CPU = World(torch.device("cpu"), torch.float32)
 
@@ -38,7 +38,7 @@ CPU = World(torch.device("cpu"), torch.float32)
 def test_a_run_learns_and_leaves_its_files(corpus, capsys):
     run = pretrain(corpus, ULTRON_MOE, "--max_steps=40", "--eval_interval=20")
     plan, rows, result = capsys.readouterr().out, read_metrics(run), summary(run)
-    assert all(word in plan for word in ("parameters", "40 steps of 80 tokens", "epochs", "1 x cpu", " left"))
+    assert all(word in plan for word in ("parameters", "40 steps", "epochs", "1 x cpu", " left"))
     assert {"loss", "perplexity", "lr", "grad_norm", "tokens_per_second", "flops_per_second", "peak_memory_gb"} < set(
         rows[0]
     )
@@ -72,13 +72,12 @@ def test_the_layout_changes_nothing(corpus, flag):
 def test_the_gradient_is_that_of_the_mean_over_all_targets(corpus, monkeypatch):
     seen = {}
 
-    def spy(learner, plan, layout, progress, update=train.update):
-        examples = [plan.experiment.data.train[i] for i in plan.batch(0)[0]]
-        inputs, targets = (torch.tensor(np.stack([each[part] for each in examples])) for part in (0, 1))
-        loss = torch.nn.functional.cross_entropy(learner.module.logits(inputs)[0].mT, targets)
-        grads = torch.autograd.grad(loss, list(learner.module.parameters()))
+    def spy(s, module, draws, *others, update=train.update):
+        inputs, targets = (torch.tensor(np.stack([draw.example[part] for draw in draws])) for part in (0, 1))
+        loss = torch.nn.functional.cross_entropy(module.logits(inputs)[0].mT, targets)
+        grads = torch.autograd.grad(loss, list(module.parameters()))
         seen.update(loss=loss.item(), grad_norm=torch.nn.utils.get_total_norm(grads).item())
-        return update(learner, plan, layout, progress)
+        return update(s, module, draws, *others)
 
     monkeypatch.setattr(train, "update", spy)
     row = read_metrics(pretrain(corpus, TRANSFORMER, "--max_steps=1", "--micro_batch=2"))[0]
@@ -164,10 +163,9 @@ def test_an_epoch_visits_every_row_once(n, seed):
 @pytest.mark.parametrize("packing", [False, True])
 def test_ranks_share_every_target_once_in_equally_many_micro_batches(ranks, packing):
     windows = Windows(np.arange(43), 8, ragged=True)
-    layouts = [
-        Layout(World(CPU.device, CPU.dtype, rank, ranks), 2, ModelConfig(seq_len=8), packing) for rank in range(ranks)
-    ]
-    dealt = [list(layout.batches(windows, range(len(windows)), [1] * len(windows))) for layout in layouts]
+    draws, sharing = draws_of(windows, [1] * len(windows)), "packed" if packing else "padded"
+    worlds = [World(CPU.device, CPU.dtype, rank, ranks) for rank in range(ranks)]
+    dealt = [list(micro_batches(draws, 2, ModelConfig(seq_len=8), world, sharing)) for world in worlds]
     batches = [batch for share in dealt for batch, _ in share]
     assert len({len(share) for share in dealt}) == 1
     assert sorted(torch.cat([batch.targets for batch in batches]).tolist()) == list(range(1, 43))
@@ -179,7 +177,9 @@ def test_ranks_share_every_target_once_in_equally_many_micro_batches(ranks, pack
 @pytest.mark.parametrize("packing", [False, True])
 def test_the_targets_are_the_trained_tokens(packing):
     rows = Chats([(np.arange(6), np.array([0, 0, 1, 1, 0, 1], bool)), (np.arange(6, 9), np.array([1, 0, 1], bool))])
-    [(batch, _)] = Layout(CPU, 2, ModelConfig(seq_len=8), packing).batches(rows, [0, 1], [1, 1])
+    [(batch, _)] = micro_batches(
+        draws_of(rows, [1, 1]), 2, ModelConfig(seq_len=8), CPU, "packed" if packing else "padded"
+    )
     assert batch.targets.tolist() == [2, 3, 5, 8] and batch.tokens.flatten()[batch.scored].tolist() == [1, 2, 4, 7]
     assert [rows.size(0), rows.size(1)] == [(5, 3), (2, 1)]
 
@@ -202,9 +202,9 @@ def test_muon_agrees_with_torchs():
 def test_only_matrices_decay(optimizer):
     model = tiny("experts")
     before = {name: p.detach().clone() for name, p in model.named_parameters()}
-    Scaler(CPU).clip(model, torch.zeros(()), 1.0)  # which gives idle weights a gradient of zero
-    experiment = SimpleNamespace(model=model, s=train.Settings("x", optimizer=optimizer, lr=0.1), lora=None)
-    for each in train.make_optimizers(experiment, CPU):
+    for p in model.parameters():
+        p.grad = torch.zeros_like(p)
+    for each in train.make_optimizers(train.Settings("x", optimizer=optimizer, lr=0.1), model, CPU):
         each.step()
     still = {name for name, p in model.named_parameters() if torch.equal(p, before[name])}
     others = {"injection.a", "injection.delta", "halting.w", "halting.b", "loop_lora.scales"}
@@ -214,6 +214,6 @@ def test_only_matrices_decay(optimizer):
 def test_only_rows_of_one_depth_are_packed_together():
     rows = Chats([(np.full(3, i), np.ones(3, bool)) for i in range(4)])
     dealt = [
-        batch for batch, _ in Layout(CPU, 1, ModelConfig(seq_len=8), packing=True).batches(rows, range(4), [2, 5, 2, 5])
+        batch for batch, _ in micro_batches(draws_of(rows, [2, 5, 2, 5]), 1, ModelConfig(seq_len=8), CPU, "packed")
     ]
     assert [(batch.depths, batch.tokens.unique().tolist()) for batch in dealt] == [([5], [1, 3]), ([2], [0, 2])]

@@ -13,14 +13,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from support.data.sequences import hash_ints
-from support.data.settings import DataSettings
+from support.data.settings import MOST_COMPARED, DataSettings
 from support.data.tokenizer import Tokenizer
-from support.errors import note, require
 
 _STRETCH = 128  # characters; shorter phrases recur in any text
 _PHRASE = 25  # characters without the spaces; shorter lines and sentences recur in any text
-_A_FEW_LINES = 1000  # characters
-_MOST_VAL = 1 << 22  # tokens
 _MOST_FOR_PHRASES = 1 << 26  # training tokens; of more, a sample is read
 _CHUNK = 1 << 20  # tokens, a multiple of n
 
@@ -36,7 +33,7 @@ def _in_shared_stretches(train: Any, val: Any, tokenizer: Tokenizer, most: float
     if len(val) < n:
         return 0
     weights = np.array([hash_ints(i) | 1 for i in range(n)], np.uint64)
-    hashes = sliding_window_view(val[:_MOST_VAL].astype(np.uint64), n) @ weights
+    hashes = sliding_window_view(val[:MOST_COMPARED].astype(np.uint64), n) @ weights
     distinct, first = np.unique(hashes, return_index=True)
 
     is_shared = np.zeros(len(hashes) + n, bool)
@@ -50,7 +47,7 @@ def _in_shared_stretches(train: Any, val: Any, tokenizer: Tokenizer, most: float
 
 def _in_shared_phrases(train: Any, val: Any, tokenizer: Tokenizer) -> int:
     """About how many validation tokens are in lines, or else in sentences, that the training text has too."""
-    pieces, val = np.array([piece or b"\n" for piece in tokenizer.pieces], object), val[:_MOST_VAL]
+    pieces, val = np.array([piece or b"\n" for piece in tokenizer.pieces], object), val[:MOST_COMPARED]
 
     def phrases(ids: np.ndarray) -> list[set[bytes]]:
         """The lines and the sentences, without their spaces."""
@@ -64,16 +61,3 @@ def _in_shared_phrases(train: Any, val: Any, tokenizer: Tokenizer) -> int:
     n_shared = max(sum(len(phrase) for phrase in shared if len(phrase) >= _PHRASE) for shared in found)
     n_bytes = sum(len(b"".join(piece.split())) for piece in pieces.take(val, mode="clip"))
     return len(val) * n_shared // max(n_bytes, 1)
-
-
-def refuse_overlap(s: DataSettings, shared: int, n_val: int, tokenizer: Tokenizer) -> None:
-    if s.allow_overlap or s.earlier_rules or shared * tokenizer.chars_per_token < _A_FEW_LINES:
-        return
-    n_val = min(n_val, _MOST_VAL)
-    overlap = (
-        f"{shared / n_val:.0%} of the validation text ({shared:,} of {n_val:,} tokens) is also in the training text"
-    )
-    way_out = "Take it out of the data, give other val_data, or pass --allow_overlap=True"
-    require(shared < n_val / 3, f"{overlap}, so the validation loss would be too low. {way_out}")
-    if shared > n_val / 20:
-        note(overlap)

@@ -1,10 +1,11 @@
-"""From the settings that name a text to its token shards, which are made once and then found again."""
+"""Making the token shards of a text. That can be interrupted, and replaces only what it wrote."""
 
+import hashlib
 import itertools
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,25 +13,38 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from support import folders
+from support import folders, replacing
 from support.data import corpus, shards
+from support.data.char_tokenizer import char_tokenizer
 from support.data.ledger import Ledger
-from support.data.overlap import refuse_overlap, shared_tokens
+from support.data.overlap import shared_tokens
+from support.data.readers import Reader, readers_of, revision_of
+from support.data.rows import Columns
 from support.data.settings import DataSettings
-from support.data.sources import Source, open_sources, readers_of, revision_of
-from support.data.tokenizer import TOKENIZER_FILES, Tokenizer, char_tokenizer, load_tokenizer, saved_files
+from support.data.sources import BEAR_ON_TOKENS, Source
+from support.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from support.errors import UserError, note, show
-from support.files import digest, lock_for, remove, write_json
+from support.files import atomic_write, lock_for, remove, write_json
 from support.paths import shareable, shareable_options
 
 MAX_VAL_TOKENS = 4_000_000
-_BEAR_ON_TOKENS = ("val_fraction", "text_column", "encoding", "max_tokens", "min_chars")
 
 
-def _split(s: DataSettings, sources: list[Source], chars_per_token: int) -> dict[str, corpus.Documents]:
+def write_shard(path: Path, arrays: Iterable[np.ndarray], dtype: str) -> dict[str, Any]:
+    """Returns the shard's entry in meta.json."""
+    state, length = hashlib.sha256(), 0
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
+        for array in arrays:
+            data = array.astype(shards.DTYPES[dtype]).tobytes()
+            file.write(data)
+            state.update(data)
+            length += len(array)
+    return {"file": path.name, "tokens": length, "sha256": state.hexdigest()}
+
+
+def _split(s: DataSettings, readers: dict[str, Reader], chars_per_token: int) -> dict[str, corpus.Documents]:
     """The training and validation documents. No text is in both, nor in training and in the corpus' test split."""
-    readers = readers_of(s, sources)
-    columns, most = s.columns.text_names(), MAX_VAL_TOKENS * chars_per_token
+    columns, most = Columns.of(s).text_names(), MAX_VAL_TOKENS * chars_per_token
     splits = {name: partial(corpus.documents, read, columns, s.min_chars) for name, read in readers.items()}
     keys = {document.key for name in splits if name != "train" for document in splits[name](Ledger())}
     train: corpus.Documents = partial(corpus.without, splits["train"], keys)
@@ -60,7 +74,7 @@ def _write_split(folder: Path, split: str, arrays: Iterator[np.ndarray], meta: d
 
     with bar:
         while total < limit and (first := next(arrays, None)) is not None:
-            listed.append(shards.write_shard(folder / f"{split}_{len(listed):06d}.bin", fill(first), meta["dtype"]))
+            listed.append(write_shard(folder / f"{split}_{len(listed):06d}.bin", fill(first), meta["dtype"]))
             write_json(folder / "progress.json", meta)
     meta[f"{split}_tokens"] = total
 
@@ -76,7 +90,9 @@ def _written(folder: Path) -> list[Path]:
     in_flight = not (folder / "meta.json").exists()  # then a shard may stand that is not listed yet
     counts = {split: len(listed) + in_flight for split, listed in record["shards"].items()}
     names = [f"{split}_{i:06d}.bin" for split, count in counts.items() for i in range(count)]
-    names += [f"tokenizer/{name}" for name in saved_files(folder / "tokenizer", record.get("tokenizer_files"))]
+    names += [
+        f"tokenizer/{name}" for name in replacing.tokenizer_files(folder / "tokenizer", record.get("tokenizer_files"))
+    ]
     names += [name for name in ("progress.json", "meta.json") if folders.record(folder / name)]
     return [folder / name for name in names if (folder / name).is_file()]
 
@@ -90,7 +106,7 @@ def _claim(folder: Path, key: str, overwrite: bool) -> Path:
         needed = [path for path in sorted(folder.iterdir()) if re.fullmatch(r"(train|val)(_\d{6})?\.bin", path.name)]
         needed += [folder / "meta.json", folder / "progress.json"]
         needed += [folder / "tokenizer" / name for name in TOKENIZER_FILES]
-    folders.claim(folder, "shards", _written, needed, "was not written by prepare_data.py")
+    replacing.claim(folder, "shards", _written, needed, "was not written by prepare_data.py")
     if not record or (record["key"] == key and not overwrite):
         return folder
     if not overwrite:
@@ -100,36 +116,24 @@ def _claim(folder: Path, key: str, overwrite: bool) -> Path:
     return folders.draft(folder, "shards")
 
 
-def prepare(
-    s: DataSettings, tokenizer: Tokenizer | None = None, out_dir: str | None = None, overwrite: bool = False
-) -> Path:
-    """The folder with the shards for these settings, which are made unless they are there already."""
-    if tokenizer is None and s.tokenizer != "char":
-        tokenizer = load_tokenizer(s.tokenizer or "gpt2")
-    sources = open_sources(s, s.columns.text_names())
-    settings = {key: getattr(s, key) for key in _BEAR_ON_TOKENS}
-    used = [tokenizer.fingerprint, tokenizer.bos, tokenizer.eos] if tokenizer else "char"
-    key = digest([shards.FORMAT, [source.identity for source in sources], settings, s.shard_tokens, used])
-    name = re.sub(r"\W+", "_", Path(s.data).stem)[:40].strip("_") or "corpus"
-    folder = Path(out_dir or Path(s.data_dir) / f"{name}-{key}").expanduser()
+def make(
+    s: DataSettings, sources: list[Source], tokenizer: Tokenizer | None, folder: Path, key: str, overwrite: bool
+) -> None:
+    """With no tokenizer, one is made of the text's characters."""
     with lock_for(folder):  # other ranks and other runs wait here, and then find the work done
         place = _claim(folder, key, overwrite)
         if not (place / "meta.json").exists():
             _make_shards(s, sources, tokenizer, place, key)
-        elif not_used := _record(place).get("not_used"):
-            note("\n  ".join([f"as when {place} was made:", *not_used]))
         if place != folder:
-            folders.commit(folder, "shards", _written)
-    return folder
+            replacing.commit(folder, "shards", _written)
 
 
 def _make_shards(s: DataSettings, sources: list[Source], tokenizer: Tokenizer | None, folder: Path, key: str) -> None:
     """From the last whole shard on, and from the revisions of Hub datasets that the first ones were made from."""
     meta = _record(folder)
     revisions = meta.get("revisions") or {name: revision_of(name) for name in (s.data, s.val_data) if name}
-    if any(revisions.values()):
-        sources = open_sources(s, s.columns.text_names(), revisions)
-    splits = _split(s, sources, tokenizer.chars_per_token if tokenizer else 1)
+    readers = readers_of(s, sources, Columns.of(s).text_names(), revisions)
+    splits = _split(s, readers, tokenizer.chars_per_token if tokenizer else 1)
     if tokenizer is None:
         chars: set[str] = set()
         for text in (text for read in splits.values() for doc in read(Ledger()) for text in doc.chunks()):
@@ -140,7 +144,7 @@ def _make_shards(s: DataSettings, sources: list[Source], tokenizer: Tokenizer | 
         "dtype": "uint16" if tokenizer.vocab_size <= 2**16 else "uint32",
         "vocab_size": tokenizer.vocab_size,
         "tokenizer": shareable(tokenizer.name),
-        "source": shareable_options({key: getattr(s, key) for key in ("data", "val_data", *_BEAR_ON_TOKENS)}),
+        "source": shareable_options({key: getattr(s, key) for key in ("data", "val_data", *BEAR_ON_TOKENS)}),
         "key": key,
         "shard_tokens": s.shard_tokens,
         "shards": {"train": [], "val": []},
@@ -159,7 +163,11 @@ def _make_shards(s: DataSettings, sources: list[Source], tokenizer: Tokenizer | 
         if meta[f"{split}_tokens"] >= limit:
             cut.append(f"not used: whatever follows the first {limit:,} tokens of the {split} split")
     del meta["arrays"]
-    train, val = shards.tokens_of(folder, meta)
+    dtype = shards.DTYPES[meta["dtype"]]
+    train, val = (
+        shards.Tokens([shards.describe(folder / e["file"], dtype) for e in meta["shards"][split]])
+        for split in ("train", "val")
+    )
     meta["shared_tokens"] = shared_tokens(s, train, val, tokenizer)
     counts = ledger.counts("not used:") | ledger.counts("not trained on:")
     skipped = {unit.removeprefix("documents "): count for unit, count in counts.items()}
@@ -167,27 +175,3 @@ def _make_shards(s: DataSettings, sources: list[Source], tokenizer: Tokenizer | 
     remove(folder / "progress.json")
     sizes = f"{meta['train_tokens']:,} training and {meta['val_tokens']:,} validation tokens"
     show("\n  ".join([sizes, *ledger.lines(), *cut]), sys.stderr)
-
-
-def open_corpus(
-    s: DataSettings, required: Tokenizer | None, vocab_size: int | None = None
-) -> tuple[Tokenizer, shards.Shards]:
-    """The shards that `data` names or makes, and their tokenizer. A trained model's tokenizer is `required`.
-
-    That model has `vocab_size` embeddings.
-    """
-    folder = shards.find_shards(s.data)
-    found = shards.open_shards(folder or prepare(s, required))
-    tokenizer = required or found.tokenizer or load_tokenizer(s.tokenizer or "gpt2")
-    if (theirs := found.tokenizer) and theirs.fingerprint != tokenizer.fingerprint:
-        raise UserError(f"data={s.data} was made with another tokenizer ({theirs.name}) than that of init_from")
-    if folder and not theirs:
-        shards.check_tokenizer(folder, tokenizer, is_named=bool(s.tokenizer))
-    for split in found.train, found.val:
-        split.check(tokenizer, vocab_size)
-    if not (s.allow_overlap or s.earlier_rules):
-        shared = found.shared_tokens
-        if shared is None:  # other programs' shards may be huge, and we keep no record in their folder
-            shared = shared_tokens(s, found.train, found.val, tokenizer, most=2**28)
-        refuse_overlap(s, shared, len(found.val), tokenizer)
-    return tokenizer, found

@@ -1,16 +1,14 @@
 """What every kind of data comes down to: numbered sequences of token ids, each with its targets."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from support.data.tokenizer import Tokenizer
+from support.data.tokenizer import Tokenizer
 
 NO_TARGET = -1
 ENDLESS = 2**40  # the length of sequences that are generated without end
@@ -46,14 +44,6 @@ class Sequences:
         """Which sequence training takes at this position. Each epoch visits every sequence once."""
         return shuffled(position, len(self), seed)
 
-    def show(self, i: int, tokenizer: Tokenizer) -> str:
-        """For a dry run: the targets under the inputs."""
-        example = self[i]
-        first = int(example.inputs[0] == tokenizer.bos)  # a start token is not shown
-        targets = "".join(" " if i == NO_TARGET else tokenizer.decode([i]) for i in example.targets[first:])
-        title = f"difficulty {example.difficulty}" if example.difficulty else "a board"
-        return f"{title}\ninputs  {tokenizer.decode(example.inputs)}\ntargets {targets}"
-
 
 @dataclass
 class Windows(Sequences):
@@ -75,14 +65,10 @@ class Windows(Sequences):
         n = min(self.seq_len, len(self.tokens) - 1 - i * self.seq_len)
         return n, n
 
-    def show(self, i: int, tokenizer: Tokenizer) -> str:
-        return f"⟦{tokenizer.decode(self[i].inputs.tolist())}⟧"
 
-
-@dataclass
 class Subset(Sequences):
-    whole: Sequences
-    indices: Sequence[int]
+    def __init__(self, whole: Sequences, indices: Sequence[int]) -> None:
+        self.whole, self.indices, self.bytes_scale = whole, indices, whole.bytes_scale
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -91,12 +77,48 @@ class Subset(Sequences):
         return self.whole[self.indices[i]]
 
 
-def evenly_spaced(sequences: Sequences, max_tokens: int | None) -> Sequence[int]:
-    """The indices of a fixed sample, with about `max_tokens` inputs in all."""
+def evenly_spaced(sequences: Sequences, max_tokens: int | None) -> Sequences:
+    """A fixed sample, with about `max_tokens` inputs in all."""
     n = len(sequences)
     typical = max(sum(sequences.size(i * n // 16)[0] for i in range(16)) // 16, 1)
     count = min(n, math.ceil(max_tokens / typical)) if max_tokens else n
-    return range(n) if count == n else [i * n // count for i in range(count)]
+    return sequences if count == n else Subset(sequences, [i * n // count for i in range(count)])
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One sequence of a batch, and its depth. It is read only by the rank that gets it."""
+
+    sequences: Sequences
+    number: int
+    depth: int
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        return self.sequences.size(self.number)
+
+    @property
+    def example(self) -> Example:
+        return self.sequences[self.number]
+
+
+@dataclass(frozen=True)
+class Data:
+    tokenizer: Tokenizer
+    train: Sequences
+    val: Sequences
+    fingerprint: str  # changes when the sequences do, wherever they came from
+    test: Sequences = field(default_factory=Sequences)
+    targets_are_inputs: bool = True  # as in a text, so a model that looks ahead would read them
+    report: str = ""  # what was left out or changed on the way
+    counts: dict[str, int] = field(default_factory=dict)
+    are_chats: bool = False  # most examples went through the chat template
+    posed: dict[str, list[Any]] = field(default_factory=dict)  # of chat data: the rows of the held-out splits
+    held_out: Collection[str] = ("val", "test")  # the splits that the data did not bring itself
+
+    def inert(self) -> dict[str, str]:
+        own = {"val", "test"} - set(self.held_out)
+        return {f"{split}_fraction": "data that brings its own splits" for split in own}
 
 
 def hash_ints(*numbers: int) -> int:

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from configurator import Options, inert_if
-from model import derived
-from support.data.rows import Columns
 from support.data.shards import find_shards
-from support.errors import require
+from support.errors import note, require
+from support.options import Options, derived, inert_if
 
 TASK = "task:"
+MOST_COMPARED = 1 << 22  # validation tokens that are looked for in the training text
+_A_FEW_LINES = 1000  # characters
 
 _OF_CHATS = ("packing", "chat_template", "chat_template_kwargs")
 ROW_OPTIONS = ("test_fraction", "prompt_column", "response_column", *_OF_CHATS)
@@ -56,7 +56,7 @@ class DataSettings(Options):
     def __post_init__(self) -> None:
         require(self.data, "data is not set: give --data=PATH, or a config file")
         self.require_positive("max_tokens", "shard_tokens")
-        self.require_not_negative("seed")
+        self.at_least(0, "seed")
         require(0 < self.val_fraction < 1, f"val_fraction={self.val_fraction} must be between 0 and 1")
         require(0 <= self.reveal <= 1, f"reveal={self.reveal} must be between 0 and 1")
         if self.train_on != "text":
@@ -76,9 +76,18 @@ class DataSettings(Options):
             return "boards"
         return "shards" if find_shards(self.data) else "text"
 
-    @property
-    def columns(self) -> Columns:
-        return Columns(self.prompt_column, self.response_column, self.text_column)
+    def refuse_overlap(self, shared: int, n_val: int, chars_per_token: int) -> None:
+        """Of n_val validation tokens, so many are in the training text too."""
+        if self.allow_overlap or self.earlier_rules or shared * chars_per_token < _A_FEW_LINES:
+            return
+        n_val = min(n_val, MOST_COMPARED)
+        overlap = (
+            f"{shared / n_val:.0%} of the validation text ({shared:,} of {n_val:,} tokens) is in the training text"
+        )
+        way_out = "Take it out of the data, give other val_data, or pass --allow_overlap=True"
+        require(shared < n_val / 3, f"{overlap}, so the validation loss would be too low. {way_out}")
+        if shared > n_val / 20:
+            note(overlap)
 
     def inert(self) -> dict[str, str]:
         kind = self.kind

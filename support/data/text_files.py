@@ -1,139 +1,110 @@
-"""From a file's bytes to its text, piece by piece: compression, encoding and line ends."""
+"""From a file's bytes to its text: compression, encoding and line ends."""
 
 import codecs
 import io
-import re
+import itertools
+import json
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import fsspec
+from fsspec.utils import infer_compression
 
-from support.errors import UserError
+from support.errors import UserError, blaming, require
 
 MAX_RECORD = 64 << 20  # characters in one row, or in one stretch of text with no place to cut it
 CHUNK = 1 << 18
 _FORMATS = dict.fromkeys([".json", ".jsonl", ".ndjson", ".jsonlines", ".ldjson"], "json")
 _FORMATS |= {".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
-_COMPRESSIONS = {".bz2": "bz2", ".xz": "xz", ".lzma": "lzma", ".zst": "zstd", ".zstd": "zstd"}  # gzip: by its content
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_NOT_TEXT = (b"PK\x03\x04", b"%PDF-", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9", b"\xff\xd8\xff", b"\x89PNG", b"{\\rtf")
+_NOT_TEXT = (b"PK\x03\x04", b"%PDF-", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh9", b"\xff\xd8\xff", b"\x89PNG", b"{\\rtf")
+
+
+def without_compression(path: Path) -> Path:
+    return path.with_suffix("") if infer_compression(path.name) else path
+
+
+def format_of(path: Path) -> str:
+    return _FORMATS.get(without_compression(path).suffix.lower(), "text")
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    require(path.suffix.lower() != ".zip", f"{path} is an archive; unpack it")
+    file = fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), compression=infer_compression(path.name))
+    try:
+        with file as opened:
+            yield opened
+    except UserError:
+        raise
+    except Exception as error:  # each compression has errors of its own, and so has Parquet
+        raise UserError(f"{path} is damaged, or can't be read: {error}") from None
+
+
+def check_encoding(encoding: str | None) -> None:
+    with blaming("", LookupError, "; examples are cp1252, latin-1, shift_jis, gb18030"):
+        codecs.lookup(encoding or "utf-8")
+
+
+def unicode_of(path: Path) -> str | None:
+    """UTF-8, 16 or 32, with a mark or without. None if the file is not text."""
+    with open_bytes(path) as file:
+        head = file.read(4096)
+    encoding = json.detect_encoding(head)
+    if encoding == "utf-8" and b"\0" in head:  # with no mark, it goes by the zeros of an ASCII character at the start
+        encoding = json.detect_encoding(head[head.index(0) // 4 * 4 :]) if head.count(0) > len(head) / 4 else encoding
+    return None if head.startswith(_NOT_TEXT) or "\0" in head.decode(encoding, "ignore") else encoding
 
 
 class TextFile(NamedTuple):
     path: Path
-    encoding: str | None
+    encoding: str | None  # of a file that is not Unicode
 
     @property
     def where(self) -> str:
         return str(self.path)
 
-    def _named(self) -> str | None:
-        """The user's encoding, unless the file is UTF-8: in a mixed folder that would be garbled without any error."""
-        if self.encoding:
-            with open_bytes(self.path) as file, suppress(UnicodeDecodeError):
-                decode = codecs.getincrementaldecoder("utf-8")().decode
-                if sum(not decode(data).isascii() for data in iter(lambda: _read(file, self.path), b"")):
-                    return None
-        return self.encoding
-
     def chunks(self) -> Iterator[str]:
         """The text in pieces, with every kind of line end as \\n."""
-        line, encoding = 1, self.encoding
-        try:
-            with open_bytes(self.path) as file:
-                data = _read(file, f"{self.path}, line 1", max(CHUNK, 4096))
-                if (encoding := _sniff(data, self._named())) is None:
-                    raise UserError(f"{self.path} is binary or has NUL bytes; it is not text, JSON, CSV or Parquet")
-                decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-                while True:
-                    text = decoder.decode(data, final=not data)
-                    if "\0" in text:
-                        line += text.count("\n", 0, text.index("\0"))
-                        raise UserError(f"{self.path}, line {line}: a NUL byte, so this is damaged or is not text")
-                    if text:
-                        yield text
-                    if not data:
-                        return
-                    line, data = line + text.count("\n"), _read(file, f"{self.path}, line {line}")
-        except UnicodeDecodeError as error:
-            line += error.object.count(b"\n", 0, error.start)
-            raise UserError(
-                f"{self.path}, line {line}: byte {error.object[error.start]:#04x} is not {encoding}; if the file is in "
-                "another encoding, name it, as in --encoding=cp1252"
-            ) from None
+        with self._opened() as file:
+            try:
+                while chunk := file.read(CHUNK):
+                    require("\0" not in chunk, f"{self.path} has NUL bytes, so it is damaged or is not text")
+                    yield chunk
+            except UnicodeError:
+                all(self.lines())  # which raises it again, with its line
+                raise
 
+    def lines(self) -> Iterator[str]:
+        with self._opened() as file:
+            for number in itertools.count(1):
+                try:
+                    line = file.readline(MAX_RECORD + 1)
+                except UnicodeDecodeError as error:
+                    number += error.object.count(b"\n", 0, error.start)
+                    way_out = "if the file is in another encoding, name it, as in --encoding=cp1252"
+                    raise UserError(f"{self.path}, line {number}: a byte is not {error.encoding}; {way_out}") from None
+                require(len(line) <= MAX_RECORD, f"{self.path}, line {number} has over {MAX_RECORD:,} characters")
+                if not (line := line.rstrip("\x1a")):  # some programs end a file with Ctrl-Z
+                    return
+                yield line
 
-def lines_of(file: TextFile) -> Iterator[str]:
-    started: list[str] = []  # the pieces of a line that has not ended yet
-    for chunk in file.chunks():
-        *lines, rest = chunk.split("\n")
-        for line in lines:
-            yield "".join([*started, line, "\n"])
-            started.clear()
-        started.append(rest)
-        if sum(map(len, started)) > MAX_RECORD:
-            raise UserError(f"{file.path}: a line of over {MAX_RECORD:,} characters")
-    yield "".join(started).rstrip("\x1a")
+    @contextmanager
+    def _opened(self) -> Iterator[IO[str]]:
+        """What the file itself shows comes before the named encoding, which would garble UTF-8 with no error."""
+        encoding = unicode_of(self.path)
+        require(encoding or self.encoding, f"{self.path} is binary, and not text, JSON, CSV or Parquet")
+        if self.encoding and (not encoding or (encoding == "utf-8" and not self._is_utf8())):
+            encoding = self.encoding
+        with open_bytes(self.path) as file:
+            yield io.TextIOWrapper(file, encoding)
 
-
-def open_bytes(path: Path) -> AbstractContextManager[IO[bytes]]:
-    with path.open("rb") as file:
-        compression = "gzip" if file.read(2) == b"\x1f\x8b" else _COMPRESSIONS.get(path.suffix.lower())
-    if compression not in fsspec.available_compressions():
-        raise UserError(f"{path}: this Python can't open {compression} files; pip install backports.zstd, or unpack it")
-    return fsspec.core.OpenFile(fsspec.filesystem("file"), str(path.absolute()), compression=compression)
-
-
-def _read(file: IO[bytes], where: object, size: int = 0) -> bytes:
-    try:
-        return file.read(size or CHUNK)
-    except Exception as error:  # each compression has errors of its own
-        kind = type(file).__name__.removesuffix("File").lower()
-        raise UserError(f"{where}: damaged {kind} file ({error})") from None
-
-
-def _sniff(head: bytes, named: str | None) -> str | None:
-    """A file's encoding, or None if it is not text. What the file itself shows comes before what the user named."""
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if head.startswith(_NOT_TEXT):
-        return None
-    if b"\0" in head[:4096]:  # UTF-16 with no mark has zeros at every other byte
-        even, odd = (head[start:4096:2].count(0) / max(len(head[start:4096:2]), 1) for start in (0, 1))
-        wide = "utf-16-le" if odd > 0.5 > 10 * even else "utf-16-be" if even > 0.5 > 10 * odd else None
-        return wide or (named if named and "\0".encode(named).count(0) > 1 else None)
-    return named or "utf-8"
-
-
-def without_compression(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() in (".gz", *_COMPRESSIONS) else path
-
-
-def suffix_of(path: Path) -> str:
-    return without_compression(path).suffix.lower()
-
-
-def format_of(path: Path) -> str:
-    return _FORMATS.get(suffix_of(path), "text")
-
-
-def is_readable(path: Path, encoding: str | None) -> bool:
-    """Whether a file that was met in a folder has one of our formats."""
-    if suffix_of(path) in (*_FORMATS, ".txt") or path.suffix.lower() == ".gz":
-        return True
-    with open_bytes(path) as file:
-        return _sniff(_read(file, path, 4096), encoding) is not None
-
-
-def looks_like_json_lines(path: Path) -> bool:
-    with open_bytes(path) as file:
-        return bool(re.match(rb'(\xef\xbb\xbf)?\s*\[?\s*\{\s*"[^"\n]*"\s*:', _read(file, path, 4096)))
+    def _is_utf8(self) -> bool:
+        """With more than ASCII, which some other encodings are made of."""
+        with open_bytes(self.path) as file:
+            text = io.TextIOWrapper(file, "utf-8")
+            try:
+                return sum(not chunk.isascii() for chunk in iter(lambda: text.read(CHUNK), "")) > 0
+            except UnicodeError:
+                return False

@@ -1,0 +1,1 @@
+"""Many runs of train.py, planned, started and compared as one."""

@@ -1,0 +1,1 @@
+"""From a name to a model, a tokenizer or data. Only these files choose by kind, and import what that kind needs."""
