@@ -8,6 +8,7 @@ option's type, and no override silently does nothing: unknown options, and flags
 
 import ast
 import copy
+import inspect
 import itertools
 import json
 import math
@@ -66,11 +67,12 @@ def _convert(value: Any, kind: Any) -> Any:
     raise ValueError
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def _read_file(path: Path) -> tuple[dict[str, Any], set[str]]:
+    """Its names with their values, and which of them it has imported."""
     if path.suffix.lower() == ".json":
         from support.moved_paths import restored
 
-        return restored(read_json(path), path.parent)
+        return restored(read_json(path), path.parent), set()
     require(path.suffix.lower() == ".py", f"{path} is no config file (.py or .json); settings are given as --key=value")
     try:
         names = runpy.run_path(str(path))
@@ -78,8 +80,8 @@ def _read_file(path: Path) -> dict[str, Any]:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise UserError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from None
     aliases = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.alias)]
-    imported = {(alias.asname or alias.name).partition(".")[0] for alias in aliases}
-    return {key: value for key, value in names.items() if key[0] != "_" and key not in imported and not callable(value)}
+    values = {key: value for key, value in names.items() if not (callable(value) or inspect.ismodule(value))}
+    return {key: values[key] for key in values if key[0] != "_"}, {alias.asname or alias.name for alias in aliases}
 
 
 class NoEffect(UserError):
@@ -93,6 +95,7 @@ class NoEffect(UserError):
 class _Assignment(NamedTuple):
     value: Any
     file: Path | None  # None: a flag
+    is_imported: bool = False  # then it need not be an option
 
 
 class Arguments:
@@ -118,8 +121,9 @@ class Arguments:
                 if path is None:
                     raise UserError(f"there is no config file {word}; settings are given as --key=value")
                 self.name = self.name or path.stem
-                for key, value in _read_file(path).items():
-                    self._assign(key, _Assignment(value, path))
+                values, imported = _read_file(path)
+                for key, value in values.items():
+                    self._assign(key, _Assignment(value, path, key in imported))
 
     def _assign(self, key: str, assignment: _Assignment) -> None:
         self.given.pop(key, None)
@@ -188,17 +192,19 @@ class Arguments:
             known += keys(schema)
             if not (unknown := [key for key in self.given if key not in known]):
                 return
-        from support.help import hint_for
+        for key in unknown:
+            _, file, is_imported = self.given.pop(key)
+            if not is_imported:
+                from support.help import hint_for
 
-        where = f" in {file}" if (file := self.given[unknown[0]].file) else ""
-        raise UserError(f"unknown option '{unknown[0]}'{where}: {hint_for(unknown[0], known)}")
+                raise UserError(f"unknown option '{key}'{f' in {file}' if file else ''}: {hint_for(key, known)}")
 
     def values(self, schema: Any) -> dict[str, Any]:
         """The options of a dataclass that were given, as their types."""
         kinds, values = typing.get_type_hints(schema), {}
         for key in keys(schema):
             if key in self.given:
-                value, file = self.given[key]
+                value, file, _ = self.given[key]
                 require(not paths.is_elided(value), f"{file} does not say where its {key} ({value}) is: give --{key}")
                 try:
                     values[key] = _convert(value, kinds[key])

@@ -33,6 +33,7 @@ from loading.held_out import HeldOut, HeldOutSettings, open_held_out, problems_o
 from loading.models import open_model
 from loading.stored import Stored
 from model import LanguageModel, ModelConfig
+from support.budget import flops_of
 from support.by_depth import Scorer
 from support.cache_batching import bytes_per_token
 from support.data.rows import grouped
@@ -70,7 +71,7 @@ class Settings(HeldOutSettings):
     chat: bool = False  # put lm-eval's tasks through the chat template
     arch: str | None = None  # the file of a model of your own, if it is not in the working folder
     base: str | None = None  # where an adapter's base model is, if not where the adapter says
-    compare: Literal["auto", "text", "number", "math"] = "auto"  # auto: as each reference is written
+    compare: Literal["auto", "text", "number", "math"] = "auto"  # auto: as most references are written
     until: str = ""  # an answer ends before this text; \n is a newline
     seed: int = 42  # of anything random in the model, such as its first state
     draft_loops: int = 0  # draft at this depth and check at n_loops: the same text, up to rounding, but sooner
@@ -187,7 +188,7 @@ def _sweep(s: Settings, scorer: Scorer, data: HeldOut, **labels: int) -> list[di
     context = data.sequences.size(0)[0] if is_a_problem else s.seq_len or model.config.seq_len
     for n_loops, scores in zip(s.n_loops, _scores(s, scorer, data.sequences), strict=True):
         loops, part = divmod(scores["mean_depth"], 1)  # the FLOPs are those of the depth that was really used
-        low, high = (model.flops(context, int(loops) + i, False) for i in (0, 1))
+        low, high = (flops_of(model)(context, int(loops) + i, False) for i in (0, 1))
         cost = {"flops_per_token": low + part * (high - low) + 2 * model.head.numel(), "seq_len": context}
         lines.append(labels | {"n_loops": n_loops} | scores | cost | _cache_size(s, model, n_loops))
         _print(s, lines[-1])

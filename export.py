@@ -63,8 +63,6 @@ def main(argv: list[str]) -> None:
     s = arguments.build(Settings)
     folder = Path(s.out_dir).expanduser().resolve()
     stored = for_inference(open_model(s.model, base=s.base), arguments.without(set(keys(Settings)) - {"arch"}))
-    if stored.config.test_loops:  # transformers knows of one depth
-        stored = stored.run_as(stored.arch, n_loops=stored.config.test_loops, test_loops=0)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"out_dir={s.out_dir} is not empty; choose another, or remove it")
     published, own_tokenizer = stored.config.published or {}, stored.read_tokenizer()
@@ -106,7 +104,8 @@ def main(argv: list[str]) -> None:
 def _choose_form(stored: Stored, tokenizer: Tokenizer) -> tuple[Stored, dict[str, Any]]:
     """The model as it is written, and its config.json: the first form that computes just what it does."""
     is_for_boards = tokenizer.is_for_puzzles and not tokenizer.has_start_token(stored.config)
-    for candidate in [] if stored.config.kv_slots or is_for_boards else filter(None, [stored, _unrolled(stored)]):
+    as_run = stored.run_as(stored.arch, n_loops=stored.config.default_depth(), test_loops=0)  # they know of one depth
+    for candidate in [] if stored.config.kv_slots or is_for_boards else filter(None, [as_run, _unrolled(as_run)]):
         with suppress(UserError):
             return candidate, to_hf(candidate.arch, candidate.config)
     return stored, wrapped.to_config(stored.arch, stored.config, stored.seed, tokenizer.answers_in_place)

@@ -70,9 +70,9 @@ def load(
     if dtype not in ("auto", "float32", "bfloat16", "float16", "float64"):
         raise UserError(f"dtype takes auto, float32, bfloat16, float16 or float64, but got {dtype!r}")
     arguments = Arguments([f"--{key}={value}" for key, value in keys.items()])
-    schemas = model_schemas(arguments)  # which imports the file that `arch` names
+    model_schemas(arguments)  # which imports the file that `arch` names
     stored = open_model(str(place), base=str(base) if base else None)
-    arguments.without(["arch"]).check(None, schemas)
+    arguments.without(["arch"]).check(None, model_schemas(arguments))
     stored = with_options(stored, arguments)
     return stored.load(World.detect(str(device), dtype)), stored.read_tokenizer()
 
@@ -114,7 +114,9 @@ def generate(
         return "".join(text for _, text, _ in stream_text(model, template.tokenizer, [ids], how)).strip()
     require(not chat_template_kwargs, "chat_template_kwargs has no effect without chat")
     ids = tokenizer.prompt(tokenizer.as_read(prompt, model.config))
-    return "".join(text for _, text, _ in stream_text(model, tokenizer, [ids], how))
+    text = "".join(text for _, text, _ in stream_text(model, tokenizer, [ids], how))
+    require(text or not tokenizer.answers_in_place, "no solution found. The puzzle has none, or needs a larger n_loops")
+    return text
 
 
 def _is_ours(spec: ModuleSpec | None) -> bool:

@@ -329,7 +329,9 @@ def run_loops(
                 whole = ended = state.whole()
                 if "last" in loop.read:  # this step acts differently in its last loop, so it is run again as that
                     ended = before.with_part(step(before.part, replace(loop, is_exit=True))).whole()
-                outputs.append(_finished(recurrence, ended, taken)._replace(loop_state=whole))
+                outputs.append(
+                    _finished(recurrence, ended, taken)._replace(loop_state=whole if with_gradient else h_of(whole))
+                )
             if is_done:
                 leaving = is_done(state.part).view(len(running)).tolist()
                 running = [i for i, leaves in zip(running, leaving, strict=True) if not leaves]
@@ -435,7 +437,8 @@ class LanguageModel(nn.Module):
         require(not ends_them_together, "is_done would end all packed examples at once: pass --packing=False")
         if cache:  # no sequence leaves early, since later tokens need the keys and values of every loop
             recurrence = recurrence._replace(is_done=None)
-        return run_loops(edit(recurrence) if edit else recurrence, depths, self.config.backprop_loops, exits)
+        backprop_loops = self.config.backprop_loops if self.training else 0  # a cut can move the loop that is_done ends
+        return run_loops(edit(recurrence) if edit else recurrence, depths, backprop_loops, exits)
 
     def summed_loss(self, outputs: list[Hidden], batch: Batch) -> Output:
         last = outputs[-1]
@@ -546,7 +549,7 @@ class LanguageModel(nn.Module):
         return self.blocks(), [], []
 
     def flops(self, context: int, depth: int, backward: bool) -> float:
-        """FLOPs per token, without the head."""
+        """FLOPs per token, without the head. For a model of one's own that does not define this, torch counts them."""
         prelude, core, coda = map(nn.ModuleList, self.prelude_core_coda())
         trained = self.config.trained_loops(depth)
         codas = trained if backward and self.config.loop_loss == "every" else 1

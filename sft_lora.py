@@ -82,7 +82,8 @@ def main(argv: list[str]) -> None:
         arguments.refuse_inert({"depth_per": "LoRA at a fixed depth; give depth_sampling"})
     world = None if s.dry_run else World.detect(s.device, s.dtype, training=True)
     s, model, data, base = train.set_up(s, arguments)
-    s = replace(s, model_options=arguments.values(type(model.config)))  # a default of theirs would count as given
+    given = arguments.values(type(model.config))  # in config.json, a default of the model's would count as given
+    s = replace(s, model_options=given | {"test_loops": model.config.test_loops})
 
     is_the_bases = archs.is_a_file(s.arch) or archs.unlooped(s.arch) == archs.unlooped(base.stored.arch)
     require(is_the_bases, f"arch takes repeated, or the file of the base's model, but got {s.arch!r}")

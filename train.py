@@ -14,6 +14,7 @@ if __name__ == "__main__":
 import functools
 import itertools
 import math
+import operator
 import os
 import time
 from collections.abc import Callable
@@ -33,8 +34,7 @@ from loading import checks
 from loading.classes import choose_arch, classes, model_schemas, new_config, options_for
 from loading.data import open_data, tokenizer_option
 from model import LanguageModel
-from support import budget, checkpoint, folders, log, optim, run_folder
-from support.archs import ARCHS
+from support import archs, budget, checkpoint, folders, log, optim, run_folder
 from support.budget import BUDGETS
 from support.checkpoint import Progress
 from support.data.micro_batches import Sharing, micro_batches
@@ -44,8 +44,9 @@ from support.errors import joined, note, require, say
 from support.evaluate import Scores, score
 from support.files import locked, read_pickled
 from support.hardware import Precision, World
+from support.optim import Updaters
 from support.options import defaults_of, derived, filled, inert_if, keys
-from support.parallel import gathered, lazy, place
+from support.parallel import gathered, lazy, place, stored_name
 from support.record import plain_record
 from support.script import explain_out_of_memory, handling_stops, run_script
 
@@ -61,6 +62,7 @@ class Settings(DataSettings):
     init_from: str | None = None  # start from a run, a Hub id or a Hugging Face folder
     loops_from: float = 0  # train at min_loops until this step; if below 1, a fraction of the run
     carry_loops: int = 0  # a sequence stays in the batch, with its state, until it is done or has had this many loops
+    allow_peeking: bool = False  # train a model of your own although it sees later tokens
 
     # The budget
     batch_size: int = 64  # sequences in one update, over all ranks
@@ -126,7 +128,9 @@ class Settings(DataSettings):
         require(0 <= (self.min_lr or 0) <= self.lr, f"min_lr={self.min_lr} must be between 0 and lr={self.lr}")
         require(0 < self.cooldown <= 1, f"cooldown={self.cooldown} must be above 0 and at most 1")
         require(all(step > 0 for step in self.keep_steps), "keep_steps must be positive")
-        require(len(self.earlier_budgets) % 2 == 0, "earlier_budgets takes pairs of a step and the budget until then")
+        steps, budgets = self.earlier_budgets[::2], self.earlier_budgets[1::2]
+        are_pairs = len(steps) == len(budgets) and all(map(operator.le, steps, budgets))
+        require(are_pairs, "earlier_budgets takes pairs of a step and the budget until then")
         has_puzzles = self.kind in ("boards", "task")
         require(has_puzzles or self.best_by != "exact_match", "best_by=exact_match needs a task or boards")
         require(
@@ -224,14 +228,12 @@ def update(
     s: Settings,
     module: nn.Module,
     draws: list[Draw],
-    optimizers: list[Optimizer],
-    scaler: Any,
-    slots: Any,
+    updaters: Updaters,
     world: World,
     progress: Progress,
 ) -> dict[str, Any]:
     """One optimizer step. Returns its figures for the log."""
-    model = unwrapped(module)
+    model, (optimizers, scaler, average, slots) = unwrapped(module), updaters
     torch.manual_seed(hash_ints(s.seed, progress.step, world.rank))  # for dropout
     means, tally = forward_and_backward(s, module, draws, scaler, slots, world)
 
@@ -254,6 +256,8 @@ def update(
     # Updates that use no gradient: Ultron moves each expert's selection bias by that expert's count of tokens
     with torch.no_grad():
         own = model.after_update(tally if is_finite or tally is None else torch.zeros_like(tally)) or {}
+    if average:
+        average.update(progress.step + 1)
     progress.skipped += not is_finite
     progress.skipped_in_a_row = 0 if is_finite else progress.skipped_in_a_row + 1
     failure = f"the loss or its gradient was not finite in the last {progress.skipped_in_a_row} updates"
@@ -263,20 +267,20 @@ def update(
     return joined(means | {"grad_norm": grad_norm} | (slots.advance(is_finite) if slots else {}), own)
 
 
-def make_optimizers(s: Settings, model: LanguageModel, world: World) -> list[Optimizer]:
+def make_optimizers(s: Settings, model: LanguageModel, dtype: torch.dtype = torch.float32) -> list[Optimizer]:
     """Matrices (any `...weight` of two or more dimensions) get weight decay, and all but embeddings may get Muon."""
     optimizers, groups, taken = list[Optimizer](), list[Any](), set[Tensor]()
     if model.overrides("configure_optimizers") and not s.trains_adapters:  # as in nanoGPT, it may bring its own
         from support.own_optimizers import own_optimizers
 
-        optimizers, groups, taken = own_optimizers(model.configure_optimizers(s), model)
+        optimizers, groups, taken = own_optimizers(model.configure_optimizers(s), model, s.predates_0_5)
 
     tables = budget.tables_of(model)
     decayed, undecayed, for_muon = list[Tensor](), list[Tensor](), list[Tensor]()
     for name, p in model.named_parameters():
         if not p.requires_grad or p in taken:
             continue
-        if p.ndim < 2 or not name.endswith("weight"):  # norms, biases, gates and routers
+        if not optim.is_a_matrix(name, p):
             undecayed.append(p)
         elif s.optimizer == "muon" and p not in tables:
             for_muon.append(p)
@@ -287,7 +291,7 @@ def make_optimizers(s: Settings, model: LanguageModel, world: World) -> list[Opt
     groups += [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
     optimizers.append(AdamW(groups, s.lr, (s.beta1, s.beta2), s.eps, s.weight_decay, fused=True))
     if for_muon:
-        optimizers.append(optim.Muon(for_muon, s.muon_lr, s.weight_decay, world.dtype))
+        optimizers.append(optim.Muon(for_muon, s.muon_lr, s.weight_decay, dtype))
 
     for group in optim.groups_of(optimizers):  # each follows the schedule from the rate that it was made with
         group.update(as_made=dict(group), peak_lr=group["lr"])
@@ -321,7 +325,7 @@ def train(s: Settings, model: LanguageModel, data: Data, base: Any, world: World
     with world.connected(), ExitStack() as stack:
         start, mirror, trackers = None, None, None
         if world.rank == 0:  # only the first rank writes
-            start, mirror, trackers = open_folder(s, model, data, base, record, planned, world, stack)
+            start, mirror = open_folder(s, model, data, record, planned, world, stack)
         if not (start := world.gather(start)[0]):
             return note(f"{s.folder} has finished its steps; a larger budget would extend it")
         resumed, progress = start
@@ -335,7 +339,7 @@ def train(s: Settings, model: LanguageModel, data: Data, base: Any, world: World
             weights = base.trained_tensors(model) if base else model.state_dict()
             files = checkpoint.on_first_rank({"model": weights, "optimizer": optimizer}, world.rank)
             if world.rank == 0:
-                run_folder.save(s.folder, record, progress, files, data.tokenizer)
+                run_folder.save(s.folder, record, progress, files, data.tokenizer, archs.module_of(model))
                 run_folder.prune(s.folder, progress, s.keep_last, s.save_interval)
                 if mirror and progress.step < progress.steps and not world.signal:  # else it pushes on its way out
                     mirror.push()
@@ -343,10 +347,13 @@ def train(s: Settings, model: LanguageModel, data: Data, base: Any, world: World
 
         with explain_out_of_memory("lower micro_batch, or pass --gradient_checkpointing=True"):
             module = put_on_device(s, model, base, world, resumed)
+            updaters = make_updaters(s, model, data, world, progress, resumed)
+            if world.rank == 0:  # only now that nothing can refuse the run does its folder change
+                trackers = begin(s, model, base, resumed, progress, stack)
             if base and not resumed:
                 progress.base_val_loss = base.val_losses(model, data.val, s.eval_tokens, scorer(s, data, world), world)
             with handling_stops(world.take_signal):  # Ctrl-C or SIGTERM lets the step finish, and the run save
-                scores = loop(s, module, data, world, progress, resumed, write, save)
+                scores = loop(s, module, data, world, progress, updaters, write, save)
                 finish(s, model, data, world, progress, scores, test)
 
 
@@ -356,31 +363,21 @@ def loop(
     data: Data,
     world: World,
     progress: Progress,
-    resumed: Path | None,
+    updaters: Updaters,
     write: Callable[[dict[str, Any]], None],
     save: Callable[[dict[str, Tensor]], None],
 ) -> Scores | None:
     """The steps that are left. Returns the last one's validation, if it was run here."""
-    model, slots = unwrapped(module), None
+    model, slots = unwrapped(module), updaters.slots
     batch_at, cost_of = batches(s, model, data, progress), budget.cost_counter(model)
-    optimizers, average = make_optimizers(s, model, world), optim.Average(model, s.ema)
-    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    if s.carry_loops:
-        from extras.carrying import Slots
-
-        slots = Slots(batch_at, s.carry_loops, world)
     scores = validate(s, model, data, world, progress, write) if progress.owes_evaluation else None
-    if resumed:
-        from support.resuming import load_state
-
-        load_state(read_pickled(resumed / "optimizer.pt"), model, optimizers, scaler, average, slots)
+    updaters.swap_average()  # a checkpoint's model is the average
 
     logged = replace(progress)
     while progress.step < progress.steps:
         started = time.perf_counter()
         draws = slots.fill(batch_at(progress.step)) if slots else batch_at(progress.step)
-        figures = update(s, module, draws, optimizers, scaler, slots, world, progress)
-        average.update(progress.step + 1)
+        figures = update(s, module, draws, updaters, world, progress)
         cost = cost_of(draws)
         progress.step += 1
         progress.tokens += cost.tokens
@@ -394,13 +391,13 @@ def loop(
         progress.owes_evaluation = progress.is_due(s.eval_interval)
         is_regular = progress.is_due(s.save_interval) or progress.step in progress.kept_steps
         if progress.owes_evaluation or is_regular or world.is_signalled():
-            average.swap()  # with ema, the average is what is saved as the model, and validated
-            save(optim.state_of(model, optimizers, scaler, average, slots))
+            updaters.swap_average()  # with ema, the average is what is saved as the model, and validated
+            save(optim.state_of(model, updaters))
             world.exit_if_signalled()
             if progress.owes_evaluation:
                 scores = validate(s, model, data, world, progress, write)
-            average.swap()
-    average.swap()
+            updaters.swap_average()
+    updaters.swap_average()
     return scores
 
 
@@ -429,8 +426,9 @@ def finish(
         scores = score(model, data.val)
     require(math.isfinite(scores["loss"]), "the run diverged: its validation loss is not finite. Try a lower lr")
     results = log.val_figures(scores, progress, is_whole=True) | tested
+    options = {"best_by": s.best_by, "allow_peeking": s.allow_peeking}
     if world.rank == 0:
-        log.summarize(s.folder, progress, results, s.best_by, budget.count_parameters(model))
+        log.summarize(s.folder, progress, results, options, budget.count_parameters(model))
 
 
 def scorer(s: Settings, data: Data, world: World) -> Callable[..., Scores]:
@@ -445,6 +443,8 @@ def put_on_device(s: Settings, model: LanguageModel, base: Any, world: World, re
     require(not resumed or resumed.is_dir(), f"rank {world.rank} can't see {resumed}: it must be on a shared disk")
     weights = lazy(read_pickled(resumed / "model.pt")) if resumed else {}
     weights = base.weights_for(model, weights) if base else weights
+    new = [name for name in map(stored_name, model.state_dict()) if name not in weights]
+    require(not (resumed and new), f"the model has gained {', '.join(new[:4])}, which {resumed} lacks; see init_from")
     use_fsdp = dist.is_initialized() and s.parallel == "fsdp"
     if use_fsdp:
         from extras.fsdp import place_sharded
@@ -465,6 +465,26 @@ def put_on_device(s: Settings, model: LanguageModel, base: Any, world: World, re
     return model
 
 
+def make_updaters(
+    s: Settings, model: LanguageModel, data: Data, world: World, progress: Progress, resumed: Path | None
+) -> Updaters:
+    scaler, average, slots = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16), None, None
+    if s.ema:
+        from support.average import Average
+
+        average = Average(model, s.ema)
+    if s.carry_loops:
+        from extras.carrying import Slots
+
+        slots = Slots(batches(s, model, data, progress), s.carry_loops, world)
+    updaters = Updaters(make_optimizers(s, model, world.dtype), scaler, average, slots)
+    if resumed:
+        from support.resuming import load_state
+
+        load_state(read_pickled(resumed / "optimizer.pt"), model, updaters)
+    return updaters
+
+
 def compile_model(model: Any, use_fsdp: bool) -> None:
     """Each block is compiled once, however often the loop runs it."""
     from support import compiling
@@ -476,7 +496,7 @@ def compile_model(model: Any, use_fsdp: bool) -> None:
     # One call for a whole loop of Ultron takes less of the host's time. That needs the same shapes in every loop, and
     # no FSDP, which gathers between the blocks. For a large core it would take too long to compile
     is_regular = model.has_one_depth() and model.config.loop_loss == "last" and not use_fsdp
-    if hasattr(model, "one_loop") and is_regular and len(model.core) <= 8:
+    if archs.is_ours(model) and hasattr(model, "one_loop") and is_regular and len(model.core) <= 8:
         model.one_loop = torch.compile(model.one_loop)
 
 
@@ -506,7 +526,7 @@ def set_up(s: Any, arguments: Arguments, with_weights: bool = True) -> tuple[Any
     # A run that goes on keeps the rules and the base that it began with
     so_far = {} if s.overwrite else checkpoint.peek(s.folder)
     so_far = so_far or (checkpoint.peek(Path(s.branch_from).expanduser()) if s.branch_from else {})
-    s = replace(s, earlier_rules=so_far.get("earlier_rules", False))
+    s = replace(s, rules=so_far.get("rules", s.rules))
     arguments.ignore_in_files(so_far["progress"]["predates"] if so_far else [], "did not exist when this run began")
 
     base = tokenizer = None
@@ -518,10 +538,13 @@ def set_up(s: Any, arguments: Arguments, with_weights: bool = True) -> tuple[Any
     else:
         arch = choose_arch(arguments, s.arch)
         given = options_for(arguments, arch, keys(s))
-        if (s.train_on == "cells" or given.get("grid")) and not s.earlier_rules:
+        if (s.train_on == "cells" or given.get("grid")) and not s.predates_0_4:
             given.setdefault("causal", False)  # a cell has to see the whole board, unless the user says no
         config, options = new_config(arch, given, inherited={})
     s = replace(s, arch=arch, model_options=options, tokenizer=tokenizer_option(s, arguments, tokenizer))
+    if s.carry_loops and not s.predates_0_5:
+        require(s.max_steps or s.max_flops, "carry_loops has no fixed epochs: give max_steps or max_flops")
+        config.test_loops = config.test_loops or s.carry_loops
     checks.of_depths(config, arguments, s.loops_from, s.carry_loops, s.draws_depths, has_difficulties=s.kind == "task")
 
     # Text is tokenized once, into shards of uint16, and data.train[i] is then the i-th window of seq_len + 1 tokens,
@@ -544,25 +567,40 @@ def set_up(s: Any, arguments: Arguments, with_weights: bool = True) -> tuple[Any
         model = skeleton(arch, config, base.stored.seed if base else s.seed)
     checks.of_model(model, arguments, s.carry_loops, has_a_base=bool(base))
     checks.of_data(s, data, config, arguments)
+    can_peek = data.targets_are_inputs and not archs.is_ours(model)
+    arguments.refuse_inert(inert_if(not can_peek, "one of our models, or targets that are no inputs", "allow_peeking"))
+    if not (archs.is_ours(model) or s.predates_0_5):
+        try_own_model(s, model, arguments, can_peek)
     return s, model, data, base
+
+
+def try_own_model(s: Settings, model: LanguageModel, arguments: Arguments, can_peek: bool) -> None:
+    """Refuse one that reads its own targets, and the options that its own optimizers leave without effect."""
+    from support.own_optimizers import idle_options
+    from support.trial import refuse_seeing_ahead
+
+    if can_peek and not s.allow_peeking:
+        refuse_seeing_ahead(model)
+    if model.overrides("configure_optimizers") and not s.trains_adapters:
+        given = {key: getattr(s, key) for key in ("lr", "weight_decay", "beta1", "beta2", "eps")}
+        arguments.refuse_inert(idle_options(lambda **other: make_optimizers(replace(s, **other), model), given))
 
 
 def open_folder(
     s: Settings,
     model: LanguageModel,
     data: Data,
-    base: Any,
     record: dict[str, Any],
     planned: Progress,
     world: World,
     stack: ExitStack,
-) -> tuple[Any, Any, Any]:
-    """The start, which is None if the run has finished; the Hub's mirror; and the trackers. The stack closes all."""
-    mirror = trackers = None
+) -> tuple[Any, Any]:
+    """The start, which is None if the run has finished; and the Hub's mirror. The stack closes all."""
+    mirror = None
     stack.enter_context(locked(s.folder))
     # torchrun repeats the command after a failure, and overwrite must then count only if it has not yet happened
     overwrite = s.overwrite and (not world.restarted or run_folder.writes_to(s.folder) != s.folder)
-    if has_a_past := not run_folder.is_empty(s.folder) or s.branch_from or s.hub_model_id:
+    if not run_folder.is_empty(s.folder):
         from support import run_files
 
         run_files.claim(s.folder, overwrite, data.tokenizer if s.trains_adapters else None)
@@ -571,20 +609,32 @@ def open_folder(
 
         mirror = stack.enter_context(Mirror(s.hub_model_id, s.folder, comparison(s, model, record), overwrite))
     resumed, progress = find_start(s, model, data, record, planned, overwrite)
-    if progress.step == progress.steps and (s.folder / folders.COMPLETE).exists():
-        return None, mirror, None
+    if overwrite:
+        folders.draft(s.folder, "run").mkdir(exist_ok=True)
+    has_finished = progress.step == progress.steps and (s.folder / folders.COMPLETE).exists()
+    return None if has_finished else (resumed, progress), mirror
 
-    if has_a_past:
+
+def begin(
+    s: Settings,
+    model: LanguageModel,
+    base: Any,
+    resumed: Path | None,
+    progress: Progress,
+    stack: ExitStack,
+) -> Any:
+    """Set the folder back to the start, and write the options. Returns the trackers, which the stack closes."""
+    if resumed or not run_folder.is_empty(s.folder):
+        from support import run_files
+
         run_files.rewind(s.folder, resumed, progress)
-    options = options_of(replace(s, earlier_budgets=progress.earlier_budgets))
-    run_folder.begin(s.folder, options, base and base.stored.origin["name"])
+    run_folder.begin(s.folder, options_of(s), base and base.stored.origin["name"], archs.module_of(model))
     if base:
         base.pin_for(model)
     if s.wandb_project or s.trackio_project or s.trackio_space:
         from extras.trackers import Trackers
 
-        trackers = stack.enter_context(closing(Trackers(s.folder, options, progress.run_id)))
-    return (resumed, progress), mirror, trackers
+        return stack.enter_context(closing(Trackers(s.folder, options_of(s), progress.run_id)))
 
 
 def plan(s: Settings, model: LanguageModel, data: Data) -> Progress:
@@ -595,6 +645,8 @@ def plan(s: Settings, model: LanguageModel, data: Data) -> Progress:
     steps = steps_with(shallow)
     for option, n in ("warmup_steps", s.warmup_steps), ("loops_from", loops_from):
         require(n < steps, f"{option}={n:g} is as long as the whole run of {steps} steps")
+    if max(s.keep_steps, default=0) > steps:
+        note(f"keep_steps names a step after the last, which is {steps}")
     return Progress(
         steps, shallow, max_flops=s.max_flops, earlier_budgets=s.earlier_budgets, kept_steps=[*s.keep_steps]
     )
@@ -627,12 +679,12 @@ def options_of(s: Settings) -> dict[str, Any]:
     """Every option, as in config.json."""
     unused = ["overwrite", *(key for key in BUDGETS if getattr(s, key) is None)]
     options = {key: getattr(s, key) for key in keys(s) if key not in unused} | s.model_options
-    return options | {"arch": s.arch if s.arch in ARCHS else None}  # gpt2, say, can only come from init_from
+    return options | {"arch": s.arch if s.arch in archs.ARCHS else None}  # gpt2, say, can only come from init_from
 
 
 def record_of(s: Settings, model: LanguageModel, data: Data, base: Any) -> dict[str, Any]:
     """What all the run's checkpoints say of it."""
-    record = plain_record({key: getattr(s, key) for key in keys(s)}, model, data, s.earlier_rules)
+    record = plain_record({key: getattr(s, key) for key in keys(s)}, model, data, s.rules)
     return base.added_to(record, model, s.draws_depths) if base else record
 
 
@@ -658,7 +710,7 @@ def announce(s: Settings, model: LanguageModel, data: Data, base: Any, world: Wo
         from extras.memory import Limits, Memory
 
         s = replace(s, **Memory(filled(Limits, s), model, batch_at, progress.steps, world).fit())
-    log.describe(s.folder, str(s.arch), model, data, world, progress, left)
+    log.describe(s.folder, str(s.arch), model, data, world, progress, left, s.carry_loops > 0)
     if base:
         base.describe(model)
     speed = "compile", "micro_batch", "gradient_checkpointing", *["parallel"] * (world.size > 1)

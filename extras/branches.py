@@ -57,6 +57,6 @@ def branch(
     if departure:
         note(f"this branch will not end where a run with its budget would have: {departure}")
 
-    inherited = ("step", "tokens", "flops", "train_seconds", "skipped", "lr", "first_loss", "base_val_loss", "predates")
+    inherited = ("step", "tokens", "flops", "train_seconds", "skipped", "lr", "base_val_loss", "predates")
     own: dict[str, Any] = {"steps": steps, "shallow_steps": shallow_steps, "parent": [was.run_id, was.step]}
     return folder, replace(planned, **{key: getattr(was, key) for key in inherited}, **own, departure=departure)

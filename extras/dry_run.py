@@ -96,7 +96,10 @@ def report(
     except CannotEstimate as error:
         memory_gb = None
         note(str(error).partition(";")[0])
-    shards_gb, checkpoints_gb = _shard_bytes(data) / 1e9, _checkpoint_bytes(s, model, done) / 1e9
+    shards_gb, checkpoints_gb = (
+        _shard_bytes(data) / 1e9,
+        _checkpoint_bytes(s, model, done, memory.carried * len(batches[0])) / 1e9,
+    )
     say(f"disk    {shards_gb:.3g} GB of shards, {checkpoints_gb:.3g} GB of checkpoints")
     if world.size > 1:
         say(f"ranks   wait for the slowest for {idle:.1%} of a step, by their FLOPs")
@@ -135,9 +138,9 @@ def _shard_bytes(data: Data) -> int:
     return tokens * (2 if data.tokenizer.vocab_size <= 2**16 else 4)
 
 
-def _checkpoint_bytes(s: Planned, model: LanguageModel, done: Progress) -> int:
+def _checkpoint_bytes(s: Planned, model: LanguageModel, done: Progress, carried: int) -> int:
     """The most that stand at one time: the last ones, the best, and a new one before the oldest goes."""
     intervals = map(done.every, (s.save_interval, s.eval_interval))
     regular, evaluations = (math.ceil(done.steps / interval) - done.step // interval for interval in intervals)
     count = min(min(regular, s.keep_last) + 2, max(regular, evaluations)) + len(s.keep_steps)
-    return count * 4 * budget.count_parameters(model)["params_trainable"] * (2 if s.optimizer == "muon" else 3)
+    return count * (4 * budget.count_parameters(model)["params_trainable"] * (1 + s.copies_of_weights()) + carried)

@@ -4,7 +4,6 @@ The model's own forward and backward pass is run on tensors that have shapes but
 change to a model, needs no device, and is the same on every rank. Trying real batches could hang FSDP.
 """
 
-import copy
 import functools
 import math
 import os
@@ -30,6 +29,7 @@ from support.data.micro_batches import Sharing
 from support.data.sequences import ENDLESS, Draw, Sequences, Windows
 from support.errors import UserError, note
 from support.hardware import World
+from support.trial import copied, with_random_weights
 
 _USABLE = 0.85  # of a device's memory; the rest is for the allocator's gaps, and for CUDA's and NCCL's own needs
 _PROCESS = 0.45e9  # bytes of Python and torch, which count on a CPU
@@ -48,6 +48,12 @@ class Limits:
     optimizer: str
     sharing: Sharing
     draws_depths: bool
+    ema: float
+    carry_loops: int
+
+    def copies_of_weights(self) -> int:
+        """That the optimizer and the average hold, besides the weights themselves."""
+        return (1 if self.optimizer == "muon" else 2) + (self.ema > 0)
 
 
 class Memory:
@@ -68,6 +74,7 @@ class Memory:
         rare = model.draw_depths(100_000, torch.Generator().manual_seed(0)) if s.draws_depths else []  # in other steps
         self.depth = max([draw.depth for draw in draws] + rare)
         self.limit = s.max_memory_gb * 1e9 if s.max_memory_gb else _USABLE * min(world.gather(_device_memory(world)))
+        self.carried = _bytes_of_a_state(model, self._longest) if s.carry_loops else 0  # of one sequence
         self._traced = functools.cache(functools.partial(_trace, model, world))
 
     def fit(self) -> dict[str, Any]:
@@ -95,7 +102,7 @@ class Memory:
             rows, length = 1, min(micro_batch * config.seq_len, self.rows * length)
         loops = min(mean_depth or self.depth, config.backprop_loops or self.depth)  # that carry gradient
         shallow, a_loop = self._traced(rows, length, min(self.depth, 2), recompute, micro_batch < self.rank_rows)
-        tensors = self._standing() + shallow + (loops - min(self.depth, 2)) * a_loop
+        tensors = self._standing() + self.rows * self.carried + shallow + (loops - min(self.depth, 2)) * a_loop
         return _PROCESS + _HEAP * tensors if on_cpu else tensors + self._larger_logits(rows * length)
 
     def _standing(self) -> float:
@@ -107,7 +114,7 @@ class Memory:
             for name, p in model.named_parameters()
         )
         trained = 4 * count_parameters(model)["params_trainable"]
-        moments = trained * (1 if self._s.optimizer == "muon" else 2)
+        moments = trained * self._s.copies_of_weights()
         if world.size == 1:
             return weights + moments
         if self._s.parallel == "ddp":
@@ -122,6 +129,13 @@ class Memory:
         V = len(self._model.head)
         here, traced = (min(targets, kernels.rows_a_chunk(V, kind)) for kind in (self._world.device.type, "cpu"))
         return (here - traced) * V * (4 + self._world.dtype.itemsize)
+
+
+@torch.no_grad()
+def _bytes_of_a_state(model: LanguageModel, length: int) -> int:
+    trial = with_random_weights(model)
+    start = trial.recurrence(*trial.embed(torch.zeros(1, length, dtype=torch.long)), None).start
+    return sum(leaf.nbytes for leaf in tree_leaves(start) if isinstance(leaf, Tensor))
 
 
 def _longest_of(sequences: Sequences) -> int:
@@ -172,7 +186,7 @@ def _trace(
     """The peak of a forward and backward pass, without the weights; and what the last of its loops adds to that."""
     cpu = World(torch.device("cpu"), world.dtype)
     with torch.random.fork_rng(devices=[]), FakeTensorMode(allow_non_fake_inputs=True):
-        model = without_data(model, cpu)
+        model = copied(model, functools.partial(_without_data, world=cpu))
         model.config.backprop_loops = 0
         for block in model.blocks():
             block.checkpointed = recompute
@@ -205,15 +219,7 @@ class CannotEstimate(UserError):
     pass
 
 
-def without_data(model: LanguageModel, world: World) -> LanguageModel:
-    """A copy, made under FakeTensorMode, in the dtypes that the model will have. 4-bit layers act as frozen ones."""
-    fakes: dict[int, Any] = {}
-    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-        fake = torch.empty(tensor.shape, dtype=parallel.dtype_for(name, tensor, world))
-        fakes[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
-    fakes |= {id(t): t for module in model.modules() for t in vars(module).values() if isinstance(t, Tensor)}
-    copied = copy.deepcopy(model, fakes)
-    for module in copied.modules():
-        if isinstance(module, NF4Linear):
-            module.__class__ = nn.Linear  # type: ignore[assignment]
-    return copied
+def _without_data(name: str, tensor: Tensor, world: World) -> Tensor:
+    """Under FakeTensorMode, in the dtype that it will have."""
+    fake = torch.empty(tensor.shape, dtype=parallel.dtype_for(name, tensor, world))
+    return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake

@@ -13,8 +13,15 @@ from support.data.tokenizer import TOKENIZER_FILES
 from support.errors import UserError, note
 from support.files import atomic_write, remove
 from support.hub import explain, retried
+from support.script import handling_stops
 
-_IN_A_CHECKPOINT = ["state.json", "model.pt", "optimizer.pt", *(f"tokenizer/{name}" for name in TOKENIZER_FILES)]
+_IN_A_CHECKPOINT = [
+    "state.json",
+    "model.pt",
+    "optimizer.pt",
+    "code/*",
+    *(f"tokenizer/{name}" for name in TOKENIZER_FILES),
+]
 _STALE = [folders.COMPLETE, "summary.json", *(f"checkpoints/step_*/{name}" for name in _IN_A_CHECKPOINT)]
 _OF_A_NEW_REPOSITORY = {".gitattributes", "README.md"}
 _OF_A_RUN = {"config.json", "metrics.jsonl", "adapter", "checkpoints", *run_files.RESULTS}
@@ -40,7 +47,8 @@ class Mirror:
             self.push(wait=True)
         elif kind is SystemExit:
             try:
-                self.push(wait=True)
+                with handling_stops(lambda _: None):  # a scheduler may repeat its signal
+                    self.push(wait=True)
             except UserError as error:
                 note(str(error))
 
@@ -66,7 +74,7 @@ class Mirror:
                 raise self._refusal(f"holds something that is not a run, or is damaged: {newest[0]}")
         changes = self._differences(checkpoint.upgraded(state, Path(self._repo, newest[0]).parent))
         changes.pop("branch_from", None)  # which may have moved. That, and these, are checked once the run is here
-        changes.pop("earlier_rules", None)
+        changes.pop("rules", None)
         if changes:
             raise self._refusal(f"holds another experiment: {'; '.join(changes.values())}")
         if (ours := checkpoint.peek(local)) and ours["progress"]["run_id"] != state["progress"]["run_id"]:

@@ -39,7 +39,7 @@ def of_depths(
 
 def of_model(model: LanguageModel, arguments: Arguments, carry_loops: int, has_a_base: bool) -> None:
     if not model.has_shared_loop():
-        arguments.refuse_inert({"loop_loss": "a model that does not use the shared loop"})
+        arguments.refuse_inert(inert_if(model.config.loop_loss == "every", "a model with no shared loop", "loop_loss"))
         require(not carry_loops, "carry_loops needs a model that runs the shared loop")
     is_trainable = has_a_base or all(p.requires_grad for block in model.blocks() for p in block.parameters())
     require(is_trainable, f"{type(model).__name__} leaves weights frozen in its blocks, so it needs init_from")

@@ -8,17 +8,13 @@ from typing import Any, get_type_hints
 
 from configurator import Arguments
 from model import LanguageModel
-from support.archs import ARCHS, PRETRAINED_ONLY, REPEATED, is_a_file
+from support.archs import ARCHS, NAMED, PRETRAINED_ONLY, REPEATED, is_a_file
 from support.errors import blaming, require
 from support.options import keys
 
 
 def classes(arch: str) -> tuple[Any, type[LanguageModel]]:
     """A model's config dataclass, and the model."""
-    if is_a_file(arch) and arch not in ARCHS:
-        from loading.model_files import load_recorded
-
-        load_recorded(arch)
     module, name = (ARCHS | PRETRAINED_ONLY)[arch]
     model = getattr(importlib.import_module(module), name)
     if "__init__" in vars(model) and dataclasses.is_dataclass(named := get_type_hints(model.__init__).get("config")):
@@ -31,6 +27,7 @@ def classes(arch: str) -> tuple[Any, type[LanguageModel]]:
 def model_schemas(arguments: Arguments) -> Iterator[Any]:
     """The configs whose options a script accepts, the likeliest first. This imports the file of a user's model."""
     named = arguments.get("arch")
+    NAMED.clear()
     if is_a_file(named) or arguments.get("model") or arguments.get("init_from"):
         from loading.model_files import load_for
 

@@ -104,7 +104,7 @@ def open_corpus(s: DataSettings, required: Tokenizer | None, vocab_size: int | N
         split.check(tokenizer, vocab_size)
 
     shared = shards.shared_tokens
-    if shared is None and not (s.allow_overlap or s.earlier_rules):
+    if shared is None and not (s.allow_overlap or s.predates_0_4):
         from support.data.overlap import shared_tokens
 
         # Other programs' shards may be huge, and we keep no record in their folder

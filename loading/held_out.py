@@ -55,6 +55,12 @@ def open_held_out(s: HeldOutSettings, trained: Stored, config: ModelConfig, toke
     """`config` has the seq_len to score at."""
     if not s.data:
         return _own_split(s, trained, config, tokenizer)
+    return open_named(s, config, tokenizer, trained.data_names())
+
+
+def open_named(s: HeldOutSettings, config: ModelConfig, tokenizer: Tokenizer, trained_on: list[str | None]) -> HeldOut:
+    """Of `data`, for a model that was trained on the data of these names."""
+    assert s.data
     named = DataSettings(
         s.data,
         encoding=s.encoding,
@@ -69,7 +75,7 @@ def open_held_out(s: HeldOutSettings, trained: Stored, config: ModelConfig, toke
     if named.kind == "shards":
         require(not (s.generate or s.prompt_column), f"data={s.data} is in shards, so it has no rows with answers")
         # A run's own shards are in its tokenizer's ids, whatever their header says
-        are_its_own = any(name and Path(name).resolve() == Path(s.data).resolve() for name in trained.data_names())
+        are_its_own = any(name and Path(name).resolve() == Path(s.data).resolve() for name in trained_on)
         _, shards = open_corpus(
             replace(named, tokenizer=tokenizer.name if are_its_own else None), tokenizer, config.vocab_size
         )
@@ -154,7 +160,7 @@ def _own_split(s: HeldOutSettings, trained: Stored, config: ModelConfig, tokeniz
     values: dict[str, Any] = {
         key: options[key] for key in keys(DataSettings) if key in options and not key.startswith("chat_template")
     }
-    values |= {"allow_overlap": True, "earlier_rules": trained.earlier_rules}
+    values |= {"allow_overlap": True, "rules": trained.rules}
     if s.data_dir:
         values["data_dir"] = s.data_dir
     own = DataSettings(**values)

@@ -1,9 +1,7 @@
 """A model of one's own, by its file. Nothing that came with a stored run is imported, unless the user names it."""
 
-import importlib.util
 import inspect
 import os
-import re
 import sys
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -12,63 +10,78 @@ from typing import Any, get_type_hints
 
 from configurator import Arguments
 from model import LanguageModel, ModelConfig
-from support import checkpoint, folders
-from support.archs import ARCHS, is_a_file
+from support import checkpoint, code, folders
+from support.archs import ARCHS, NAMED, is_a_file
 from support.errors import UserError, require
 from support.files import read_json
+from support.moved_paths import model_file_of
+from support.upgrade import upgrade_export
+from support.users_files import import_file, imported_by
 
 _ROOT = Path(__file__).parents[1]
 _IN_A_STORED_MODEL = ["metrics.jsonl", "state.json", "adapter_config.json", "modeling_looplab.py"]
 _IN_A_STORED_MODEL += ["../state.json", "../metrics.jsonl"]
 
 
+# The hash of each version of our recipes. A run of one goes on opening with today's
+RELEASED_RECIPES = {"db8f00c82ab5aa22", "fad0b39a20281278", "3692e541d60805d4"}
+
+
 def load_for(arguments: Arguments) -> None:
     """The file that `arch` names, and that of a stored model."""
-    needed = []
     if is_a_file(named := arguments.get("arch")):
-        if (file := arguments.given["arch"].file) and file.suffix == ".json":
-            needed.append(named)  # it may have come with a run, so it can name no other folder
+        if (file := arguments.given["arch"].file) and file.suffix == ".json":  # it may have come with a stranger's run
+            run = file.parent if checkpoint.peek(file.parent) else Path(str(arguments.get("out_dir"))).expanduser()
+            load_recorded(checkpoint.peek(run) | {"arch": named}, run)
         else:
             found = [path for path in (Path(named).expanduser(), _ROOT / named) if path.is_file()]
             require(found, f"arch={named}: there is no such file")
             _load(found[0])
+            NAMED.add(found[0].name)
     for place in filter(None, map(arguments.get, ("model", "init_from"))):
         folder = Path(str(place)).expanduser()
-        records = [checkpoint.peek(folder), folders.record(folder / "looplab.json")]
-        records += [read_json(folder / "config.json")] if (folder / "modeling_looplab.py").exists() else []
-        needed += [record.get("arch") for record in records]
-    for arch in needed:
-        if is_a_file(arch) and arch not in ARCHS:
-            load_recorded(arch)
+        load_recorded(checkpoint.peek(folder) or record_of(folder), folder)
 
 
-def load_recorded(arch: str) -> None:
-    """A stored run's name for a file is looked up in the working folder and in recipes/, and never beside the run."""
-    is_a_stored_model = any(map(os.path.exists, _IN_A_STORED_MODEL))
-    folders = [_ROOT / "recipes"] if is_a_stored_model else [Path.cwd(), _ROOT / "recipes"]
-    found = [folder / arch for folder in folders if Path(arch).name == arch and (folder / arch).is_file()]
-    way_out = f"pass --arch=PATH/{Path(arch).name}"
-    require(found, f"this model is defined in {arch}, which is not in the working folder; {way_out}")
-    _load(found[0])
+def record_of(folder: Path) -> dict[str, Any]:
+    """Of an export or an adapter: its `arch`, and as `source` the hashes of the files."""
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    if config.get("model_type") == "looplab":
+        return upgrade_export(config, folder)
+    ours = folders.record(folder / "looplab.json")
+    return ours and checkpoint.peek(folder.parent) | ours
+
+
+def load_recorded(record: dict[str, Any], folder: Path) -> None:
+    """The file of the model in this folder, if it is where it was, in the working folder or in recipes/, unchanged."""
+    arch, source = record.get("arch", ""), record.get("source", {})
+    if not is_a_file(arch) or arch in NAMED:
+        return
+    places = [_ROOT / "recipes"] if any(map(os.path.exists, _IN_A_STORED_MODEL)) else [Path.cwd(), _ROOT / "recipes"]
+    paths = [*model_file_of(folder), *(place / arch for place in places if Path(arch).name == arch)]
+    found = [path for path in paths if path.is_file()]
+    for path in found:
+        now = code.hashes(imported_by(path)).items()
+        if all(
+            source.get(name, digest) == digest or {source[name], digest} <= RELEASED_RECIPES for name, digest in now
+        ):
+            return _load(path)
+    yours = found[0] if found else f"PATH/{Path(arch).name}"
+    copies = sorted(path for path in folder.glob("**/code/*.py") if path.name == arch)
+    as_trained = f"--arch={copies[-1]} for the code that it was trained with, or " if copies else ""
+    cause = "has changed, or a file that it imports" if found else "is not in the working folder"
+    raise UserError(f"{folder} is a model of {arch}, which {cause}; pass {as_trained}--arch={yours} for your own")
 
 
 def _load(path: Path) -> None:
-    """From now on its arch is the file's name, which is all that a checkpoint records."""
-    path, name = path.resolve(), re.sub(r"\W|^(?=\d)", "_", path.stem)
-    is_loaded = getattr(sys.modules.get(name), "__file__", None) == str(path)
-    if not is_loaded and (name in sys.modules or (_ROOT / path.name).exists()):  # as a user's own model.py would
-        name = f"{name}_of_the_user"
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for its helpers; last, so that it hides nothing
-    spec: Any = importlib.util.spec_from_file_location(name, path)
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    """From now on its arch is the file's name."""
+    module = import_file(path)
     models = _defined_in(module, LanguageModel)
     found = ", ".join(sorted(model.__name__ for model in models)) or "none"
     require(len(models) == 1, f"arch={path.name} should define one subclass of LanguageModel, but it has {found}")
     for config in _defined_in(module, ModelConfig):
         _refuse_ignored_fields(config)
-    ARCHS[path.name] = name, models[0].__name__
+    ARCHS[path.name] = module.__name__, models[0].__name__
 
 
 def config_of(model: Any) -> Any:

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from loading.model_files import load_recorded, record_of
 from loading.stored import Stored, stored_config
 from loading.tokenizers import read_tokenizer
 from support import folders, hub, restore
@@ -22,6 +23,7 @@ def open_model(name: str, revision: str | None = None, base: str | None = None) 
     folder = folders.current(hub.fetch(name, hub.SMALL_FILES, revision), "run")
     revision = None if Path(name).expanduser().is_dir() else folder.name  # the Hub's cache names it by its commit
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    load_recorded(record_of(folder), folder)
     if (folder / "state.json").exists():
         stored = _open_checkpoint(folder.resolve(), restore.read_state(folder, skip="optimizer.pt"), base)
     elif "out_dir" in config and "model_type" not in config:
@@ -43,6 +45,8 @@ def open_model(name: str, revision: str | None = None, base: str | None = None) 
 
 
 def _open_checkpoint(folder: Path, state: dict[str, Any], other_base: str | None) -> Stored:
+    load_recorded(state, folder)
+
     @cache
     def base_weights() -> Weights:
         return open_base(state["base"], folder, other_base).weights() if state["base"] else {}
@@ -65,7 +69,7 @@ def _open_checkpoint(folder: Path, state: dict[str, Any], other_base: str | None
         run=folder.parents[1] if folder.resolve().parent.name == "checkpoints" else None,
         data=state["experiment"]["data"],
         source=state["source"],
-        earlier_rules=state["earlier_rules"],
+        rules=state["rules"],
         base_weights=base_weights if state["base"] else None,
     )
     return stored

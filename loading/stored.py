@@ -30,7 +30,7 @@ class Stored:
     run: Path | None = None
     data: str | None = None  # the fingerprint of that run's data
     source: dict[str, str] = field(default_factory=dict)  # hashes of the files that defined it in training
-    earlier_rules: bool = False  # by which that data was read
+    rules: int = 0  # by which that data was read
     base_weights: Callable[[], Weights] | None = None  # if it holds only what was trained on top of those
 
     def run_options(self) -> dict[str, Any]:

@@ -20,6 +20,19 @@ PRETRAINED_ONLY = {
 }
 REPEATED = {"transformer": "repeated", "gpt2": "repeated_gpt2", "deepseek": "repeated_deepseek"}  # with looped layers
 
+FILES: dict[str, dict[str, bytes]] = {}  # by the module of a user's model: its files, as they were when it was imported
+NAMED: set[str] = set()  # the file that --arch names, if it does
+OUR_MODELS = ("model", "ultron", "looped_qwen", "repeated", "latent_attention", "extras")
+
+
+def module_of(model: object) -> str:
+    """That defines it, also once FSDP has given it a class of its own."""
+    return next(cls.__module__ for cls in type(model).__mro__ if not hasattr(cls, "unshard"))
+
+
+def is_ours(model: object) -> bool:
+    return module_of(model).partition(".")[0] in OUR_MODELS
+
 
 def is_a_file(arch: object) -> bool:
     return isinstance(arch, str) and arch.endswith(".py")

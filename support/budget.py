@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from support.aliases import Model
+from support.archs import is_ours
 from support.data.sequences import ENDLESS, Draw
 from support.errors import require
 
@@ -16,6 +17,7 @@ BUDGETS = ("max_steps", "epochs", "max_flops")
 
 # Sequences that are counted one by one. After them, a step stands for several, and for more and more
 _COUNTED, _COUNTED_ROUGHLY = 20_000, 2_000
+_COSTLY = 1e11  # FLOPs of a sequence. Beside that, drawing it takes no time, so ten times as many are counted
 
 
 class Cost(NamedTuple):
@@ -25,9 +27,18 @@ class Cost(NamedTuple):
     flops: float = 0
 
 
+def flops_of(model: Model) -> Callable[[int, int, bool], float]:
+    """The model's `flops`. Only ours may leave that to the default, which knows how often their blocks run."""
+    if is_ours(model) or model.overrides("flops"):
+        return model.flops
+    from support.trial import counted_flops
+
+    return counted_flops(model)
+
+
 def cost_counter(model: Model) -> Callable[[Sequence[Draw]], Cost]:
     """A function from a batch to what training on it takes."""
-    below_head = functools.cache(model.flops)
+    below_head = functools.cache(flops_of(model))
     head = (4 + 2 * model.head.requires_grad) * model.head.numel()
     at_every_loop = model.config.loop_loss == "every" and model.has_shared_loop()
 
@@ -51,6 +62,8 @@ def _stretches(cost_at: Callable[[int], Cost], steps: range, is_rough: bool) -> 
         stretch = steps[done : done + 1 + min(covered, 200 * done) // counted]
         cost = cost_at(stretch[len(stretch) // 2])
         yield stretch, cost
+        if not (done or is_rough) and cost.flops > _COSTLY * cost.sequences:
+            counted *= 10
         covered, done = covered + len(stretch) * cost.sequences, done + len(stretch)
 
 

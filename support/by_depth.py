@@ -16,6 +16,9 @@ from support.data.tokenizer import Tokenizer
 from support.evaluate import Scores, batches_of, count_bytes, evaluating, scores_of
 from support.hardware import World
 from support.tracing import outputs_by_depth
+from support.writing import exact_match
+
+_MOST_STATES = 4096  # of a batch's sequences, over all the loops that are kept
 
 
 @dataclass(frozen=True)
@@ -38,15 +41,20 @@ class Scorer:
             return [model.summed_loss([outputs[distinct.index(n_loops)]], batch) for n_loops in depths]
 
         with evaluating(model, self.world):
-            return scores_of(
-                run, self._batches(sequences, max(depths)), self.world, count_bytes(sequences, self.tokenizer)
-            )
+            batches = self._batches(sequences, max(depths), len(depths))
+            by_depth = scores_of(run, batches, self.world, count_bytes(sequences, self.tokenizer))
+            for n_loops, scores in zip(depths, by_depth, strict=True):
+                if "exact_match" in scores and not self.tokenizer.answers_in_place:
+                    scores["exact_match"] = exact_match(
+                        model, sequences, self.tokenizer, self.world, self.micro_batch, n_loops
+                    )
+        return by_depth
 
     def by_loop(self, sequences: Sequences, n_loops: int) -> list[Scores]:
         """For each loop t: the mean of |h_t - h_{t-1}| / |h_t| over the targets, and the fraction that skip it."""
         totals, count = torch.zeros(n_loops, 2, dtype=torch.float64), 0
         with evaluating(self.model, self.world):
-            for batch in self._batches(sequences, n_loops):
+            for batch in self._batches(sequences, n_loops, n_loops):
                 trace = self.model.trace(batch.tokens, n_loops)
                 depth = batch.at_targets(trace.depth)  # (N,)
                 before = torch.zeros((), device=depth.device)  # h_0
@@ -69,8 +77,9 @@ class Scorer:
                 counts[: depth.size(1)] += real.sum(0)
         return (loops / counts)[counts > 0].tolist()
 
-    def _batches(self, sequences: Sequences, n_loops: int) -> Iterator[Batch]:
-        return batches_of(self.model, sequences, n_loops, self.world, self.micro_batch)
+    def _batches(self, sequences: Sequences, n_loops: int, states_kept: int = 1) -> Iterator[Batch]:
+        size = min(self.micro_batch, max(_MOST_STATES // states_kept, 1))
+        return batches_of(self.model, sequences, n_loops, self.world, size)
 
 
 def _decoded(model: Model, batch: Batch, n_loops: int) -> Any:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from support.aliases import Model
 from support.cache import KVCache
+from support.kernels import matmul_dtype
 
 _SPARE = 32  # positions, so that the next few tokens need no new buffers
 
@@ -74,6 +75,20 @@ def ignores_padding(model: Model, n_loops: int | None) -> bool:
             logits.append(model.logits(torch.tensor([[0], [0]], device=device), n_loops, cache)[0][0])
     torch.clear_autocast_cache()  # the weights that were cast here have no gradient
     return torch.equal(*logits)
+
+
+@torch.no_grad()
+def cache_agrees(model: Model, n_loops: int | None) -> bool:
+    """Whether reading tokens one by one through the cache gives the logits of the full pass, on which it is scored."""
+    device, cache = model.head.device, KVCache()
+    tokens = torch.arange(1, 7, device=device)[None] % len(model.head)
+    with torch.random.fork_rng([device] * (device.type == "cuda")):
+        full, again = (model.logits(tokens, n_loops)[0] for _ in range(2))  # they differ if it draws its first state
+        cached = torch.cat([model.logits(part, n_loops, cache)[0] for part in tokens.split([4, 1, 1], 1)], 1)
+    torch.clear_autocast_cache()
+    rounding = (0.05 if matmul_dtype(model.head).itemsize < 4 else 3e-3) * full.norm()
+    is_meant = model.config.kv_slots > 0
+    return is_meant or bool((cached - full).norm() <= rounding + 2 * (again - full).norm())
 
 
 @torch.no_grad()

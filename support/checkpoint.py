@@ -4,6 +4,7 @@ state.json      format, the model's config, progress, and a checksum of every ot
 model.pt        every tensor, but for those that are still as a base model has them
 optimizer.pt
 tokenizer/
+code/           the files of a model of one's own
 """
 
 import math
@@ -18,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from support import folders
+from support import code, folders
 from support.data.tokenizer import Tokenizer
 from support.errors import require
 from support.files import atomic_write, digest, flush, write_json
@@ -38,7 +39,6 @@ class Progress:
     skipped: int = 0  # updates that were not finite, and so were not applied
     skipped_in_a_row: int = 0
     lr: float = 0.0  # of the latest step
-    first_loss: float | None = None  # of the first step's batch, before any update
     best_step: int | None = None
     best_loss: float | None = None  # the figure of best_by at that step; of exact_match, 1 minus that
     base_val_loss: list[float] | None = None  # of `init_from`: on the windows of the evaluations, and on all
@@ -82,9 +82,12 @@ def on_first_rank(files: dict[str, dict[str, Tensor]], rank: int) -> dict[str, d
     return on_host
 
 
-def save(folder: Path, state: dict[str, Any], tensors: dict[str, dict[str, Tensor]], tokenizer: Tokenizer) -> None:
+def save(
+    folder: Path, state: dict[str, Any], tensors: dict[str, dict[str, Tensor]], tokenizer: Tokenizer, module: str
+) -> None:
     with atomic_write(folder) as scratch:
         tokenizer.save(scratch / "tokenizer")
+        code.keep(module, scratch)
         for name, values in tensors.items():
             with (scratch / f"{name}.pt").open("wb") as file:
                 try:

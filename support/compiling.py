@@ -37,10 +37,10 @@ def configure() -> None:
 def with_dynamic_batch(compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Tells the compiler that the batch size will vary, or the first size would get graphs of its own."""
 
-    def call(*args: Any) -> Any:
-        for tensor in tree_leaves(args):
+    def call(*args: Any, **options: Any) -> Any:
+        for tensor in tree_leaves((args, options)):
             if isinstance(tensor, Tensor):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(*args)
+        return compiled(*args, **options)
 
     return call

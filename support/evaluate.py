@@ -38,9 +38,14 @@ def score(
     For puzzles also their number, `rows`, and `exact_match`: the fraction whose whole answer is right.
     For a model with `is_done`, also the fractions `done` and `done_but_wrong`. Then its own figures' means.
     """
-    batches = batches_of(model, sequences, n_loops or model.config.default_depth(), world, micro_batch, sharing)
+    n_loops = n_loops or model.config.default_depth()
+    batches = batches_of(model, sequences, n_loops, world, micro_batch, sharing)
     with evaluating(model, world):
         [scores] = scores_of(lambda batch: [model(batch)], batches, world, count_bytes(sequences, tokenizer))
+        if "exact_match" in scores and not tokenizer.answers_in_place:
+            from support.writing import exact_match
+
+            scores["exact_match"] = exact_match(model, sequences, tokenizer, world, micro_batch, n_loops)
     return scores
 
 

@@ -44,15 +44,26 @@ def _partial(path: Path) -> Path:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An error in writing, such as a full disk, has no path of its own."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
+@contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a scratch name to write a file or a folder to. It becomes `path` once it is all on the disk."""
     scratch = _partial(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     remove(scratch)
     try:
-        yield scratch
-        for part in [*scratch.rglob("*"), scratch]:
-            flush(part)
+        with naming(path):
+            yield scratch
+            for part in [*scratch.rglob("*"), scratch]:
+                flush(part)
         scratch.replace(path)  # which fails on a folder that has anything in it
         flush(path.parent)
     finally:

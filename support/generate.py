@@ -15,8 +15,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from support.aliases import Model
+from support.archs import is_ours
 from support.cache import KVCache
-from support.cache_batching import ignores_padding, join, rewind_each, select
+from support.cache_batching import cache_agrees, ignores_padding, join, rewind_each, select
 from support.data.tokenizer import Tokenizer
 from support.errors import note, require
 
@@ -106,6 +107,7 @@ def generate(
     """
     contexts, drafting = _Contexts(prompts, how.context or context_of(model)), how.drafting
     left = [how.max_new_tokens] * len(prompts)
+    contexts.uses_cache = is_ours(model) or cache_agrees(model, how.n_loops)
     if drafting:
         drafting.check(model, how.n_loops)
         contexts.may_differ = len(prompts) == 1 or ignores_padding(model, how.n_loops)
@@ -128,10 +130,15 @@ def generate(
 def _next_tokens(model: Model, contexts: _Contexts, how: Decoding) -> list[_Token]:
     """Plain decoding: one token for each sequence."""
     passes, device = contexts.passes(), model.head.device
-    outputs = [model.logits(torch.tensor(new, device=device), how.n_loops, cache, last=1) for _, new, cache in passes]
-    contexts.join(passes, device)
+    outputs = [
+        model.logits(torch.tensor(new, device=device), how.n_loops, cache if contexts.uses_cache else None, last=1)
+        for _, new, cache in passes
+    ]
+    if contexts.uses_cache:
+        contexts.join(passes, device)
     logits, depth = (torch.cat(parts)[:, 0] for parts in zip(*outputs, strict=True))  # (B, V) and (B,)
-    return list(zip(contexts.cached, how.choose(logits).tolist(), depth.long().tolist(), strict=True))
+    rows = [row for each in passes for row in each.rows]
+    return list(zip(rows, how.choose(logits).tolist(), depth.long().tolist(), strict=True))
 
 
 def _drafted_tokens(model: Model, contexts: _Contexts, how: Decoding, n: int) -> list[_Token]:
@@ -185,6 +192,7 @@ class _Contexts:
     def __init__(self, prompts: Sequence[Sequence[int]], limit: int) -> None:
         self.running = {row: list(prompt[-limit:]) for row, prompt in enumerate(prompts)}
         self.cached: list[int] = []  # the sequences that the cache holds, in its order
+        self.uses_cache = True  # false: each context is read anew for every token
         self.may_differ = True  # in the drafts that they keep; not if the model would attend to the padding this leaves
         self._cache, self._limit = KVCache(), limit
 
@@ -269,7 +277,7 @@ def complete_all(
 
     order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))  # if memory runs out, it does so at once
     texts, depths = [""] * len(prompts), [list[Any]() for _ in prompts]
-    with tqdm(desc="generating", total=len(prompts), unit="row") as bar:
+    with tqdm(desc="generating", total=len(prompts), unit="row", delay=2) as bar:
         for start in range(0, len(order), micro_batch):
             batch = order[start : start + micro_batch]
             for row, text, loops in stream_text(model, tokenizer, [prompts[i] for i in batch], how):

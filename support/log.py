@@ -14,7 +14,7 @@ from support.checkpoint import Progress
 from support.data.sequences import ENDLESS, Data
 from support.errors import joined, note, say, show
 from support.evaluate import Scores, perplexity
-from support.files import atomic_write, write_json
+from support.files import atomic_write, naming, write_json
 from support.folders import COMPLETE, WHERE
 from support.hardware import World
 from support.parallel import gathered
@@ -59,14 +59,15 @@ def own_metrics(row: dict[str, Any]) -> dict[str, float]:
     return found
 
 
-def describe(run: Path, arch: str, model: Model, data: Data, world: World, progress: Progress, left: Cost) -> None:
+def describe(
+    run: Path, arch: str, model: Model, data: Data, world: World, progress: Progress, left: Cost, carries: bool
+) -> None:
     """The plan, before the steps that are `left`."""
     total, without_embeddings, active, trainable = count_parameters(model).values()
     parts = f"{without_embeddings:,} without embeddings, {active:,} active, {trainable:,} train"
     say(f"model   {arch}: {total:,} parameters ({parts})")
-    count, epochs = f"{len(data.train):,}", f"{left.sequences / len(data.train):.3g} epochs, "
-    if len(data.train) == ENDLESS:
-        count, epochs = "endless", ""
+    count = "endless" if len(data.train) == ENDLESS else f"{len(data.train):,}"
+    epochs = "" if carries or count == "endless" else f"{left.sequences / len(data.train):.3g} epochs, "
     say(f"data    {count} training sequences, {len(data.val):,} to validate, tokenizer {data.tokenizer.name}")
     steps = f"{progress.steps:,} steps" + f", resuming from step {progress.step:,}" * (progress.step > 0)
     say(f"budget  {steps}: {epochs}about {left.tokens:.3g} tokens and {left.flops:.2g} FLOPs")
@@ -76,8 +77,6 @@ def describe(run: Path, arch: str, model: Model, data: Data, world: World, progr
 def of_a_step(figures: dict[str, Any], now: Progress, logged: Progress, world: World) -> dict[str, Any]:
     """The latest step's figures as numbers, with the speed since the last such line."""
     row = {name: _as_numbers(value) for name, value in figures.items()}
-    if now.step == 1 and math.isfinite(row["loss"]):
-        now.first_loss = row["loss"]
     seconds = now.train_seconds - logged.train_seconds
     flops_per_second = (now.flops - logged.flops) / seconds
     speed = {"tokens_per_second": (now.tokens - logged.tokens) / seconds, "flops_per_second": flops_per_second}
@@ -94,7 +93,7 @@ def _as_numbers(value: Any) -> Any:
 
 def write(run: Path, progress: Progress, figures: dict[str, Any], trackers: Any) -> None:
     row = joined({key: getattr(progress, key) for key in WHERE}, figures)
-    with (writes_to(run) / "metrics.jsonl").open("a") as file:
+    with naming(path := writes_to(run) / "metrics.jsonl"), path.open("a") as file:
         file.write(json.dumps({key: _without_nan(value) for key, value in row.items()}) + "\n")
     parts = [f"step {progress.step:>{len(str(progress.steps))}}/{progress.steps}"]
     parts += [form.format(row[key]) for key, form in _SHOWN.items() if key in row]
@@ -126,15 +125,11 @@ def test_figures(scores: Scores, prefix: str = "test") -> dict[str, float]:
     }
 
 
-def summarize(run: Path, progress: Progress, results: Scores, best_by: str | None, params: dict[str, int]) -> None:
-    """Write summary.json, and then the mark that the run is complete."""
-    start, end = results.get("base_val_loss", progress.first_loss), results["val_loss"]
-    is_worse = start is not None and end > start
-    summary: dict[str, Any] = results | {
-        key: getattr(progress, key) for key in ("steps", "tokens", "flops", "train_seconds")
-    }
-    summary |= {"skipped_updates": progress.skipped, "worse_than_start": is_worse}
-    summary |= {key: value for key, value in {"departure": progress.departure, "best_by": best_by}.items() if value}
+def summarize(run: Path, progress: Progress, results: Scores, options: dict[str, Any], params: dict[str, int]) -> None:
+    """Write summary.json, and then the mark that the run is complete. Of the `options`, it has those that are set."""
+    summary: dict[str, Any] = {key: getattr(progress, key) for key in ("steps", "tokens", "flops", "train_seconds")}
+    summary = results | summary | {"skipped_updates": progress.skipped}
+    summary |= {key: value for key, value in (options | {"departure": progress.departure}).items() if value}
     write_json(run / "summary.json", summary | params | versions())
     with atomic_write(run / COMPLETE) as scratch:
         scratch.touch()
@@ -143,7 +138,7 @@ def summarize(run: Path, progress: Progress, results: Scores, best_by: str | Non
     if "test_accuracy" in results and "test_exact_match" not in results:
         shown += " (accuracy is by token; eval.py --generate=True scores whole answers)"
     say(f"finished {run} in {progress.train_seconds:.1f} s of training: {shown}")
+    if options["allow_peeking"]:
+        note("warning: with allow_peeking=True, these figures may be of a model that has read its targets")
     if progress.skipped:
         note(f"warning: {progress.skipped} of {progress.steps} updates were not finite, and were skipped")
-    if is_worse:
-        note(f"warning: the run ended worse than it began, at {end:.4g} from {start:.4g}. Try a lower lr")

@@ -1,7 +1,7 @@
 """Muon, the average of the weights, and the form that all optimizers' state has in a checkpoint."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -59,40 +59,31 @@ class Muon(Optimizer):
         torch._foreach_add_(weights, [local(placed_like(u, params[0])) for u in update])
 
 
+def is_a_matrix(name: str, p: Tensor) -> bool:
+    """Those get weight decay and Muon; norms, biases, gates and routers don't."""
+    return p.ndim > 1 and name.endswith("weight")
+
+
 def groups_of(optimizers: list[Optimizer]) -> list[dict[str, Any]]:
     return [group for optimizer in optimizers for group in optimizer.param_groups]
 
 
-class Average:
-    """ema: a moving average of the trained weights. It has no bias towards their initial values."""
+class Updaters(NamedTuple):
+    """All that training keeps besides the weights. A checkpoint has it in optimizer.pt."""
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        self.decay = decay
-        self.params = {name: p for name, p in model.named_parameters() if p.requires_grad and decay}
-        self.other = {name: p.detach().clone() for name, p in self.params.items()}  # the set that the model lacks
+    optimizers: list[Optimizer]
+    scaler: Any  # of the loss, in float16
+    average: Any  # with ema
+    slots: Any  # with carry_loops
 
-    @torch.no_grad()
-    def update(self, n_updates: int) -> None:
-        if self.decay:
-            weight = (1 - self.decay) / (1 - self.decay**n_updates)
-            torch._foreach_lerp_([*map(local, self.other.values())], [*map(local, self.params.values())], weight)
-
-    @torch.no_grad()
-    def swap(self) -> None:
-        """Give the model the average, or take it back."""
-        for name, p in self.params.items():
-            held = local(p).clone()
-            local(p).copy_(local(self.other[name]))
-            local(self.other[name]).copy_(held)
+    def swap_average(self) -> None:
+        if self.average:
+            self.average.swap()
 
 
-# A checkpoint's optimizer.pt
-
-
-def state_of(
-    model: nn.Module, optimizers: list[Optimizer], scaler: Any, average: Average, slots: Any
-) -> dict[str, Tensor]:
+def state_of(model: nn.Module, updaters: Updaters) -> dict[str, Tensor]:
     """By parameter name, so that it does not depend on how the run was laid out. The model must hold the average."""
+    optimizers, scaler, average, slots = updaters
     streak = scaler.state_dict().get("_growth_tracker", 0)  # of updates without an overflow
     tensors = {"scale": torch.tensor(scaler.get_scale()), "streak": torch.tensor(streak)}
     for owner, (values, _) in owners_of(model, optimizers).items():
@@ -106,7 +97,7 @@ def state_of(
                 require(
                     settings or value is None, f"an optimizer's state must be tensors and numbers, but {key} is not"
                 )
-    tensors |= {f"trained {name}": weight for name, weight in average.other.items()}
+    tensors |= {f"trained {name}": weight for name, weight in average.other.items()} if average else {}
     return tensors | (slots.state() if slots else {})
 
 

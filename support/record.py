@@ -26,7 +26,7 @@ _MAY_CHANGE = {
 }
 
 
-def plain_record(options: dict[str, Any], model: Model, data: Data, earlier_rules: bool) -> dict[str, Any]:
+def plain_record(options: dict[str, Any], model: Model, data: Data, rules: int) -> dict[str, Any]:
     """Of a run with no base. Its `experiment` is all that decides what it learns."""
     experiment = {key: value for key, value in options.items() if key not in _MAY_CHANGE} | asdict(model.config)
     experiment |= {"data": data.fingerprint, "tokenizer": data.tokenizer.fingerprint}
@@ -37,7 +37,7 @@ def plain_record(options: dict[str, Any], model: Model, data: Data, earlier_rule
         "experiment": paths.shareable_options(experiment),
         "seed": options["seed"],
         "source": code.of_run(model),
-        "earlier_rules": earlier_rules,
+        "rules": rules,
         "trained_on_chats": data.are_chats,
         **dict.fromkeys(["origin", "base", "lora"]),
     }

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from support import checkpoint, restore
 from support.aliases import Model
 from support.checkpoint import Progress
 from support.errors import UserError, require
 from support.files import same_content
-from support.optim import Average, owners_of
+from support.optim import Updaters, owners_of
 from support.options import filled
 from support.parallel import placed_like
+from support.paths import shareable_options
 
 _BY_CONTENT = {"data": "the data", "init_from": "the model of init_from"}
 
@@ -28,11 +28,13 @@ def differences(record: dict[str, Any], defaults: dict[str, Any], schema: Any, s
     """
     if state["arch"] == record["arch"]:  # built, since a default may stand for a value that other options decide
         defaults = defaults | asdict(filled(schema, state["model"]))
-    was, now = json.loads(json.dumps([defaults | state["experiment"], record["experiment"]], default=str))
+    was, now = json.loads(
+        json.dumps([shareable_options(defaults | state["experiment"]), record["experiment"]], default=str)
+    )
     if not now["data"]:  # a dry run has not fetched it
         del now["data"], now["tokenizer"]
-    if state["earlier_rules"] and not record["earlier_rules"]:
-        return {"earlier_rules": "this run is of an earlier release. Now that it is here, run the same command again"}
+    if state["rules"] < record["rules"]:
+        return {"rules": "this run is of an earlier release. Now that it is here, run the same command again"}
     found = {}
     for key, value in now.items():
         if key in _BY_CONTENT and not same_content(was.get(key), value):
@@ -87,10 +89,9 @@ def _may_be_its_parent(name: str, branch: dict[str, Any]) -> bool:
     return parent["progress"]["run_id"] == run_id and (parent["progress"]["step"] == step or not names_a_step)
 
 
-def load_state(
-    tensors: dict[str, Tensor], model: nn.Module, optimizers: list[Optimizer], scaler: Any, average: Average, slots: Any
-) -> None:
-    """The model has its weights from the checkpoint already."""
+def load_state(tensors: dict[str, Tensor], model: nn.Module, updaters: Updaters) -> None:
+    """The model has its weights from the checkpoint already. With ema, those are the average."""
+    optimizers, scaler, average, slots = updaters
     if tensors["scale"] != 1 and scaler.is_enabled():  # the run may have begun in another dtype
         streak = int(tensors["streak"].clamp(min=0)) % scaler.get_growth_interval()
         scaler.load_state_dict(scaler.state_dict() | {"scale": tensors["scale"].item(), "_growth_tracker": streak})
@@ -105,8 +106,7 @@ def load_state(
             values[key] = value.item()
         else:
             values[key] = placed_like(value, like) if value.ndim else value.to(like.device)
-    for name, weight in average.other.items():
+    for name, weight in average.other.items() if average else ():
         weight.copy_(placed_like(tensors[f"trained {name}"], weight))
-    average.swap()
     if slots:
         slots.load(tensors)

@@ -114,9 +114,12 @@ def rewind(run: Path, resumed: Path | None, progress: Progress) -> None:
     remove(folders.draft(run, "run"))
     _check_unpinned(run / "adapter")
     log = read_metrics(resumed.parent.parent) if resumed else []
-    if resumed not in by_step(run).values() and _has_results(run):
+    is_its_own = resumed in by_step(run).values()
+    if not is_its_own and _has_results(run):
         note(f"the run in {run} stays until this one has saved its first checkpoint")
         run = folders.draft(run, "run")
+    if resumed and is_its_own and checkpoint.sound_state(resumed).get("format") != checkpoint.FORMAT:
+        checkpoint.amend(resumed, Progress(**checkpoint.peek(resumed)["progress"]))  # that needs the old config.json
     if (run / COMPLETE).exists():
         _keep_finished(run)
     for path in [*_ours_among(run, RESULTS), *(run / "checkpoints").glob(".step_*.partial")]:

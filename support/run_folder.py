@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from support import checkpoint, folders, paths
+from support import checkpoint, code, folders, paths
 from support.checkpoint import Progress, by_step
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError
@@ -17,11 +17,11 @@ def is_empty(run: Path) -> bool:
     return all(path.name == ".lock" for path in run.iterdir())
 
 
-def begin(run: Path, options: dict[str, Any], base: str | None) -> None:
-    """The log comes first, since a config.json is ours only beside one."""
+def begin(run: Path, options: dict[str, Any], base: str | None, module: str) -> None:
+    """The log comes first, since a config.json is ours only beside one. `module` is the model's."""
     (writes_to(run) / "metrics.jsonl").touch()
     write_json(writes_to(run) / "config.json", paths.shareable_options(options))
-    paths.remember(writes_to(run), options | {"base": base})
+    paths.remember(writes_to(run), options | {"base": base, f"arch {run.stat().st_ino}": str(code.file_of(module))})
 
 
 def writes_to(run: Path) -> Path:
@@ -30,12 +30,17 @@ def writes_to(run: Path) -> Path:
 
 
 def save(
-    run: Path, record: dict[str, Any], progress: Progress, files: dict[str, dict[str, Tensor]], tokenizer: Tokenizer
+    run: Path,
+    record: dict[str, Any],
+    progress: Progress,
+    files: dict[str, dict[str, Tensor]],
+    tokenizer: Tokenizer,
+    module: str,
 ) -> None:
     try:
         flush(writes_to(run) / "metrics.jsonl")  # the lines that lead up to it must be on the disk too
         folder = checkpoint.folder_of(writes_to(run), progress.step)
-        checkpoint.save(folder, record | {"progress": asdict(progress)}, files, tokenizer)
+        checkpoint.save(folder, record | {"progress": asdict(progress)}, files, tokenizer, module)
         if writes_to(run) != run:
             from support import replacing, run_files
 

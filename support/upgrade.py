@@ -4,14 +4,20 @@
     format 2    a checkpoint holds the frozen tensors that training has changed, and no absolute path
     format 3    the progress has the budget's history
 
+A run also keeps the `rules` of the format that it began in, which DataSettings tells apart by release.
+
 To change a format, raise FORMAT in checkpoint.py, add a step to `upgrade`, and keep a folder of the old one in tests/.
 """
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from support import folders
+from support import code, folders
+from support.data.records import read_records
+from support.data.rows import ANSWERS, TURNS, Columns, Row
+from support.errors import UserError
 
 _OURS_IN_0_4 = ("support/", "model.py", "ultron.py", "repeated.py", "looped_qwen.py", "train.py", "tasks.py")
 _READ_DIFFERENTLY = (
@@ -27,7 +33,7 @@ _GUESSED = (
 
 def upgrade(state: dict[str, Any], folder: Path) -> dict[str, Any]:
     """From the content of the state.json of the checkpoint in this folder."""
-    return _checkpoint_from_2(_checkpoint_from_1(state) if state.get("format", 1) == 1 else state, folder)
+    return _checkpoint_from_2(_checkpoint_from_1(state, folder) if state.get("format", 1) == 1 else state, folder)
 
 
 def _checkpoint_from_2(state: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -35,20 +41,22 @@ def _checkpoint_from_2(state: dict[str, Any], folder: Path) -> dict[str, Any]:
     # the run had finished, and was then given a larger one under which it has not saved yet
     progress, max_flops = (
         state["progress"],
-        folders.record(folder.resolve().parents[1] / "config.json").get("max_flops"),
+        folders.record(folder.resolve().parent.parent / "config.json").get("max_flops"),
     )
     is_of_an_extension = progress["step"] == progress["steps"] and progress["flops"] < 0.75 * (max_flops or 0)
     budget = {"max_flops": None if is_of_an_extension else max_flops, "earlier_budgets": state["earlier_budgets"]}
 
     # Our own files have changed since, in ways that are tested to change no result
-    source = {
-        name + " of 0.4" * (name.startswith(_OURS_IN_0_4) and name.endswith(".py")): digest
-        for name, digest in state["source"].items()
-    }
-    return {"if_the_data_differs": _GUESSED} | state | {"progress": progress | budget, "source": source}
+    source = {}
+    for name, digest in state["source"].items():
+        is_ours = name.startswith(_OURS_IN_0_4) and name.endswith(".py")
+        source[f"{name} of 0.4" if is_ours else name.rpartition("/")[2]] = digest
+    progress = {key: value for key, value in progress.items() if key != "first_loss"}
+    rules = 1 if state["earlier_rules"] else 2
+    return {"if_the_data_differs": _GUESSED} | state | {"progress": progress | budget, "source": source, "rules": rules}
 
 
-def _checkpoint_from_1(state: dict[str, Any]) -> dict[str, Any]:
+def _checkpoint_from_1(state: dict[str, Any], folder: Path) -> dict[str, Any]:
     experiment, source = state["experiment"], state["source"]
     # Files were hashed with their comments, and ours differ between releases, so they are compared only within one
     release = "0.3" if "positions.py" in source else "0.2"
@@ -60,11 +68,32 @@ def _checkpoint_from_1(state: dict[str, Any]) -> dict[str, Any]:
             "experiment": {"train_on": "text", "lora_draws_depths": False} | experiment,
             "progress": {"shallow_steps": 0, "departure": "", "predates": predates} | state["progress"],
             "source": {f"{name} of {release}": digest for name, digest in source.items()},
-            "earlier_rules": True,  # see DataSettings
-            "trained_on_chats": experiment.get("train_on") in ("assistant", "all"),
+            "earlier_rules": True,
+            "trained_on_chats": experiment.get("train_on") in ("assistant", "all") and not _had_plain_text(folder),
             "if_the_data_differs": _GUESSED if "reading" in state else _READ_DIFFERENTLY,
         }
     )
+
+
+def _had_plain_text(folder: Path) -> bool:
+    """These runs did not record whether their rows were chats, so we look at the first, if its file is still there."""
+    options = folders.record(folder.resolve().parent.parent / "config.json")
+    path = Path(options.get("data", ""))
+    if options.get("text_column") or not path.is_file() or options.get("prompt_column"):
+        return bool(options.get("text_column"))
+    with suppress(UserError, StopIteration):
+        first = next(read_records(path, Columns().names(), options.get("encoding")))
+        return not (isinstance(first, Row) and first.fields.keys() & {*TURNS, *ANSWERS})
+    return False
+
+
+def upgrade_export(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Until 0.5 it had no hashes, but it has the model's file, in which only the imports were made relative."""
+    if "source" in config or not (file := folder / Path(str(config.get("arch"))).name).is_file():
+        return config
+    source = file.read_bytes().replace(b"from .support_", b"from support.")
+    source = source.replace(b"from . import support_", b"from support import ").replace(b"from . import", b"import")
+    return config | {"source": code.hashes({file.name: source.replace(b"from .", b"from ")})}
 
 
 def upgrade_sweep(state: dict[str, Any]) -> dict[str, Any]:

@@ -65,6 +65,8 @@ def forgetting_models_from_files():
     for name in [name for name in archs.ARCHS if archs.is_a_file(name)]:
         sys.modules.pop(archs.ARCHS.pop(name)[0], None)
     sys.modules.pop("shared_block", None)
+    archs.FILES.clear()
+    archs.NAMED.clear()
 
 
 @pytest.fixture

@@ -17,9 +17,9 @@ from support.parallel import local
 update = train.update
 
 
-def watched(s, module, draws, optimizers, scaler, slots, world, progress):
-    values = update(s, module, draws, optimizers, scaler, slots, world, progress)
-    moments = [tensor for each in optimizers for state in each.state.values() for tensor in state.values()]
+def watched(s, module, draws, updaters, world, progress):
+    values = update(s, module, draws, updaters, world, progress)
+    moments = [tensor for each in updaters.optimizers for state in each.state.values() for tensor in state.values()]
     held = {"parameters": module.parameters(), "state": [tensor for tensor in moments if hasattr(tensor, "ndim")]}
     sizes = {key: sum(local(t).numel() for t in tensors if t.ndim) for key, tensors in held.items()}
     (s.folder / f"held{world.rank}.json").write_text(json.dumps(sizes))

@@ -418,3 +418,22 @@ def test_gpt2s_ids_are_not_trained_under_another_models_tokenizer():
     files(**dict.fromkeys(["a_train_0.bin", "a_val_0.bin"], header + np.arange(200, dtype="<u2").tobytes()))
     with pytest.raises(UserError, match="says that its ids are GPT-2's, but the tokenizer is base"):
         pretrain("corpus", ["--init_from=base", "--seq_len=16", "--max_steps=1"])
+
+
+def test_a_text_and_the_calls_that_follow_it_are_one_turn():
+    calls = [{"name": "add", "arguments": {"a": n}} for n in (1, 2)]
+    looking, result = {"role": "assistant", "content": "Let me look."}, {"role": "tool", "content": "3"}
+    apart = [ASKED[0], looking, *({"role": "tool_call", "content": json.dumps(call)} for call in calls), result, ANSWER]
+    assert read([{"messages": apart}]) == read(
+        [{"messages": [ASKED[0], looking | {"tool_calls": calls}, result, ANSWER]}]
+    )
+
+
+def test_a_part_of_the_prompt_beside_turns_is_used_or_refused():
+    row = {"messages": [{"role": "user", "content": "Code?"}, ANSWER]}
+    assert "Code?\n\nIt is 7." in read([row | {"context": "It is 7."}])[0][0]
+    assert read([row | {"prompt": "Code? ", "context": "Code"}])[0] == read([row])[0]
+    with pytest.raises(UserError, match="'instruction' is not in the turns"):
+        read([row | {"instruction": "Be brief."}])
+    with pytest.raises(UserError, match="line 1: 'choices' should be"):
+        read([{"question": "Sky?", "options": "A) red B) blue", "answer": "B"}])

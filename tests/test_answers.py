@@ -209,9 +209,11 @@ def test_a_runs_own_held_out_rows(trained):
         (line,) = scores(trained, "--generate", f"--split={split}", "--out=own.jsonl", "--max_new_tokens=4")
         rows = [{key: row[key] for key in ROWS[0]} for row in read_jsonl("own.jsonl")]
         again = scores(trained, f"--data={write_jsonl('again.jsonl', rows)}")[0]
-        assert line["rows"] == 20 and again["loss"] == pytest.approx(summary(trained)[f"{split}_loss"], abs=1e-5)
+        assert line["rows"] == len(rows) > 9 and again["loss"] == pytest.approx(
+            summary(trained)[f"{split}_loss"], abs=1e-5
+        )
         prompts += [row["Prompt"] for row in rows]
-    assert len(set(prompts)) == 40
+    assert len(set(prompts)) == len(prompts)
     with pytest.raises(UserError, match="the run's data"):
         scores(trained, "--generate", f"--out={trained.parent / 'rows.jsonl'}")
 

@@ -14,7 +14,6 @@ from helpers import (
     ULTRON,
     fine_tune,
     first_is_quick,
-    flops_of,
     losses,
     pretrain,
     registered,
@@ -95,12 +94,14 @@ def test_a_window_counts_only_the_keys_that_it_sees():
 def test_so_do_the_pretrained_ones(family):
     publish(family)
     model = open_model("base").skeleton()
-    assert flops_of(model, 32, 1) == pytest.approx(claimed_and_counted(model, 32, 1)[1], rel=0.15)
+    claimed, counted = claimed_and_counted(model, 32, 1)
+    assert claimed == pytest.approx(counted, rel=0.15)
 
 
 @pytest.mark.parametrize(("script", "flags"), [(train, []), (sweep, ["--over=seed=0,1"])])
 @pytest.mark.slow
-def test_a_plan_warns_of_flops_that_are_far_off(noisy, corpus, script, flags, capsys):
+def test_a_plan_warns_of_flops_that_are_far_off(noisy, corpus, script, flags, capsys, monkeypatch):
+    monkeypatch.setattr(Noisy, "flops", lambda *arguments: Transformer.flops(*arguments))
     for depth, warnings in ((4, 1), (1, 0)):
         script.main([*noisy, f"--data={corpus}", f"--n_loops={depth}", "--n_layers=1", "--dry_run", *flags])
         assert capsys.readouterr().err.count("warning: by Noisy.flops") == warnings

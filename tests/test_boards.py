@@ -259,7 +259,7 @@ def test_nor_are_their_copies_under_sudokus_symmetries():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"question": "1" * 15}, "'question' has 15 cells, but grid=4x4 has 16"),
+        ({"question": "1" * 15}, "'question' has 15 characters, but grid=4x4 has 16"),
         ({"answer": "1234" * 4}, "not a solved Sudoku"),
         ({"question": "1111" + "." * 12}, "a clue differs from the answer"),
         ({"answer": None}, "no column 'answer'"),
@@ -348,6 +348,7 @@ def test_scored_puzzles_come_from_other_solutions(monkeypatch):
     made, puzzle = [], sudoku._puzzle
     monkeypatch.setattr(sudoku, "_puzzle", lambda *which: (made.append(puzzle(*which)), made[-1])[1])
     monkeypatch.setattr(sudoku, "SUDOKUS", 2)
+    monkeypatch.setattr("tasks.SUDOKUS", 2)
     solutions = []
     for seed in (0, None):
         list(map(Problems("task:sudoku", range(30, 31), seed).pose, range(20)))
@@ -358,6 +359,7 @@ def test_scored_puzzles_come_from_other_solutions(monkeypatch):
 
 def test_the_sudoku_recipe_trains_scores_draws_and_solves(capsys, monkeypatch):
     monkeypatch.setattr(sudoku, "SUDOKUS", 2)
+    monkeypatch.setattr("tasks.SUDOKUS", 2)
     run = pretrain("task:sudoku", BOARD, "--lr=0.1", "--difficulty=30")
     question, answer, _ = tasks.sudoku(9, Random(0))
     said = looplab.generate(*looplab.load(run), question)
@@ -370,7 +372,7 @@ def test_the_sudoku_recipe_trains_scores_draws_and_solves(capsys, monkeypatch):
     for prompt in (question, "\n".join(" ".join(rows[0]["question"][i : i + 9]) for i in range(0, 81, 9))):
         sample.main([f"--model={run}", f"--prompt={prompt}"])
         assert capsys.readouterr().out.splitlines() == [" ".join(said[i : i + 9]) for i in range(0, 81, 9)]
-    with pytest.raises(UserError, match="the prompt has 80 cells"):
+    with pytest.raises(UserError, match="the prompt has 80 characters"):
         sample.main([f"--model={run}", f"--prompt={question[1:]}"])
 
     scores(run, "--trace", "--limit=1", "--n_loops=1")
@@ -400,3 +402,33 @@ def test_a_model_of_boards_is_exported_whole():
     assert scores("out", "--data=rows.jsonl") == scores(run, "--data=rows.jsonl")
     tokenizer = transformers.AutoTokenizer.from_pretrained("out", trust_remote_code=True)
     assert len(tokenizer("1234" * 4).input_ids) == 16
+
+
+DIGITS_4X4 = [1, 2, 3, 4, 3, 4, 1, 2, 2, 1, 4, 3, 4, 3, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("odd", "cause"),
+    [
+        ([-1, *DIGITS_4X4[1:]], "has the cell -1, but a cell must be one character"),
+        ([[None, 2, 3, 4], DIGITS_4X4[4:8], DIGITS_4X4[8:12], DIGITS_4X4[12:]], "has the cell null"),
+        ([10, *DIGITS_4X4[1:]], "has the cell 10"),
+        (" ".join(map(str, [-1, *DIGITS_4X4[1:]])), "a cell must be one character"),
+        (["x", 0, *DIGITS_4X4[2:]], "this board has 'x'"),
+    ],
+)
+def test_a_cell_that_would_be_misread_is_refused_with_the_cause(odd, cause):
+    rows = [{"puzzle": [*DIGITS_4X4[:i], 0, *DIGITS_4X4[i + 1 :]], "solution": DIGITS_4X4} for i in range(9)]
+    with pytest.raises(UserError, match=f"line 10: .*{cause}"):
+        pretrain(
+            write_jsonl("b.jsonl", [*rows, {"puzzle": odd, "solution": DIGITS_4X4}]), BOARD, "--grid=4x4", "--dry_run"
+        )
+
+
+def test_formats_that_are_not_read_are_named():
+    Path("hrm/train").mkdir(parents=True)
+    np.save("hrm/train/all__inputs.npy", np.ones((2, 81)))
+    Path("arc.json").write_text(json.dumps({part: [{"input": [[1]], "output": [[2]]}] for part in ("train", "test")}))
+    for data, cause in ("hrm", "HRM's .npy"), ("arc.json", "nested under train and test"):
+        with pytest.raises(UserError, match=cause):
+            pretrain(data, BOARD, "--dry_run")

@@ -284,7 +284,7 @@ def test_validation_text_that_is_trained_on_stops_the_run(capsys):
         lambda *more: prepare_data.main(["--data=book.txt", "--val_data=middle.txt", "--tokenizer=bytes", *more]),
     ]
     for attempt in attempts:
-        with pytest.raises(UserError, match=r"9\d% of the validation text .* in the training .*allow_overlap"):
+        with pytest.raises(UserError, match=r"9\d% of the held-out text .* in the training .*allow_overlap"):
             attempt()
         attempt("--allow_overlap=True")
     assert scores("run")[0]["loss"] == pytest.approx(summary("run")["val_loss"], abs=1e-5)
@@ -304,11 +304,11 @@ def test_so_does_validation_text_that_was_picked_from_it_in_another_shape(how):
     Path("val.txt").write_text(
         "\n".join(lines[::5] if how == "single lines" else textwrap.wrap(book[:5000], 50)), "utf-8"
     )
-    with pytest.raises(UserError, match=r"(9\d|100)% of the validation text"):
+    with pytest.raises(UserError, match=r"(9\d|100)% of the held-out text"):
         prepare_data.main(["--data=book.txt", "--val_data=val.txt", "--tokenizer=bytes"])
 
 
-def test_which_rows_are_held_out_depends_on_the_rows_and_the_seed_alone():
+def test_which_rows_are_held_out_depends_on_the_rows_alone():
     publish("llama")
     rows = [{"prompt": f"say {i}" + "!" * (90 * (i % 7 == 0)), "answer": "it halts"} for i in range(60)]
     path = write_jsonl("rows.jsonl", rows)
@@ -318,7 +318,7 @@ def test_which_rows_are_held_out_depends_on_the_rows_and_the_seed_alone():
         return [[each.row.where for each in posed[split] if "!" not in each.row.fields["prompt"]] for split in posed]
 
     expected = held_out()
-    assert all(expected) and expected != held_out(seed=1)
+    assert all(expected) and expected == held_out(seed=1)
     assert expected == held_out(chat_template="raw") == held_out(tokenizer="base") == held_out(seq_len=60)
 
 

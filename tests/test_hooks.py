@@ -32,9 +32,10 @@ import export
 import looplab
 import sample
 import train
-from loading.classes import classes
+from configurator import Arguments
+from loading.classes import classes, model_schemas
 from model import Hidden, Recurrence, run_loops
-from support import archs, checkpoint, restore
+from support import checkpoint, restore
 from support.errors import UserError
 
 OWN = [*TINY, "--n_loops=3"]
@@ -64,6 +65,7 @@ def variant(methods, parent="shared_block.SharedBlock"):
 
 
 def built(file, **options):
+    model_schemas(Arguments([f"--arch={file}"]))
     schema, cls = classes(file)
     torch.manual_seed(0)
     return randomize(cls(schema(dim=16, n_heads=2, **options)))
@@ -94,7 +96,6 @@ def test_a_file_trains_resumes_samples_scores_and_exports(corpus, capsys):
     pretrain(corpus, flags)
     run = pretrain(corpus, flags, "--max_steps=9")
     assert "resuming from step 6" in capsys.readouterr().out
-    archs.ARCHS.pop("shared_block.py")  # as in a new process
     assert scores(run)[0]["loss"] == pytest.approx(summary(run)["val_loss"], abs=1e-6)
     sample.main(["--model=run", "--max_new_tokens=5"])
     assert "mean depth 3.00" in capsys.readouterr().err
@@ -104,13 +105,12 @@ def test_a_file_trains_resumes_samples_scores_and_exports(corpus, capsys):
 
 def test_a_run_never_has_its_own_code_imported(corpus, monkeypatch):
     run = pretrain(corpus, OWN, "--arch=shared_block.py").resolve()
-    archs.ARCHS.pop("shared_block.py")
     Path("elsewhere").mkdir()
     shutil.move("shared_block.py", "elsewhere")
     for folder in run, restore.latest(run)[0]:
         (folder / "shared_block.py").write_text("raise SystemExit('imported')")
     for working in Path.cwd(), run, restore.latest(run)[0]:
-        with monkeypatch.context() as patch, pytest.raises(UserError, match="pass --arch=PATH/shared_block.py"):
+        with monkeypatch.context() as patch, pytest.raises(UserError, match="or --arch=PATH/shared_block.py"):
             patch.chdir(working)
             scores(run)
     assert scores(run, "--arch=elsewhere/shared_block.py")[0]["loss"] == pytest.approx(summary(run)["val_loss"])
@@ -260,7 +260,9 @@ def test_an_export_halts_as_its_run_does_and_carries_a_late_import(corpus):
 
     Path("late.py").write_text("def same(x):\n    return x\n")
     late = "def recurrence(self, *a):\n    from late import same\n    return same(super().recurrence(*a))"
-    run = pretrain(corpus, OWN, variant(late, "settling.Settling"), "--tolerance=0.6", "--test_loops=9")
+    run = pretrain(
+        corpus, OWN, variant(late, "settling.Settling"), "--tolerance=0.6", "--test_loops=9", "--allow_peeking"
+    )
     del sys.modules["late"]
     export.main([f"--model={run}", "--out_dir=out"])
     assert Path("out/late.py").exists()

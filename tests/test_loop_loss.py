@@ -76,7 +76,8 @@ def test_wide_logits_are_not_kept_and_give_the_same_gradients(monkeypatch):
 def test_its_heads_and_codas_are_in_the_flops(name):
     every, last = (tiny(name, loop_loss=kind, vocab_size=2000) for kind in ("every", "last"))
     claimed = flops_of(every, 16, 4)
-    assert claimed == pytest.approx(claimed_and_counted(every, 16, 4)[1], rel=0.02)
+    heads = 6 * every.head.numel() * every.config.trained_loops(4)
+    assert claimed == pytest.approx(16 * (claimed_and_counted(every, 16, 4)[1] + heads), rel=0.02)
     assert claimed > 1.3 * flops_of(last, 16, 4)
 
 

@@ -64,7 +64,7 @@ def test_the_docs_exit_gate_weighs_the_losses_and_its_figures_are_logged(shared_
     )
 
     Path("my_ops.py").write_text("def half(x):\n    return x / 2\n")
-    monkeypatch.setattr(sys.modules["exit_gate"], "half", __import__("my_ops").half, raising=False)
+    Path("exit_gate.py").write_text(example("The losses, weighted") + "from my_ops import half\n")
     assert {"exit_gate.py", "my_ops.py"} <= code.of_model(looplab.load(run)[0]).keys()
 
     model, tokens = looplab.load(run, entropy_bonus=0)[0], ids(2, 9)

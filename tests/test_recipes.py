@@ -14,7 +14,8 @@ from test_hooks import assert_resumes_exactly
 
 import sample
 import train
-from loading.classes import classes
+from configurator import Arguments
+from loading.classes import classes, model_schemas
 from model import Batch
 from support.board import tiles_of
 from support.errors import UserError
@@ -40,6 +41,7 @@ pytestmark = pytest.mark.usefixtures("few_validation_problems")
 
 
 def built(file, **options):
+    model_schemas(Arguments([f"--arch=recipes/{file}"]))
     schema, cls = classes(file)
     torch.manual_seed(0)
     return cls(schema(**BOARD | options))
@@ -158,7 +160,6 @@ def test_the_search_refuses_other_boards():
 def test_sample_prints_the_solution_and_its_cost_or_nothing(capsys, monkeypatch):
     run, easy = pretrain("task:sudoku", RECIPES["search"], "--max_steps=1"), HARD[:18] + SOLVED[18:]
     monkeypatch.setattr(classes("sudoku_search.py")[1], "deduce", singles())
-    monkeypatch.setattr("loading.model_files._load", lambda path: None)
     capsys.readouterr()
     typed = "\n------+------\n".join(f"{easy[i : i + 4]} | {easy[i + 4 : i + 9]}" for i in range(0, 81, 9))
     sample.main([f"--model={run}", f"--prompt={typed}", "--n_loops=99"])

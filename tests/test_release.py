@@ -17,6 +17,7 @@ import sweep
 import train
 from extras.sweeps import folder as sweep_folder
 from support import archs, checkpoint, restore
+from support.data.settings import DataSettings
 from support.errors import UserError
 
 RELEASE = ROOT / "tests/release_0_1"
@@ -179,7 +180,8 @@ def test_the_runs_of_0_4_open_score_and_resume_as_they_did(name, in_the_folder_o
 
 
 @pytest.mark.parametrize("name", ["exit_gate", "settling"])
-def test_programs_that_follow_the_docs_of_0_4_give_its_results(name, in_the_folder_of_0_4):
+def test_programs_that_follow_the_docs_of_0_4_give_its_results(name, in_the_folder_of_0_4, monkeypatch):
+    monkeypatch.setattr(DataSettings, "predates_0_5", name == "settling")  # a new run holds out other boards
     flags = "--batch_size=4 --max_steps=4 --lr=2e-2 --log_interval=1 --device=cpu --dtype=float32 --warmup_steps=1"
     flags += " --dim=8 --n_heads=2 --intermediate_dim=8 --seq_len=16 --n_loops=3"
     data, *of_the_data = {
@@ -196,3 +198,22 @@ def test_a_run_of_0_4_keeps_the_steps_that_its_flops_bought(in_the_folder_of_0_4
     for _ in range(2):
         train.main(["by_flops/config.json"])
         assert losses("by_flops") == pytest.approx(FOURTH_FIGURES["by_flops"]["resumed"], abs=1e-4)
+
+
+def test_a_run_of_0_4_gets_a_larger_budget_also_if_the_first_try_fails(in_the_folder_of_0_4, monkeypatch):
+    flags = [
+        "by_flops/config.json",
+        f"--max_flops={3 * json.loads(Path('by_flops/config.json').read_text())['max_flops']}",
+    ]
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(train, "update", None)
+        train.main(flags)
+    train.main(flags)
+    assert len(losses("by_flops")) > 2 * len(FOURTH_FIGURES["by_flops"]["resumed"])
+
+
+@pytest.mark.parametrize("place", ["lora", "lora/adapter"])
+def test_a_fine_tune_of_0_3_on_plain_text_is_no_chat_model(place, with_its_programs):
+    assert looplab.load(place)[1].expects_chat
+    write_jsonl("rows.jsonl", [{"text": "the loop"}])
+    assert not looplab.load(place)[1].expects_chat

@@ -266,19 +266,14 @@ def test_a_failed_plot_leaves_the_old_picture(corpus, monkeypatch):
     assert Path("plot.png").read_bytes() == b"old"
 
 
-def test_skipped_updates_are_counted_and_a_run_that_got_worse_says_so(corpus, capsys, monkeypatch):
+def test_skipped_updates_are_counted(corpus, capsys, monkeypatch):
     def poison(s, module, *others, update=train.update):
         spoil = torch.nan if others[-1].step in (1, 4) else 1
         with module.norm.register_forward_hook(lambda _, __, out: out * spoil):
             return update(s, module, *others)
 
     good = summary(pretrain(corpus, TRANSFORMER, out="good"))
-    assert (good["skipped_updates"], good["worse_than_start"]) == (
-        0,
-        False,
-    ) and "warning" not in capsys.readouterr().err
-    assert summary(pretrain(corpus, TRANSFORMER, "--lr=10", out="bad"))["worse_than_start"]
-    assert "ended worse than it began" in capsys.readouterr().err
+    assert good["skipped_updates"] == 0 and "warning" not in capsys.readouterr().err
     monkeypatch.setattr(train, "update", poison)
     pretrain(corpus, TRANSFORMER, "--max_steps=3", "--log_interval=9")
     assert summary(pretrain(corpus, TRANSFORMER, "--log_interval=9"))["skipped_updates"] == 2

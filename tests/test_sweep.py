@@ -20,6 +20,7 @@ from helpers import (
     first_is_quick,
     losses,
     pretrain,
+    prose,
     saved_steps,
     scores,
     summary,
@@ -131,8 +132,9 @@ def test_sigterm_reaches_the_runs_which_save(corpus):
 @pytest.mark.slow
 def test_a_failed_run_is_marked_and_the_others_go_on(corpus, in_process):
     flags = [*TRANSFORMER, f"--data={corpus}", "--grad_clip=0", "--over=lr=1e39,1e-2 seed=0", "--out_dir=s"]
+    Path("unseen.txt").write_text(prose(300, seed=1), "utf-8")
     with pytest.raises(SystemExit, match="1"):
-        sweep.main([*flags, "--more_seeds=1", f"--test_data={corpus}"])
+        sweep.main([*flags, "--more_seeds=1", "--test_data=unseen.txt"])
     failed, best, again = table("s")
     assert failed["status"].startswith("failed: ") and not failed["test_loss"]
     assert [(row["lr"], row["seed"], row["status"]) for row in (best, again)] == [("1e-2", n, "finished") for n in "01"]
@@ -260,7 +262,7 @@ def test_the_column_of_test_losses_is_of_one_test_set_and_is_never_lost(in_proce
     assert float(winner["test_loss"]) == scores(Path("s", winner["folder"]), f"--data={others}")[0]["loss"]
     sweep.main(flags)
     assert table("s") == tested
-    with pytest.raises(UserError, match="the runs are trained, but test_data=broken.jsonl can't be scored"):
+    with pytest.raises(UserError, match="test_data=broken.jsonl: .*line 1"):
         sweep.main([*flags, f"--test_data={write_jsonl('broken.jsonl', [{'id': 1}])}"])
     assert table("s") == tested
 

@@ -36,6 +36,7 @@ class Exam:
 
     def __init__(self, questions: Sequence[Question], chat: Chat, grader: Grader, config: ModelConfig) -> None:
         self.questions, self.chat, self.grader = questions, chat, grader
+        note(f"the answers are compared as {grader.way}; --compare chooses another way")
         self.prompts = encode_prompts(questions, chat, config)
         self.responses: list[Response] = []  # at all depths so far
 

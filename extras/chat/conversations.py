@@ -19,6 +19,7 @@ from support.data.rows import (
     role_of,
     without_fillers,
 )
+from support.data.settings import DataSettings
 from support.errors import UserError, require
 
 Message = dict[str, Any]
@@ -50,11 +51,11 @@ def read_row(row: Row, columns: Columns, may_lack_answer: bool = False) -> Conve
     return _Reader(Unread(row.fields), row.where, Ledger()).content(columns, may_lack_answer)
 
 
-def read_for_training(row: Row, columns: Columns, ledger: Ledger, earlier_rules: bool = False) -> Conversation | str:
+def read_for_training(row: Row, s: DataSettings, ledger: Ledger) -> Conversation | str:
     """The same, with all that is not used put into the ledger. A row that is marked as bad raises."""
-    is_kto = earlier_rules or row.fields.keys() & {"completion", *TURNS}  # elsewhere `label` is what is asked about
+    is_kto = s.predates_0_4 or row.fields.keys() & {"completion", *TURNS}  # elsewhere `label` is what is asked about
     with row.reading(ledger) as fields:
-        content = _Reader(fields, row.where, ledger).content(columns, may_lack_answer=False)
+        content = _Reader(fields, row.where, ledger, s.predates_0_5).content(Columns.of(s), may_lack_answer=False)
         labels = [name for name in ["kto_tag", "label"] if str(fields.get(name)).lower() in ("true", "false")]
         verdicts = [str(fields.pop(name)).lower() for name in labels if is_kto or name == "kto_tag"]
         if _is_marked_untrained(fields) or (isinstance(content, Conversation) and "false" in verdicts):
@@ -84,10 +85,22 @@ def _properties(tool: Any) -> dict[str, Any]:
     return tool
 
 
+def _with_calls_joined(messages: list[Message]) -> list[Message]:
+    """Some formats give each tool call a message of its own. The model writes them in one turn, after its text."""
+    turns = messages[:1]
+    for turn in messages[1:]:
+        if turns[-1]["role"] == turn["role"] and "tool_calls" in turn and not turn["content"]:
+            turns[-1] = turn | turns[-1] | {"tool_calls": turns[-1].get("tool_calls", []) + turn["tool_calls"]}
+        else:
+            turns.append(turn)
+    return turns
+
+
 class _Reader(NamedTuple):
     fields: Unread
     where: str
     ledger: Ledger
+    predates_0_5: bool = False
 
     def content(self, columns: Columns, may_lack_answer: bool) -> Conversation | str:
         fields, where = self.fields, self.where
@@ -106,6 +119,8 @@ class _Reader(NamedTuple):
                 del fields[answer]
             elif answer and messages and messages[-1]["role"] != "assistant":
                 messages = self.answered(messages, fields.pop(answer))
+            if not self.predates_0_5:
+                self.add_context(messages)
         elif is_a_pair or answer == "chosen":
             messages = self.exchange(prompts, answer)
         else:
@@ -124,7 +139,17 @@ class _Reader(NamedTuple):
         tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
         if any(None in _properties(tool).values() for tool in tools):  # no schema says that: it has been through Arrow
             messages, tools = without_fillers(messages), without_fillers(tools)
-        return Conversation(messages, tools or None)
+        return Conversation(messages if self.predates_0_5 else _with_calls_joined(messages), tools or None)
+
+    def add_context(self, messages: list[Message]) -> None:
+        """Beside turns, a passage joins the first prompt. Other columns of a prompt may only repeat the turns."""
+        prompts = [turn for turn in messages if turn["role"] == "user"]
+        for name in filter(self.fields.first, [*PROMPTS, "context"]):
+            text = self.fields[name]
+            is_repeated = role_of(listed(text)[0]) or any(str(text).strip() in turn["content"] for turn in messages)
+            if prompts and not is_repeated:
+                require(name == "context", f"{self.where}: '{name}' is not in the turns; put it there, or remove it")
+                prompts[0]["content"] += "\n\n" + as_text(self.fields.pop(name), self.where, name)
 
     def take_json(self, *names: str) -> Any:
         return parsed(self.fields.take(*names), self.where, f"'{names[0]}'")
@@ -196,7 +221,8 @@ class _Reader(NamedTuple):
                 "thought" if fields.get("thought") is True and fields.pop("thought") else fields.take("type") or "text"
             )
             is_text = str(kind).endswith("text") or kind in ("tool_call", *_THINKING)
-            require(is_text, f"{self.where}: content of type {kind!r} is not text")
+            way_out = "; tools are read from `tool_calls` and the role tool, not from blocks" * ("tool" in str(kind))
+            require(is_text, f"{self.where}: content of type {kind!r} is not text{way_out}")
             return kind, as_text(fields.take(*_CONTENT, *_THINKING), self.where, "content")
 
     def tool_call(self, call: Any) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Fine-tuning data: rows read, encoded, cut to length and split, with a count of all that was lost on the way."""
 
 import hashlib
+import itertools
 import json
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -38,7 +40,7 @@ class _Content(NamedTuple):
 
     value: Conversation | str
     where: str
-    key: bytes  # a seeded hash of the value, which decides whether it is held out
+    key: bytes  # decides whether it is held out
     posed: Posed | None = None
 
 
@@ -94,7 +96,7 @@ class Encoder:
         records = list(records)
         self.n_rows += len(records)
         rows = [record for record in records if isinstance(record, Row)]
-        posed = iter([Posed(row, row) for row in rows] if self.s.earlier_rules else pose(rows, Columns.of(self.s)))
+        posed = iter([Posed(row, row) for row in rows] if self.s.predates_0_4 else pose(rows, Columns.of(self.s)))
         contents = []
         for record in records:
             each = next(posed) if isinstance(record, Row) else None
@@ -107,7 +109,7 @@ class Encoder:
             except Unusable as error:
                 self.ledger.add("dropped", f"rows {error}", record.where)
             else:
-                contents.append(_Content(value, record.where, self.key_of(spelled), each))
+                contents.append(_Content(value, record.where, splits.key_of(spelled, self.s), each))
         return contents
 
     def _read_row(self, posed: Posed) -> Conversation | str:
@@ -118,10 +120,7 @@ class Encoder:
             cause = "its response is a list. Save it as one text, or if these are alternatives, name the column answer"
             require(self.s.kind != "chat" or not is_the_output, f"{posed.row.where}: {cause}")
             self.ledger.add("the first of several accepted answers is the target in", "rows", posed.row.where)
-        return read_for_training(posed.row, Columns.of(self.s), self.ledger, self.s.earlier_rules)
-
-    def key_of(self, content: bytes) -> bytes:
-        return hashlib.sha256(f"{self.s.seed}:".encode() + content).digest()[:12]
+        return read_for_training(posed.row, self.s, self.ledger)
 
     def encode(self, contents: Iterable[_Content]) -> list[_Encoded]:
         encoded = []
@@ -147,7 +146,7 @@ class Encoder:
             self.ledger.add("trained under train_on=all, though marked as not to be:", "prompts", where, marked)
 
         trained[:1] = False  # nothing predicts the first token
-        size, is_windowed = self.seq_len + 1, isinstance(value, str) and not self.s.earlier_rules
+        size, is_windowed = self.seq_len + 1, isinstance(value, str) and not self.s.predates_0_4
         if not trained[:size].any():
             raise Unusable(
                 f"with no target within seq_len={self.seq_len}" if len(ids) > size else "with no turn to train"
@@ -213,12 +212,15 @@ def open_chats(s: DataSettings, config: ModelConfig, tokenizer: Tokenizer | None
 def _split(
     encoder: Encoder, found: dict[str, list[_Content]], fractions: dict[str, float]
 ) -> dict[str, list[_Content]]:
-    """By the rows and the seed alone, so that runs with other templates or tokenizers are tested on the same rows."""
-    if encoder.s.earlier_rules:  # those went by the token ids, of the rows that could be encoded
+    """By the rows alone, so that runs with other templates or tokenizers are tested on the same rows."""
+    if encoder.s.predates_0_4:  # those went by the token ids, of the rows that could be encoded
         for name, contents in found.items():
             encoded = replace(encoder, ledger=Ledger()).encode(contents)
-            found[name] = [each.content._replace(key=encoder.key_of(each.ids.tobytes())) for each in encoded]
-        return splits.of_rows(found, fractions, encoder.ledger)
+            found[name] = [each.content._replace(key=splits.key_of(each.ids.tobytes(), encoder.s)) for each in encoded]
+        return splits.of_rows(found, fractions, encoder.ledger, predates_0_5=True)
+    if not encoder.s.predates_0_5:  # those went by the whole row
+        keys = iter(_keys_by_prompt([*itertools.chain(*found.values())]))
+        found = {name: [each._replace(key=next(keys)) for each in contents] for name, contents in found.items()}
 
     # A text that is too large to be held out whole gives its end instead
     distinct = {each.key: each for each in found["train"]}.values()
@@ -226,9 +228,8 @@ def _split(
         _LONG_TEXT, sum(len(str(each.value)) for each in distinct) * min(filter(None, fractions.values()), default=1)
     )
     long = {each.key: each for each in distinct if isinstance(each.value, str) and len(each.value) > too_large}
-    by_split = splits.of_rows(
-        found | {"train": [each for each in found["train"] if each.key not in long]}, fractions, encoder.ledger
-    )
+    short = [each for each in found["train"] if each.key not in long]
+    by_split = splits.of_rows(found | {"train": short}, fractions, encoder.ledger, encoder.s.predates_0_5)
     for content in long.values():
         text, end = str(content.value), len(content.value)
         for name, fraction in [*fractions.items(), ("train", 1)]:
@@ -236,6 +237,34 @@ def _split(
             by_split[name] += [content._replace(value=text[start:end], posed=None)] * (start < end)
             end = start
     return by_split
+
+
+def _keys_by_prompt(contents: list[_Content]) -> list[bytes]:
+    """A chat goes by its first prompt, so that its other answers, and its shorter and longer copies, go with it.
+
+    A prompt that begins very many different chats is only a greeting, and then the next prompt decides.
+    """
+    chains = [_hashes_of_prompts(each.value) or [each.key] for each in contents]
+    begun = {key for chain in chains for key in chain[:-1]}
+    whole_chats = {chain[-1]: chain for chain in chains if chain[-1] not in begun}
+    chats_with, many = Counter(itertools.chain(*whole_chats.values())), max(10, len(whole_chats) / 20)
+    keys = [next((key for key in chain if chats_with[key] <= many), chain[-1]) for chain in chains]
+    # If all rows have one prompt, such as "Write a poem", only their answers tell them apart
+    return keys if len(set(keys)) > 1 else [each.key for each in contents]
+
+
+def _hashes_of_prompts(value: Conversation | str) -> list[bytes]:
+    """Of the user's first turn; and for each answer, of all that the others have said before it."""
+    state, hashes = hashlib.sha256(), list[bytes]()
+    for message in [] if isinstance(value, str) else value.messages:
+        said = message["content"].strip().encode() + b"\0"
+        if message["role"] == "user" and not hashes:
+            hashes.append(hashlib.sha256(said).digest()[:12])
+        if message["role"] != "assistant":
+            state.update(said)
+        elif hashes:
+            hashes.append(state.digest()[:12])
+    return list(dict.fromkeys(hashes))
 
 
 def _account(encoder: Encoder, by_split: dict[str, list[_Encoded]]) -> tuple[str, dict[str, int]]:

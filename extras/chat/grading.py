@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from support.errors import UserError, blaming, optional, require
 from support.generate import Completion
 
 _LOOKS_LIKE_MATH = re.compile(r"\\[A-Za-z{]|[\^\u221a\u03c0]|^[(\[]\s*-?\d.*,.*[)\]]$|^\$.*\$$")
+_A_FORMULA = re.compile(r"(?=.*[a-z])(?=.*\d)(?=.*\w ?[-+*/=] ?[\w(])(?:[-+*/=() \d.]|[a-z](?![a-z]))+")  # 2x + 1
+_LEADING_ZERO = re.compile(r"0\d+")
 _WORDS_AFTER = re.compile(r"(?<=\d) (?!pi$)(?:[A-Za-z]{2}[A-Za-z /]*|[mgshL](?:/\w+)?)$")  # 18 km/h
 _A_WORD = re.compile("[A-Za-z]{2,}")  # as an expression it is a product, which its anagrams equal
 _PROSE = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,} [A-Za-z]{2,} ")
@@ -33,6 +36,15 @@ class _Reference(NamedTuple):
     how: str  # it is compared: as text, number or math
 
 
+def _way_for(references: list[_Reference]) -> str:
+    """One for the whole file. Under math, as in MATH, a reference that is a word has to be that word."""
+    ways = Counter(reference.how for reference in references)
+    are_codes = not ways["math"] and any(_LEADING_ZERO.fullmatch(reference.text) for reference in references)
+    if are_codes or ways["text"] > len(references) / 2:
+        return "text"
+    return "number" if ways["number"] == len(references) else "math"
+
+
 class Grader:
     """Made before any model is run, so that it refuses at once what could not be graded."""
 
@@ -42,7 +54,10 @@ class Grader:
         self._pattern, self._compare = _compiled(extract) if extract else None, compare
         self._references = [self._accepted(question) for question in questions]
         self._ways = {reference.how for accepted in self._references for reference in accepted}
-        self.texts = [accepted[0].text for accepted in self._references if accepted[0].how == "text"]
+        self.way = _way_for([accepted[0] for accepted in self._references]) if compare == "auto" else compare
+        if self.way == "text":
+            self._references = [[each._replace(how="text") for each in accepted] for accepted in self._references]
+            self._ways = {"text"}
         self.groups = grouped([question.row for question in questions], by) if by else []
         if "math" in self._ways:
             optional("math_verify", "comparing expressions (--compare=text would not)", "math-verify")
@@ -103,18 +118,22 @@ class Grader:
         marked = marked_answer(text)
         text, is_prose = marked or text, not marked and bool(_PROSE.search(text))
         is_plain = is_a_number(text) or is_prose or _A_WORD.fullmatch(text)
-        is_math = not is_plain and bool(marked or _LOOKS_LIKE_MATH.search(text))
+        is_math = not is_plain and bool(marked or _LOOKS_LIKE_MATH.search(text) or _A_FORMULA.fullmatch(text))
         if self._compare == "number":
             require(not is_math and last_number(text) is not None, f"compare=number finds no plain number {in_it}")
             return _Reference(text, "number")
         if self._compare == "math":
             require(not is_prose and (is_a_number(text) or _parsed(text)), f"compare=math finds no expression {in_it}")
             is_math = True
+        if self._compare == "auto" and _LEADING_ZERO.fullmatch(text):
+            return _Reference(text, "text")
         return _Reference(text, "number" if is_a_number(text) else "math" if is_math else "text")
 
     def is_right(self, row: int, answer: Completion) -> bool:
         text, cut = self._match(answer.text)
-        return bool(text and not cut and any(self._equals(text, reference) for reference in self._references[row]))
+        if not text or cut or (answer.cut_off and not (self._pattern or marked_answer(text))):
+            return False  # what it had come to when it was cut off is not its answer
+        return any(self._equals(text, reference) for reference in self._references[row])
 
     def _equals(self, text: str, reference: _Reference) -> bool:
         marked = None if self._compare == "text" else marked_answer(text)

@@ -94,5 +94,5 @@ def marked_answer(text: str) -> str | None:
             depth += {"{": 1, "}": -1}.get(brace[0], 0)
             if not depth:
                 return _FONT.sub(r"\1", text[box.end() :][: brace.start()].strip())
-    found = re.search(r"(?:^|\s)#### *([^\n]*\d[^\n]*|\S+)\s*\Z", text)  # words with no digit are a heading
+    found = re.search(r"(?<!#)#### *([^\n]*\d[^\n]*|\S+)\s*\Z", text)  # words with no digit are a heading
     return found[1].strip() if found else None

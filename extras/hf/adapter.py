@@ -12,7 +12,7 @@ from extras.hf.weights import read_file, write_file
 from extras.lora import LoRA, block_linears
 from loading.stored import Stored
 from model import LanguageModel
-from support import folders, paths
+from support import code, folders, paths
 from support.data.sequences import Data
 from support.errors import UserError
 from support.files import atomic_write, read_json, write_json
@@ -69,7 +69,7 @@ def write_adapter(
     }
     # File by file, since the folder may also hold a user's. What shows the others to be ours comes first.
     ours = {"base": origin, "arch": tuned.arch, "use_4bit": lora.use_4bit, "model_keys": changed}
-    ours["trained_on_chats"] = data.are_chats
+    ours |= {"trained_on_chats": data.are_chats, "source": code.of_model(tuned.skeleton())}
     write_json(folder / OURS, ours | {"tokenizer_files": list(tokenizer.files)})
     write_json(folder / CONFIG, config)
     for name, content in tokenizer.files.items():

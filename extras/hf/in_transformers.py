@@ -22,7 +22,7 @@ from model import Hidden
 from model import Transformer as Model  # export.py names the model's own classes here
 from model import TransformerConfig as Config
 from support.cache import KVCache
-from support.cache_batching import ignores_padding, rewind_each, select
+from support.cache_batching import cache_agrees, ignores_padding, rewind_each, select
 from support.errors import require
 from support.kernels import autocast_for, upcast
 from support.shrinking import h_of
@@ -37,7 +37,7 @@ _PACKED_FOR_FLASH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_leng
 
 class LooplabConfig(PretrainedConfig):
     model_type = "looplab"
-    keys_to_ignore_at_inference: ClassVar = [_CACHE]
+    keys_to_ignore_at_inference: ClassVar = [_CACHE, "is_done"]
     num_hidden_layers = 1  # of transformers' cache, whose one layer holds the whole of ours
     use_cache = True
     pad_token_id = None
@@ -183,6 +183,10 @@ class _Looplab(PreTrainedModel):
         return ignores_padding(self.model, self.config.n_loops)
 
     @cached_property
+    def _cache_agrees(self) -> bool:
+        return self.model.config.can_decode() and cache_agrees(self.model, self.config.n_loops)
+
+    @cached_property
     def _halts(self) -> bool:
         """A cache switches `is_done` off, so such a model makes none unless it is asked to."""
         model, device = self.model, self.model.head.device
@@ -202,8 +206,8 @@ class _Looplab(PreTrainedModel):
         n_loops: int | None = None,
         output_hidden_states: bool | None = None,
         **others: Any,
-    ) -> tuple[Tensor, dict[str, Any]]:
-        """The final states (B, T, C), which are 0 at padding; and for the output, the cache and the loops' states."""
+    ) -> tuple[Tensor, dict[str, Any], Tensor | None]:
+        """The final states (B, T, C), which are 0 at padding; the cache and the loops' states; and `is_done`."""
         model, n_loops = self.model, self.config.n_loops if n_loops is None else n_loops
         model.check_depth(n_loops)
         require(model.lm_head or not model.head.is_meta, "a model with a tied head can't be offloaded")
@@ -227,9 +231,9 @@ class _Looplab(PreTrainedModel):
 
         with_loops = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         with past.writing(layout) if past else nullcontext() as ours:
-            states = self._states(layout.to_model(inputs), layout.cu_seqlens, ours, n_loops, with_loops)
+            states, is_done = self._states(layout.to_model(inputs), layout.cu_seqlens, ours, n_loops, with_loops)
         states = [layout.from_model(state) for state in states]
-        return states[-1], {_CACHE: cache, "hidden_states": tuple(states) if with_loops else None}
+        return states[-1], {_CACHE: cache, "hidden_states": tuple(states) if with_loops else None}, is_done
 
     def _cache_to_use(self, given: Any, use_cache: bool | None, layout: Unpadded, recomputes: bool) -> Any:
         can_cache = self.model.config.can_decode() and not layout.is_packed
@@ -245,13 +249,13 @@ class _Looplab(PreTrainedModel):
 
     def _states(
         self, inputs: Tensor, cu_seqlens: Tensor | None, cache: KVCache | None, n_loops: int, with_loops: bool
-    ) -> list[Tensor]:
-        """If asked for, the embeddings and the state after each loop; and then what the head reads."""
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """If asked for, the embeddings and the state after each loop; and then what the head reads. Also is_done."""
         model = self.model
         if model.overrides("logits"):
             is_plain = inputs.ndim == 2 and cu_seqlens is None and not with_loops and isinstance(self, GenerationMixin)
             require(is_plain, "this model computes its own logits, so it can only go from input_ids to those")
-            return [model.logits(inputs, n_loops, cache)[0]]
+            return [model.logits(inputs, n_loops, cache)[0]], None
         with autocast_for(model.head), ExitStack() as hooks:
             tokens = inputs
             if inputs.ndim == 3:  # they take the place of the table's output, to which GPT-2 then adds its positions
@@ -259,13 +263,14 @@ class _Looplab(PreTrainedModel):
                 tokens = inputs.new_zeros(inputs.shape[:2], dtype=torch.long)
             x, pos = model.embed(tokens, cache, cu_seqlens)
             if with_loops:
-                out, loops = _hidden_and_states(model, x, pos, n_loops, cache)
-                return [x, *loops, model.norm(out.states).to(model.head.dtype)]
-            return [model.norm(model.hidden(x, pos, [n_loops] * len(x), cache).states).to(model.head.dtype)]
+                out, earlier = _hidden_and_states(model, x, pos, n_loops, cache)
+            else:
+                out, earlier = model.hidden(x, pos, [n_loops] * len(x), cache), []
+            return [*earlier, model.norm(out.states).to(model.head.dtype)], out.is_done
 
 
 def _hidden_and_states(model: Any, x: Tensor, pos: Any, n_loops: int, cache: Any) -> tuple[Any, list[Tensor]]:
-    """What `hidden` returns, and h after each loop."""
+    """What `hidden` returns; and the embeddings, and h after each loop."""
     require(not model.overrides("hidden"), "this model has no states to show, since it does not run the shared loop")
     finish = []
 
@@ -279,7 +284,8 @@ def _hidden_and_states(model: Any, x: Tensor, pos: Any, n_loops: int, cache: Any
 
     outputs = model.loop_outputs(x, pos, [n_loops] * len(x), cache, range(1, n_loops), without_the_coda)
     out, hs = finish[0](outputs[-1].loop_state), [each.states for each in outputs]
-    return out, hs if out.depth is None else kept_once_stopped(hs, out.depth)
+    hs = hs if out.depth is None else kept_once_stopped(hs, out.depth)
+    return out._replace(is_done=outputs[-1].is_done), [x, *hs]
 
 
 class LooplabModel(_Looplab):
@@ -292,8 +298,13 @@ class LooplabModel(_Looplab):
         return_dict: bool | None = None,
         **others: Any,
     ) -> Any:
-        states, more = self._read(input_ids, attention_mask, position_ids, **others)
+        states, more, _ = self._read(input_ids, attention_mask, position_ids, **others)
         return self._returned(BaseModelOutputWithPast(last_hidden_state=states, **more), return_dict)
+
+
+@dataclasses.dataclass
+class _Output(CausalLMOutputWithPast):
+    is_done: Tensor | None = None  # (B,) of a model that can tell, such as the Sudoku search
 
 
 class _TiedHead(nn.Linear):
@@ -339,12 +350,12 @@ class LooplabForCausalLM(_Looplab, GenerationMixin):
     ) -> Any:
         for_loss = {name: others.pop(name, None) for name in ("num_items_in_batch", "shift_labels")}
         others |= {"past_key_values": past_key_values, "cache": cache, "use_cache": use_cache, "n_loops": n_loops}
-        states, more = self._read(input_ids, attention_mask, position_ids, inputs_embeds, **others)
+        states, more, is_done = self._read(input_ids, attention_mask, position_ids, inputs_embeds, **others)
         states = states[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
         logits = states if self.model.overrides("logits") else upcast(self.get_output_embeddings()(states))
         has_labels = labels is not None or for_loss["shift_labels"] is not None
         loss = self.loss_function(logits, labels, logits.size(-1), **for_loss) if has_labels else None
-        return self._returned(CausalLMOutputWithPast(loss=loss, logits=logits, **more), return_dict)
+        return self._returned(_Output(loss=loss, logits=logits, is_done=is_done, **more), return_dict)
 
     def get_output_embeddings(self) -> nn.Module:
         return self.model.lm_head or self.lm_head
@@ -370,7 +381,7 @@ class LooplabForCausalLM(_Looplab, GenerationMixin):
         )
         for_model["n_loops"] = next((n_loops for n_loops in given if n_loops is not None), None)
         mask = for_model.get("attention_mask")
-        if mask is not None and not mask.all() and not self._obeys_masks:
+        if not self._cache_agrees or (mask is not None and not mask.all() and not self._obeys_masks):
             settings.use_cache = False
         return settings, for_model
 

@@ -8,6 +8,7 @@ from extras.hf import adapter, wrapped
 from extras.hf.configs import from_hf
 from extras.hf.weights import Naming, has_a_head_of_its_own, read_weights, weight_files
 from extras.lora import merge
+from loading.model_files import record_of
 from loading.skeleton import skeleton
 from loading.stored import Stored
 from loading.tokenizers import read_tokenizer
@@ -64,7 +65,8 @@ def open_adapter(folder: Path, name: str, revision: str | None, base: Stored) ->
         if not (folder / "tokenizer.json").exists():
             return base.read_tokenizer()
         if ours:
-            return read_tokenizer(folder, as_trained=True).trained_on(ours.get("trained_on_chats", True))
+            known = record_of(folder)  # release 0.3's adapters don't say, but their run may
+            return read_tokenizer(folder, as_trained=True).trained_on(known.get("trained_on_chats", True))
         return read_tokenizer(folder, base=base.read_tokenizer)
 
     origin = _origin(folder, name, revision, "adapter_*")

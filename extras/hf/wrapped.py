@@ -11,6 +11,7 @@ from typing import Any
 
 from loading.classes import classes
 from loading.stored import stored_config
+from support import archs, code
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError
 from support.options import keys
@@ -65,7 +66,8 @@ def to_config(arch: str, config: Any, seed: int, answers_in_place: bool) -> dict
         "architectures": [names["AutoModelForCausalLM"]],
         "auto_map": {auto: f"{_WRAPPER}.{name}" for auto, name in names.items()},
         "arch": arch,
-        "n_loops": config.n_loops,
+        "source": code.hashes(archs.FILES.get(classes(arch)[1].__module__, {})),
+        "n_loops": config.default_depth(),
         "seed": seed,
         "vocab_size": config.vocab_size,
         "hidden_size": config.dim,
@@ -78,7 +80,8 @@ def to_config(arch: str, config: Any, seed: int, answers_in_place: bool) -> dict
 def from_config(raw: dict[str, Any], name: str) -> tuple[str, Any]:
     try:
         config = as_saved(raw, name)
-        return raw["arch"], config if raw["n_loops"] == config.n_loops else config.with_keys(n_loops=raw["n_loops"])
+        is_as_trained = raw["n_loops"] == config.default_depth()
+        return raw["arch"], config if is_as_trained else config.with_keys(n_loops=raw["n_loops"], test_loops=0)
     except UserError:
         raise
     except (KeyError, TypeError, ValueError) as error:
@@ -111,6 +114,7 @@ def write_code(folder: Path, arch: str) -> None:
         raise UserError(f"two of the model's files have the same name: {', '.join(sorted(sources))}")
     for module, source in sources.items():
         (folder / f"{_stem(module)}.py").write_text(source, "utf-8")
+    code.keep(classes(arch)[1].__module__, folder)
 
 
 def _stem(module: str) -> str:
@@ -168,11 +172,12 @@ def write_card(folder: Path, name: str, arch: str, config: Any, params: int, pro
     about = (sys.modules[classes(arch)[1].__module__].__doc__ or arch).partition("\n\n")[0]
     if tokenizer.answers_in_place:
         about += f"\n\nIt was trained on {tokenizer.name}. Its answers are the likeliest tokens at each position of one"
-        about += " forward pass, and its labels are not shifted. The logits don't say whether its loops were enough."
+        about += " forward pass, and its labels are not shifted."
+        about += " If it can tell that its loops were enough, the output has `is_done`."
     shown = [key for key in keys(type(config)) if key not in (*config.training_keys, *config.inert())]
     table = "\n".join(f"| `{key}` | `{getattr(config, key)}` |" for key in shown)
     generates = config.can_decode() and not tokenizer.answers_in_place
     call = "model.generate(**prompt, max_new_tokens=20)" if generates else "model(**prompt).logits.argmax(-1)"
-    example = {"n_loops": config.n_loops, "prompt": prompt, "call": call}
+    example = {"n_loops": config.default_depth(), "prompt": prompt, "call": call}
     card = _CARD.format(name=name, about=about, params=params, keys=table, **example)
     (folder / "README.md").write_text(card, "utf-8")

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from extras.puzzles.tokenizer import BLANK, CELLS, DIGITS, PuzzleTokenizer, as_cells
+from extras.puzzles.tokenizer import BLANK, CELLS, DIGITS, ONE_CHARACTER, PuzzleTokenizer, as_cells
 from model import ModelConfig
 from support.board import tiles_of
 from support.data import splits
@@ -30,7 +31,6 @@ from support.data.rows import (
 from support.data.sequences import NO_TARGET, Data, Example, Sequences
 from support.data.settings import DataSettings
 from support.data.sources import sources_of
-from support.data.text_files import CHUNK
 from support.data.tokenizer import described
 from support.errors import UserError, blaming, note, require
 from support.symmetries import square_symmetries, sudoku_classes
@@ -82,7 +82,7 @@ def open_boards(s: DataSettings, config: ModelConfig, tokenizer: Any) -> Data:
     if s.augment == "sudoku":
         check_sudokus(found["train"], config.grid)
     fractions = splits.fractions_to_hold_out(s, readers)
-    by_split = splits.of_rows(_with_keys(found, s, config.grid), fractions, ledger)
+    by_split = splits.of_rows(_with_keys(found, s, config.grid), fractions, ledger, s.predates_0_5)
     for board in by_split["train"]:
         if (cells := len(board.answer)) > config.seq_len:
             raise UserError(f"{board.where}: this board has {cells} cells, more than seq_len={config.seq_len}")
@@ -126,7 +126,11 @@ def _flattened(value: Any, where: str, column: str) -> str:
         with suppress(UserError):
             value = parsed(value, where, column)
     if isinstance(value, list):
-        return "".join(_flattened(item, where, column) for item in value)
+        parts = [_flattened(item, where, column) for item in value]
+        are_rows = all(isinstance(item, list | str) and len(part) > 1 for item, part in zip(value, parts, strict=True))
+        for item, part in zip(value, parts, strict=True):
+            require(are_rows or len(part) == 1, f"has the cell {json.dumps(item)[:20]}, but {ONE_CHARACTER}")
+        return "".join(parts)
     is_a_digit = isinstance(value, bool | float) and value in range(10)
     return str(int(value)) if is_a_digit else as_text(value, where, column)
 
@@ -138,7 +142,8 @@ def as_prompts(rows: Iterable[Row], columns: Columns, tokenizer: Any) -> list[tu
         fields = Unread(row.fields)
         name = normalized_name(columns.prompt) if columns.prompt else fields.first(*PUZZLES)
         if name and name in fields:
-            board = _flattened(fields.pop(name), row.where, name)
+            with blaming(f"{row.where}: '{name}' "):
+                board = _flattened(fields.pop(name), row.where, name)
             if board.lstrip().startswith("#") and "#" not in tokenizer.chars:
                 comments += 1
                 continue
@@ -150,23 +155,27 @@ def as_prompts(rows: Iterable[Row], columns: Columns, tokenizer: Any) -> list[tu
 
 
 def _alphabet_of(boards: Sequence[Board]) -> str:
-    answers = set().union(*(board.answer for board in boards))
-    chars = answers.union(*(board.question for board in boards))
-    is_sudoku = answers <= {*DIGITS} and chars <= {*BLANK, "0", *DIGITS}
+    """If most boards are Sudokus, it is theirs, so that a stray character in another is refused."""
+    sudokus = [each for each in boards if {*each.answer} <= {*DIGITS} and {*each.question} <= {*BLANK, "0", *DIGITS}]
+    with_blanks = sum(BLANK in each.question or "0" in each.question for each in sudokus)
+    is_sudoku = len(sudokus) == len(boards) or with_blanks > len(boards) / 2
+    chars = set().union(*(each.question + each.answer for each in (sudokus if is_sudoku else boards)))
     return "".join(sorted({BLANK if char == "0" else char for char in chars} if is_sudoku else chars))
 
 
 def _fitted(board: Board, tokenizer: PuzzleTokenizer) -> Board:
     board = board._replace(question=tokenizer.with_blanks(board.question))
     if unknown := set(board.question + board.answer) - set(tokenizer.chars):
-        raise UserError(f"{board.where}: the model knows no {min(unknown)!r}, only {tokenizer.chars!r}")
+        raise UserError(
+            f"{board.where}: this board has {min(unknown)!r}, but the model's cells are {tokenizer.chars!r}"
+        )
     return board
 
 
 def _in_chunks(boards: Sequence[Board]) -> Iterator[tuple[Sequence[Board], np.ndarray, np.ndarray]]:
     """Boards of one size, with their questions and their answers as (N, cells) code points."""
-    for start in range(0, len(boards), CHUNK):
-        chunk = boards[start : start + CHUNK]
+    for start in range(0, len(boards), _CHUNK):
+        chunk = boards[start : start + _CHUNK]
         texts = "".join(board.question for board in chunk), "".join(board.answer for board in chunk)
         questions, answers = (
             np.frombuffer(text.encode("utf-32-le"), np.uint32).reshape(len(chunk), -1) for text in texts
@@ -192,7 +201,7 @@ def _with_keys(found: dict[str, list[Board]], s: DataSettings, grid: str) -> dic
     classed = {name: [*zip(boards, _classes(boards, s.augment, grid), strict=True)] for name, boards in found.items()}
     least: dict[Any, bytes] = {}
     for board, kind in itertools.chain(*classed.values()):
-        key = hashlib.sha256(f"{s.seed}:{board.question}".encode()).digest()[:12]
+        key = splits.key_of(board.question.encode(), s)
         least[kind] = min(key, least.get(kind, key))
     return {name: [board._replace(key=least[kind]) for board, kind in pairs] for name, pairs in classed.items()}
 

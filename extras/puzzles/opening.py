@@ -60,21 +60,21 @@ def _open_task(s: DataSettings, config: ModelConfig, tokenizer: Tokenizer | None
 class _Varied(Sequences):
     """Boards under `augment` and `reveal`. Index i + epoch * len is board i, varied by a function of (seed, index)."""
 
-    boards: Sequences
+    unvaried: Sequences
     s: DataSettings
     grid: str
 
     def __len__(self) -> int:
-        return len(self.boards)
+        return len(self.unvaried)
 
     def size(self, i: int) -> tuple[int, int]:
-        return self.boards.size(i % len(self))
+        return self.unvaried.size(i % len(self))
 
     def index_at(self, position: int, seed: int) -> int:
         return super().index_at(position, seed) + position // len(self) * len(self)
 
     def __getitem__(self, i: int) -> Example:
-        board, rng = self.boards[i % len(self)], Random(hash_ints(self.s.seed, i))
+        board, rng = self.unvaried[i % len(self)], Random(hash_ints(self.s.seed, i))
         inputs, targets = board.inputs.copy(), board.targets
         if self.s.augment == "square":
             cells = rng.choice(square_symmetries(self.grid))

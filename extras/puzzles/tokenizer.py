@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 CELLS = "cells"  # its name if the model was trained on a file of boards; else that is the task's, as in task:sudoku
 BLANK, DIGITS = ".", "123456789"
+ONE_CHARACTER = "a cell must be one character, such as . or 0 for a blank"
 
 
 class Filled(NamedTuple):
@@ -93,9 +94,10 @@ def find_task(data: str) -> "Task":
 
 def as_cells(text: str, grid: str) -> str:
     """Line breaks are never cells. Spaces and ruled lines are, unless the board has its size only without them."""
-    readings = [re.sub(layout, "", text) for layout in (r"[\r\n]", r"\s", r"[\s|+-]")]
+    readings = [re.sub(layout, "", text) for layout in (r"[\r\n]", r"\s", r"[\s|+]|-(?!\d)")]
     fitting = [cells for cells in readings if not grid or len(cells) == board.cells(grid)]
     if not fitting:
         besides = f" ({len(readings[1])} without its spaces)" * (readings[1] != readings[0])
-        raise UserError(f"has {len(readings[0])} cells{besides}, but grid={grid} has {board.cells(grid)}")
+        size = f"grid={grid} has {board.cells(grid)} cells"
+        raise UserError(f"has {len(readings[0])} characters{besides}, but {size}, and {ONE_CHARACTER}")
     return fitting[0]

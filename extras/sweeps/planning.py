@@ -76,6 +76,7 @@ class Planner:
         are_arms = {*self.controls, *self.controls.values()} <= arms.keys()
         require(are_arms, f"match takes control:variant, two of {', '.join(arms)}, but got {match!r}")
         self.folder = Path(shared.given["out_dir"].value)
+        self._paths: dict[str, str] = {}  # by how they are shown
         self._unused: dict[str, list[NoEffect]] = {}  # by option, once for each run
 
     def grid(self, over: dict[str, list[str]]) -> list[Planned]:
@@ -89,6 +90,7 @@ class Planner:
         return list({plan.trial.folder: plan for plan in plans}.values())  # an option that is left out needs one run
 
     def plan(self, arm: str, point: dict[str, str]) -> Planned:
+        point = {key: self._paths.get(value, value) for key, value in point.items()}
         with blaming(f"{Trial(arm, point).folder}: "):
             size = self._size(arm, point) if arm in self.controls else {}
             _, unused = self._open(self._set_up, arm, point, size)
@@ -96,10 +98,18 @@ class Planner:
                 self._unused.setdefault(error.key, []).append(error)
             left_out = [error.key for error in unused if not (size and self._resizes(arm, point, error.key))]
             trial = Trial(arm, {key: value for key, value in point.items() if key not in left_out})
+            if not (self.folder / trial.folder).exists():  # else release 0.4 has named it
+                trial.swept = {key: self._shown(value) for key, value in trial.swept.items()}
             run, _ = self._open(self._start, arm, point, size | {"out_dir": self.folder / trial.folder})
         trial.validation = _validation_digest(run.data)
         trial.status = "finished" if run.is_finished else trial.status
         return Planned(trial, run)
+
+    def _shown(self, value: str) -> str:
+        """In a folder's name and in the table, which are shared, a path has only its end."""
+        shown = f"{Path(value).name}-{digest(value)[:6]}" if Path(value).is_absolute() else value
+        self._paths[shown] = value
+        return shown
 
     def _open(self, how: Any, arm: str, point: dict[str, str], more: dict[str, Any]) -> tuple[Any, list[NoEffect]]:
         """What `how` makes of the run's arguments, without the options that it has no use for."""

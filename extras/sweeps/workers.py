@@ -25,14 +25,16 @@ class Workers:
     def run(self, script: str, arguments: list[str], log: Path) -> str | None:
         """Its output is added to the log. Returns why it failed, or None."""
         slot, command = self._free.get(), [sys.executable, str(_ROOT / script), *arguments]
-        with log.open("ab") as file:
-            process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | slot)
-        self._running.add(process)
-        if self.signal:
-            process.terminate()
-        status = process.wait()
-        self._running.remove(process)
-        self._free.put(slot)
+        try:
+            with log.open("ab") as file:
+                process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | slot)
+            self._running.add(process)
+            if self.signal:
+                process.terminate()
+            status = process.wait()
+            self._running.remove(process)
+        finally:
+            self._free.put(slot)
         if status < 0:
             return f"killed by the signal {-status}"
         return last_line(log).removeprefix("error: ") if status else None

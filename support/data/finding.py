@@ -76,6 +76,10 @@ def _find(path: Path, guess_splits: bool) -> dict[str, list[Path]]:
     pattern = f"{glob.escape(str(path))}/**/*" if root == path else str(path)
     matches = map(Path, glob.glob(pattern, recursive=True, include_hidden=True))
     found = sorted((match for match in matches if not match.is_dir()), key=natural_order)
+    is_hrms = any(file.name.endswith("__inputs.npy") for file in found)
+    require(
+        not is_hrms, f"{path} has HRM's .npy arrays, which are not read; give the CSV file that they were made from"
+    )
     files = [
         file for file in found if not _NOT_DATA.fullmatch(file.relative_to(root).as_posix()) and _is_readable(file)
     ]

@@ -47,7 +47,7 @@ def splits_of(
     first, *others = (path for paths in source.files.values() for path in paths)
     if (s.text_column or s.prompt_column) and {*map(format_of, [first, *others])} == {"text"}:
         note(f"{'text_column' if s.text_column else 'prompt_column'}: no effect with {source.name}, a plain text")
-    if format_of(first) == "text" and not (others or s.earlier_rules):
+    if format_of(first) == "text" and not (others or s.predates_0_4):
         like_rows = re.match(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:', next(TextFile(first, s.encoding).chunks(), ""))
         require(not like_rows, f"{first} is named as a text, but begins like JSON: rename it to .jsonl")
 

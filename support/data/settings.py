@@ -50,8 +50,8 @@ class DataSettings(Options):
     augment: Literal["sudoku", "square"] | None = None  # train on each board under a random one of these symmetries
     reveal: float = 0.0  # in training, up to this fraction of a board's cells show their answers, and mostly far fewer
 
-    # Not an option. A run of an earlier release goes on reading, posing and splitting its data as that release did
-    earlier_rules: bool = derived(False)
+    # Not an option. A stored run keeps the rules that it began with, such as those of its splits: see upgrade.py
+    rules: int = derived(3)
 
     def __post_init__(self) -> None:
         require(self.data, "data is not set: give --data=PATH, or a config file")
@@ -66,6 +66,14 @@ class DataSettings(Options):
             require(are_paired, "give prompt_column and response_column together")
             require(not (self.text_column and self.prompt_column), "give text_column or prompt_column, not both")
 
+    @property
+    def predates_0_4(self) -> bool:
+        return self.rules < 2
+
+    @property
+    def predates_0_5(self) -> bool:
+        return self.rules < 3
+
     @cached_property
     def kind(self) -> Literal["text", "shards", "chat", "boards", "task"]:
         if self.train_on in ("assistant", "all"):
@@ -78,14 +86,12 @@ class DataSettings(Options):
 
     def refuse_overlap(self, shared: int, n_val: int, chars_per_token: int) -> None:
         """Of n_val validation tokens, so many are in the training text too."""
-        if self.allow_overlap or self.earlier_rules or shared * chars_per_token < _A_FEW_LINES:
+        if self.allow_overlap or self.predates_0_4 or shared * chars_per_token < _A_FEW_LINES:
             return
         n_val = min(n_val, MOST_COMPARED)
-        overlap = (
-            f"{shared / n_val:.0%} of the validation text ({shared:,} of {n_val:,} tokens) is in the training text"
-        )
-        way_out = "Take it out of the data, give other val_data, or pass --allow_overlap=True"
-        require(shared < n_val / 3, f"{overlap}, so the validation loss would be too low. {way_out}")
+        overlap = f"{shared / n_val:.0%} of the held-out text ({shared:,} of {n_val:,} tokens) is in the training text"
+        way_out = "Take it out of the data, hold out other data, or pass --allow_overlap=True"
+        require(shared < n_val / 3, f"{overlap}, so its loss would be too low. {way_out}")
         if shared > n_val / 20:
             note(overlap)
 
