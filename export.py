@@ -38,7 +38,7 @@ from support.errors import UserError, note, require
 from support.files import atomic_write, write_json
 from support.hardware import Precision
 from support.options import Options, keys
-from support.parallel import Weights
+from support.placing import Weights
 from support.script import run_script
 
 _MOST_LAYERS = 1024

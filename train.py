@@ -42,11 +42,11 @@ from support.data.sequences import Data, Draw, evenly_spaced, hash_ints
 from support.data.settings import DataSettings
 from support.errors import joined, note, require, say
 from support.evaluate import Scores, score
-from support.files import locked, read_pickled
+from support.files import locked
 from support.hardware import Precision, World
 from support.optim import Updaters
 from support.options import defaults_of, derived, filled, inert_if, keys
-from support.parallel import gathered, lazy, place, stored_name
+from support.parallel import gathered
 from support.record import plain_record
 from support.script import explain_out_of_memory, handling_stops, run_script
 
@@ -440,21 +440,14 @@ def scorer(s: Settings, data: Data, world: World) -> Callable[..., Scores]:
 
 def put_on_device(s: Settings, model: LanguageModel, base: Any, world: World, resumed: Path | None) -> nn.Module:
     """Give the model its weights there, and compile it. Returns what training calls: the model, or DDP around it."""
-    require(not resumed or resumed.is_dir(), f"rank {world.rank} can't see {resumed}: it must be on a shared disk")
-    weights = lazy(read_pickled(resumed / "model.pt")) if resumed else {}
-    weights = base.weights_for(model, weights) if base else weights
-    new = [name for name in map(stored_name, model.state_dict()) if name not in weights]
-    require(not (resumed and new), f"the model has gained {', '.join(new[:4])}, which {resumed} lacks; see init_from")
     use_fsdp = dist.is_initialized() and s.parallel == "fsdp"
-    if use_fsdp:
-        from extras.fsdp import place_sharded
+    if resumed or base or use_fsdp or not archs.is_ours(model):  # a user's may also have tensors that `to` misses
+        from loading.weights import load_weights
 
-        place_sharded(model, weights, world)
+        load_weights(model, base, resumed, world, use_fsdp)
     else:
-        place(model, weights, world)
-    world.gather(None)  # for a rank that had to download them
-    if base:
-        base.note_borrowed(model)
+        model.to(world.device)
+        world.keep_freed_memory()
 
     for block in model.blocks():
         block.checkpointed = bool(s.gradient_checkpointing)
@@ -481,7 +474,7 @@ def make_updaters(
     if resumed:
         from support.resuming import load_state
 
-        load_state(read_pickled(resumed / "optimizer.pt"), model, updaters)
+        load_state(resumed, model, updaters)
     return updaters
 
 

@@ -22,7 +22,7 @@ from common import ROOT, run, table
 from model import ModelConfig
 from support.attention import Mask, attend
 from support.board_attention import on_board
-from support.hardware import keep_freed_memory
+from support.hardware import World
 
 OUT = Path("runs/bench_sudoku")
 GENERATED, HARD = ROOT / "config/sudoku.py", ROOT / "config/sudoku_17.py"
@@ -109,7 +109,7 @@ def controls(pool: ThreadPoolExecutor, data: str) -> None:
 def attention() -> None:
     """A forward and backward pass of attention alone, with six heads of 16 channels: the best of 30 turns."""
     torch.set_num_threads(1)
-    keep_freed_memory()
+    World.detect("cpu").keep_freed_memory()
     kinds, rows = ["all", "row,column,box", "peers", "neighbours"], []
     for side, boards in ((9, 16), (16, 4), (30, 2)):
         shape = {"dim": 96, "n_heads": 6, "causal": False, "grid": f"{side}x{side}"}

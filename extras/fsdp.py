@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 
 from model import LanguageModel
 from support.hardware import World
-from support.parallel import Weights, place
+from support.placing import Weights, place
 
 
 def place_sharded(model: LanguageModel, weights: Weights, world: World) -> None:

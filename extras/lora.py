@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from extras.nf4 import NF4Linear, round_trip
 from model import LanguageModel
 from support.errors import UserError
-from support.parallel import Weights, lazy
+from support.placing import Weights, lazy
 
 
 @dataclass

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from extras.nf4 import NF4Linear
 from model import Batch, LanguageModel
-from support import kernels, parallel
+from support import kernels, placing
 from support.budget import count_parameters
 from support.data.micro_batches import Sharing
 from support.data.sequences import ENDLESS, Draw, Sequences, Windows
@@ -110,7 +110,7 @@ class Memory:
         model, world = self._model, self._world
         packed = {module.weight for module in model.modules() if isinstance(module, NF4Linear)}
         weights = sum(
-            p.numel() * (_NF4_BYTES if p in packed else parallel.dtype_for(name, p, world).itemsize)
+            p.numel() * (_NF4_BYTES if p in packed else placing.dtype_for(name, p, world).itemsize)
             for name, p in model.named_parameters()
         )
         trained = 4 * count_parameters(model)["params_trainable"]
@@ -221,5 +221,5 @@ class CannotEstimate(UserError):
 
 def _without_data(name: str, tensor: Tensor, world: World) -> Tensor:
     """Under FakeTensorMode, in the dtype that it will have."""
-    fake = torch.empty(tensor.shape, dtype=parallel.dtype_for(name, tensor, world))
+    fake = torch.empty(tensor.shape, dtype=placing.dtype_for(name, tensor, world))
     return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake

@@ -21,7 +21,8 @@ from support.errors import require, say
 from support.files import digest
 from support.hardware import World
 from support.options import keys
-from support.parallel import Weights, gathered, lazy, local, place, stored_name
+from support.parallel import gathered, local
+from support.placing import Weights, lazy, place, stored_name
 
 _OF_THE_LOOP = ("loop_layers", "between_loops", "inject_alpha")
 

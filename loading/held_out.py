@@ -22,8 +22,8 @@ from support.data.settings import TASK, DataSettings
 from support.data.sources import sources_of
 from support.data.tokenizer import Tokenizer
 from support.errors import note, require
-from support.files import same_content
 from support.options import Options, keys
+from support.restore import same_content
 
 _PROBLEMS = 256  # at each difficulty
 

@@ -11,9 +11,10 @@ from loading.stored import Stored, stored_config
 from loading.tokenizers import read_tokenizer
 from support import folders, hub, restore
 from support.errors import UserError, blaming, note, require
-from support.files import digest, read_json, same_content
+from support.files import digest, read_json
 from support.moved_paths import candidates
-from support.parallel import Weights, lazy
+from support.placing import Weights, lazy
+from support.restore import same_content
 
 _ANOTHER_BASE = "--base names another copy, for eval.py, sample.py and export.py"
 

@@ -14,7 +14,7 @@ from support.errors import note, require
 from support.hardware import World
 from support.moved_paths import restored
 from support.options import filled
-from support.parallel import Weights, place
+from support.placing import Weights, place
 
 
 @dataclass(frozen=True)

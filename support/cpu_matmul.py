@@ -77,5 +77,5 @@ def _matmul_on_all_threads(x: Tensor, weight: Tensor) -> Tensor:
     (n_out, n_in), threads = weight.shape, torch.get_num_threads()
     rows, rest = x.reshape(1, -1, n_in), n_out % threads
     parts = (weight[:-rest] if rest else weight).reshape(threads, -1, n_in)
-    out = torch.bmm(rows.expand(threads, -1, -1), parts.mT).transpose(0, 1).reshape(*x.shape[:-1], -1)
+    out = torch.bmm(rows.expand(threads, -1, -1), parts.mT).transpose(0, 1).reshape(*x.shape[:-1], n_out - rest)
     return torch.cat([out, F.linear(x, weight[-rest:])], dim=-1) if rest else out

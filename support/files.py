@@ -10,9 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
-from torch import Tensor
 
 from support.errors import UserError, blaming
 
@@ -90,16 +88,6 @@ def lock_for(folder: Path) -> FileLock:
     return FileLock(path)
 
 
-def read_pickled(path: Path) -> dict[str, Tensor]:
-    """Tensors that torch.save wrote, through the CPU, mapped where the file allows it. Runs no code."""
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"PK"
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
-    except Exception as error:  # a damaged pickle can raise anything
-        raise UserError(f"{path} is damaged, or holds more than tensors ({type(error).__name__})") from None
-
-
 def natural_order(path: Path) -> list[Any]:
     """A fixed order on every system, with part2 before part10."""
     return [[int(s) if i % 2 else s for i, s in enumerate(re.split(r"([0-9]+)", str(path)))], str(path)]
@@ -119,16 +107,6 @@ def file_digest(path: Path) -> str:
             file.seek(start)
             state.update(file.read(1 << 20))
     return state.hexdigest()[:16]
-
-
-def with_more_files(fingerprint: str, files: list[Path]) -> str:
-    """A fingerprint that also covers files which release 0.1 left out of it."""
-    return f"{fingerprint}+{digest([file_digest(path) for path in files])}" if files else fingerprint
-
-
-def same_content(recorded: str | None, now: str | None) -> bool:
-    """Of two such fingerprints, as far as the recorded one goes."""
-    return recorded in (now, now and now.partition("+")[0])
 
 
 def locked(folder: Path) -> Any:

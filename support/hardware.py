@@ -123,10 +123,9 @@ class World:
         unit = 1 if sys.platform == "darwin" else 1024  # bytes
         return {"peak_memory_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9}
 
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system, so every step on a CPU would fault its activations in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # mallopt's names for them
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+    def keep_freed_memory(self) -> None:
+        """glibc hands large blocks back to the system, so each step on a CPU would fault its activations in again."""
+        if self.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+            trim_threshold, mmap_max = -1, -4  # mallopt's names for them
+            ctypes.CDLL(None).mallopt(mmap_max, 0)
+            ctypes.CDLL(None).mallopt(trim_threshold, -1)

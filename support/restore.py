@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from support.checkpoint import FORMAT, by_step, checksum_of, folder_of, upgraded
 from support.code import of_model
 from support.errors import UserError, blaming, note, require
-from support.files import digest, read_json, read_pickled
+from support.files import digest, file_digest, read_json
 
 
 class _Damaged(UserError):
@@ -72,3 +73,23 @@ def edited_files(before: dict[str, str], after: dict[str, str]) -> str:
 def note_if_edited(recorded: dict[str, str], model: nn.Module, since: str) -> None:
     if edited := edited_files(recorded, of_model(model)):
         note(f"{edited} changed after {since}")
+
+
+def read_pickled(path: Path) -> dict[str, Tensor]:
+    """Tensors that torch.save wrote, through the CPU, mapped where the file allows it. Runs no code."""
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(f"{path} is damaged, or holds more than tensors ({type(error).__name__})") from None
+
+
+def with_more_files(fingerprint: str, files: list[Path]) -> str:
+    """A fingerprint that also covers files which release 0.1 left out of it."""
+    return f"{fingerprint}+{digest([file_digest(path) for path in files])}" if files else fingerprint
+
+
+def same_content(recorded: str | None, now: str | None) -> bool:
+    """Of two such fingerprints, as far as the recorded one goes."""
+    return recorded in (now, now and now.partition("+")[0])

@@ -6,17 +6,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from support import checkpoint, restore
 from support.aliases import Model
 from support.checkpoint import Progress
 from support.errors import UserError, require
-from support.files import same_content
 from support.optim import Updaters, owners_of
 from support.options import filled
 from support.parallel import placed_like
 from support.paths import shareable_options
+from support.restore import same_content
 
 _BY_CONTENT = {"data": "the data", "init_from": "the model of init_from"}
 
@@ -89,9 +89,10 @@ def _may_be_its_parent(name: str, branch: dict[str, Any]) -> bool:
     return parent["progress"]["run_id"] == run_id and (parent["progress"]["step"] == step or not names_a_step)
 
 
-def load_state(tensors: dict[str, Tensor], model: nn.Module, updaters: Updaters) -> None:
+def load_state(folder: Path, model: nn.Module, updaters: Updaters) -> None:
     """The model has its weights from the checkpoint already. With ema, those are the average."""
     optimizers, scaler, average, slots = updaters
+    tensors = restore.read_tensors(folder, "optimizer")
     if tensors["scale"] != 1 and scaler.is_enabled():  # the run may have begun in another dtype
         streak = int(tensors["streak"].clamp(min=0)) % scaler.get_growth_interval()
         scaler.load_state_dict(scaler.state_dict() | {"scale": tensors["scale"].item(), "_growth_tracker": streak})

@@ -65,20 +65,21 @@ def refuse_seeing_ahead(model: Model) -> None:
     trial, config = with_random_weights(model), model.config
     tokens = torch.arange(min(2 * _SHORT, config.seq_len))[None] % config.vocab_size  # (1, T)
 
-    def said(tokens: Tensor) -> Tensor:
+    def said(tokens: Tensor, is_training: bool) -> Tensor:
         """(T, ...) the logits. With random weights is_done may never hold, so what it goes by is added to each."""
         with torch.random.fork_rng(devices=[]), _Decisions() as decisions:
-            logits = trial.logits(tokens, config.n_loops)[0][0]
-            can_end = trial.has_shared_loop() and trial.recurrence(*trial.embed(tokens), None).is_done
+            logits = trial.train(is_training).logits(tokens, config.n_loops)[0][0]
+            can_end = decisions and trial.has_shared_loop() and trial.recurrence(*trial.embed(tokens), None).is_done
         return logits + sum(decisions if can_end else [])
 
-    for is_training, first in itertools.product([True, False], [1, tokens.size(1) // 2, tokens.size(1) - 1]):
-        trial.train(is_training)
-        changed = torch.cat([tokens[:, :first], (tokens[:, first:] + 1) % config.vocab_size], 1)
-        try:
-            stays = said(tokens).isclose(said(changed), atol=1e-4, equal_nan=True)[:first].all(1)
-        except Exception as error:  # it may need a GPU. Any other fault shows again in the run, with its traceback
-            return note(f"the model was not checked for seeing ahead, since on a CPU it raises {error!r:.200}")
+    firsts = 1, tokens.size(1) // 2, tokens.size(1) - 1
+    changed = [torch.cat([tokens[:, :first], (tokens[:, first:] + 1) % config.vocab_size], 1) for first in firsts]
+    try:
+        by_mode = [[said(each, is_training) for each in (tokens, *changed)] for is_training in (True, False)]
+    except Exception as error:  # it may need a GPU. Any other fault shows again in the run, with its traceback
+        return note(f"the model was not checked for seeing ahead, since on a CPU it raises {error!r:.200}")
+    for outputs, (i, first) in itertools.product(by_mode, enumerate(firsts, start=1)):
+        stays = outputs[0][:first].isclose(outputs[i][:first], atol=1e-4, equal_nan=True).all(1)
         if not stays.all():
             raise UserError(
                 f"this model sees ahead: its output or depth at position {int(stays.byte().argmin())} depends on the "

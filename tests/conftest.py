@@ -54,6 +54,13 @@ def without_mps():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def with_one_scratch_folder_for_the_code_of_exports(tmp_path_factory):
+    os.environ["HF_MODULES_CACHE"] = folder = str(tmp_path_factory.mktemp("modules"))
+    if loader := sys.modules.get("transformers.dynamic_module_utils"):
+        loader.HF_MODULES_CACHE = folder
+
+
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -237,7 +237,8 @@ def test_nor_are_their_copies_under_sudokus_symmetries():
     write_jsonl("rows.jsonl", [{"question": q, "answer": a} for q, a, _ in rows.values()])
     _, data = data_of("rows.jsonl", "--grid=9x9", "--augment=sudoku")
     splits = [
-        {number_of[q] for q in questions_in(rows, data.tokenizer)} for rows in (data.train.boards, data.val, data.test)
+        {number_of[q] for q in questions_in(rows, data.tokenizer)}
+        for rows in (data.train.unvaried, data.val, data.test)
     ]
     assert list(map(len, splits)) == [8, 1, 1] and len(set.union(*splits)) == 10
 

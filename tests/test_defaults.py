@@ -45,7 +45,7 @@ from extras.sweeps.folder import Trial
 from loading.data import open_data
 from loading.tokenizers import load_tokenizer
 from model import ModelConfig
-from support import code, restore
+from support import restore
 from support.by_depth import Scorer
 from support.data.rows import Columns, Row
 from support.data.settings import DataSettings
@@ -427,7 +427,6 @@ def test_best_by_picks_the_checkpoint_and_is_refused_without_its_figure(corpus, 
 def test_a_sweep_notices_an_edit_of_the_trainer_but_not_of_a_comment(corpus, monkeypatch):
     Path("fork/support").mkdir(parents=True)
     optim = Path(shutil.copy(ROOT / "support/optim.py", "fork/support"))
-    monkeypatch.setattr(code, "_ROOT", Path("fork").resolve())
     monkeypatch.setattr("support.optim.__file__", str(optim.resolve()))
     flags = [*TRANSFORMER, f"--data={corpus}", "--out_dir=s"]
     pretrain(corpus, TRANSFORMER, "--seed=0", out="s/run/seed=0")

@@ -33,7 +33,7 @@ import tasks
 from loading.models import Stored, open_model
 from loading.tokenizers import load_tokenizer
 from support import archs
-from support.parallel import lazy
+from support.placing import lazy
 
 TOKENS = ids(2, 9)
 WRAPPED = [name for name in MODELS if name not in ("transformer", "windowed", "repeated")]

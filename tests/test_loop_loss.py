@@ -85,7 +85,7 @@ def test_its_heads_and_codas_are_in_the_flops(name):
 def test_a_run_logs_the_last_loops_loss_and_learns_otherwise(corpus):
     last, every = (pretrain(corpus, ULTRON, f"--loop_loss={kind}", out=kind) for kind in ("last", "every"))
     assert losses(every)[0] == pytest.approx(losses(last)[0]) and losses(every)[-1] != losses(last)[-1]
-    with pytest.raises(UserError, match="does not use the shared loop"):
+    with pytest.raises(UserError, match="no shared loop"):
         pretrain(corpus, TRANSFORMER, "--loop_loss=every")
 
 

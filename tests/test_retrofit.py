@@ -78,7 +78,6 @@ def test_only_its_new_parts_can_be_trained_and_it_exports(corpus, monkeypatch):
     assert not weights(pretrain(corpus, RETROFIT, "--seed=1", out="other"))["drawn"].equal(weights(run)["drawn"])
 
     export.main([f"--model={run}", "--out_dir=out"])
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(Path("modules").resolve()))
     theirs, tokens = transformers.AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True), ids(2, 9)
     assert_close(theirs(tokens).logits, logits_of(run, tokens))
     assert (logits_of(run, tokens) - logits_of("base", tokens)).abs().max() > 0.01

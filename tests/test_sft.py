@@ -32,7 +32,7 @@ from extras.nf4 import NF4Linear
 from loading.models import open_model
 from support.errors import UserError
 from support.hardware import World
-from support.parallel import place
+from support.placing import place
 
 TOKENS = ids(2, 20, vocab=300)
 CPU = World(torch.device("cpu"), torch.float32)

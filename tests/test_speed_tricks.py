@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_close, draws_of, execute, ids, tiny
 
-from model import KVCache, ModelConfig, linear
+from model import Batch, KVCache, ModelConfig, linear
 from support import kernels
 from support.data.micro_batches import split
 from support.data.sequences import Windows
@@ -94,3 +94,10 @@ def test_the_benchmark_of_gpu_check_runs_shrunk_on_a_cpu():
         -3:-1
     ]
     assert [row.split(" | ")[:2] for row in rows] == [["| `transformer`", "8"], ["| `transformer`", "64"]]
+
+
+@torch.no_grad()
+def test_a_batch_with_no_targets_has_a_loss_of_zero_on_several_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    nothing = torch.zeros(0, dtype=torch.long)
+    assert tiny("transformer", vocab_size=4097)(Batch(ids(1, 2), nothing, [1], nothing)).sums["loss"] == 0

@@ -30,7 +30,7 @@ import sample
 from model import Batch, Hidden, Recurrence, RMSNorm, Transformer, TransformerConfig, run_loops
 from support.errors import printable
 from support.hardware import World
-from support.parallel import place
+from support.placing import place
 from support.tracing import outputs_by_depth
 
 every_model = pytest.mark.parametrize("name", MODELS)

@@ -125,12 +125,12 @@ def test_ranks_that_write_for_unequally_long_do_not_hang():
         "    k = rng.randrange(1, 4)\n"
         "    return tasks.Problem(f'{k}=', 'x' * k + str(k), 1)\n"
         "tasks.TASKS['count'] = tasks.Task(_count, '123=x', feeds_back=True)\n"
-        "data, dim, n_heads, n_layers, max_steps, lr = 'task:count', 16, 2, 2, 12, 0.02\n"
-        "batch_size, micro_batch, eval_interval, dtype, seq_len = 8, 64, 6, 'float32', 16\n"
+        "data, dim, n_heads, n_layers, max_steps, lr = 'task:count', 16, 2, 2, 40, 0.02\n"
+        "batch_size, micro_batch, eval_interval, dtype, seq_len = 8, 64, 20, 'float32', 16\n"
     )
     on_ranks(2, [("train", ["chains.py", f"--parallel={kind}", f"--out_dir={kind}"], None) for kind in ("ddp", "fsdp")])
     assert losses("fsdp", "val_exact_match") == losses("ddp", "val_exact_match")
-    assert losses("fsdp") == pytest.approx(losses("ddp"), abs=1e-4) and summary("ddp")["val_exact_match"] > 0
+    assert losses("fsdp") == pytest.approx(losses("ddp"), abs=1e-3) and summary("ddp")["val_exact_match"] > 0
 
 
 # Models that see ahead

@@ -15,8 +15,9 @@ from loading.tokenizers import read_tokenizer
 from support import folders, hub
 from support.data.tokenizer import Tokenizer, described
 from support.errors import note, require
-from support.files import digest, file_digest, read_json, with_more_files
-from support.parallel import Weights
+from support.files import digest, file_digest, read_json
+from support.placing import Weights
+from support.restore import with_more_files
 
 
 def open_pretrained(folder: Path, name: str, revision: str | None) -> Stored:

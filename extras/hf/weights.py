@@ -13,8 +13,9 @@ from torch import Tensor
 from model import LanguageModel
 from support import hub
 from support.errors import UserError, optional, require
-from support.files import read_json, read_pickled, write_json
-from support.parallel import Weights, lazy
+from support.files import read_json, write_json
+from support.placing import Weights, lazy
+from support.restore import read_pickled
 
 _COMPUTED = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")  # buffers in older files
 _FILE_BYTES = 4 << 30

@@ -10,7 +10,8 @@ from support.data.char_tokenizer import char_tokenizer
 from support.data.shards import DTYPES, Shard, Shards, Tokens, bins_of, describe
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError, note, require
-from support.files import digest, file_digest, with_more_files
+from support.files import digest, file_digest
+from support.restore import with_more_files
 
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first number of the header
 _LLMC_TOKENIZERS = {"<u2": ("GPT-2", 262), "<u4": ("Llama 3", 279)}  # what that number promises, and its id of " the"
