@@ -329,9 +329,7 @@ def run_loops(
                 whole = ended = state.whole()
                 if "last" in loop.read:  # this step acts differently in its last loop, so it is run again as that
                     ended = before.with_part(step(before.part, replace(loop, is_exit=True))).whole()
-                outputs.append(
-                    _finished(recurrence, ended, taken)._replace(loop_state=whole if with_gradient else h_of(whole))
-                )
+                outputs.append(_finished(recurrence, ended, taken)._replace(loop_state=whole))
             if is_done:
                 leaving = is_done(state.part).view(len(running)).tolist()
                 running = [i for i, leaves in zip(running, leaving, strict=True) if not leaves]
