@@ -17,6 +17,7 @@ if __name__ == "__main__":
 
 import copy
 import json
+import math
 import random
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -187,9 +188,9 @@ def _sweep(s: Settings, scorer: Scorer, data: HeldOut, **labels: int) -> list[di
     is_a_problem = labels or model.config.grid or (data.are_puzzles and not scorer.tokenizer.name.startswith(TASK))
     context = data.sequences.size(0)[0] if is_a_problem else s.seq_len or model.config.seq_len
     for n_loops, scores in zip(s.n_loops, _scores(s, scorer, data.sequences), strict=True):
-        loops, part = divmod(scores["mean_depth"], 1)  # the FLOPs are those of the depth that was really used
-        low, high = (flops_of(model)(context, int(loops) + i, False) for i in (0, 1))
-        cost = {"flops_per_token": low + part * (high - low) + 2 * model.head.numel(), "seq_len": context}
+        depth = scores["mean_depth"]  # the FLOPs are those of the depth that was really used
+        low, high = (flops_of(model)(context, n, False) for n in (math.floor(depth), math.ceil(depth)))
+        cost = {"flops_per_token": low + depth % 1 * (high - low) + 2 * model.head.numel(), "seq_len": context}
         lines.append(labels | {"n_loops": n_loops} | scores | cost | _cache_size(s, model, n_loops))
         _print(s, lines[-1])
     return lines

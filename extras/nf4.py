@@ -50,6 +50,8 @@ class _FrozenProduct(torch.autograd.Function):
 class NF4Linear(nn.Linear):
     """A frozen linear layer. It has a `weight` only until `quantize` is called."""
 
+    is_4bit = True
+
     def quantize(self, weight: Tensor) -> None:
         levels, self.scale_levels = _nf4_levels().to(weight.device), _scale_levels().to(weight.device)
         codes, scales = _encode(weight, levels, 64)

@@ -138,7 +138,7 @@ class Base:
         base = base.run_as(base.arch, **{key: getattr(own.config, key) for key in inherited})
         model = base.skeleton().requires_grad_(False).eval()
         for name, layer in own.named_modules():
-            if hasattr(layer, "quantize"):
+            if hasattr(layer, "is_4bit"):
                 model.set_submodule(name.removesuffix(".base_layer"), layer)
         unsharded = {
             stored_name(name): p for name, p in own.named_parameters() if not p.requires_grad and local(p) is p

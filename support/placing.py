@@ -32,7 +32,7 @@ def stored_name(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
-def _fill(module: nn.Module, prefix: str, weights: Weights, world: World, placed: WeakIdKeyDictionary) -> None:
+def _fill(module: Any, prefix: str, weights: Weights, world: World, placed: WeakIdKeyDictionary) -> None:
     """Give a module its own tensors. One that it shares with a module that was `placed` before stays shared."""
     for name, tensor in list(vars(module).items()):
         if isinstance(tensor, Tensor):
@@ -47,8 +47,8 @@ def _fill(module: nn.Module, prefix: str, weights: Weights, world: World, placed
         if value.is_meta or value.shape != old.shape:
             found = "is missing" if value.is_meta else f"has shape {tuple(value.shape)}, not {tuple(old.shape)}"
             raise UserError(f"the tensor {key} {found}")
-        if name == "weight" and (quantize := getattr(module, "quantize", None)):  # a layer of 4 bits
-            quantize(value.to(world.device))
+        if name == "weight" and hasattr(module, "is_4bit"):
+            module.quantize(value.to(world.device))
             continue
         dtype = dtype_for(name, old, world)
         value = value.to(world.device, dtype, copy=key in weights, memory_format=torch.contiguous_format)

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ def copied(model: Model, tensor_for: Callable[[str, Tensor], Tensor]) -> Model:
     tensors |= {id(t): tensor_for(name, t) for name, t in [*model.named_parameters(), *model.named_buffers()]}
     other = copy.deepcopy(model, tensors)
     for part in other.modules():
-        if hasattr(part, "quantize"):
+        if hasattr(part, "is_4bit"):
             part.__class__ = nn.Linear
     return other
 
@@ -107,8 +108,14 @@ def counted_flops(model: Model) -> Callable[[int, int, bool], float]:
                 loss.backward()
         return counter.get_total_flops()
 
+    @functools.cache
+    def takes_any_length() -> bool:
+        with suppress(Exception):  # as a model of boards, or one that works in chunks, does not
+            return all(of_a_sequence(n * _SHORT, config.min_loops, False) >= 0 for n in (1, 2, 3))
+        return False
+
     def flops(context: int, depth: int, backward: bool) -> float:
-        if context <= 3 * _SHORT or not config.can_decode():
+        if context <= 3 * _SHORT or not takes_any_length():
             return of_a_sequence(context, depth, backward) / context
         # A sequence of T tokens takes a + b T + c T keys
         one, two, three = (of_a_sequence(n * _SHORT, depth, backward) for n in (1, 2, 3))

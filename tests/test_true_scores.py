@@ -214,6 +214,33 @@ def test_a_model_that_defines_no_flops_gets_torchs_count(corpus, flags, capsys):
     assert plans[1]["steps"] == plans[0]["steps"] and plans[1]["flops"] == pytest.approx(plans[0]["flops"], rel=1e-3)
 
 
+AWKWARD = """
+import torch
+from model import Hidden, Recurrence, Transformer, linear, run_blocks
+
+class Codes(torch.nn.Linear):
+    def quantize(self, x):
+        return x
+
+class Awkward(Transformer):
+    def __init__(self, config):
+        super().__init__(config)
+        self.for_each_loop = torch.nn.ModuleList([Codes(config.dim, config.dim)])
+
+    def recurrence(self, x, pos, cache):
+        x = x.unflatten(1, (-1, 16)).cumsum(2).flatten(1, 2)
+        return Recurrence(x, lambda h, loop: run_blocks(self.layers, self.for_each_loop[loop.t](h), pos, cache), Hidden)
+"""
+
+
+def test_it_is_counted_also_if_it_takes_only_some_lengths_and_depths(corpus):
+    Path("awkward.py").write_text(AWKWARD)
+    Path("val.txt").write_text("x" * 33)
+    flags = [*(flag for flag in TRANSFORMER if "val_fraction" not in flag), "--seq_len=32", "--val_data=val.txt"]
+    run, plain = pretrain(corpus, flags, "--arch=awkward.py"), pretrain(corpus, flags, out="plain")
+    assert scores(run)[0]["flops_per_token"] == scores(plain)[0]["flops_per_token"] + 2 * 32 * 32
+
+
 # A sweep's test_data
 
 
@@ -233,8 +260,9 @@ def test_test_data_may_not_be_what_is_trained_on(corpus):
         sweep.main([*TRANSFORMER, f"--data={corpus}", "--over=seed=0", f"--test_data={corpus}"])
     for name, answer in ("train.jsonl", "so"), ("test.jsonl", "thus"):
         write_jsonl(name, [chat(f"<{i}>", answer) for i in range(20)])
-    with pytest.raises(UserError, match="10 of its 20 rows ask what a training row asks"):
-        sweep.main([*CHAT, "--data=train.jsonl", "--over=seed=0", "--test_data=test.jsonl"])
+    for train_on in "--train_on=assistant", "--train_on=all":
+        with pytest.raises(UserError, match="10 of its 20 rows ask what a training row asks"):
+            sweep.main([*CHAT, train_on, "--data=train.jsonl", "--over=seed=0", "--test_data=test.jsonl"])
     assert not Path("runs").exists()
 
 

@@ -249,8 +249,8 @@ def _keys_by_prompt(contents: list[_Content]) -> list[bytes]:
     whole_chats = {chain[-1]: chain for chain in chains if chain[-1] not in begun}
     chats_with, many = Counter(itertools.chain(*whole_chats.values())), max(10, len(whole_chats) / 20)
     keys = [next((key for key in chain if chats_with[key] <= many), chain[-1]) for chain in chains]
-    # If all rows have one prompt, such as "Write a poem", only their answers tell them apart
-    return keys if len(set(keys)) > 1 else [each.key for each in contents]
+    # With fewer prompts than splits, as when all say "Write a poem", only the answers tell the rows apart
+    return keys if len(set(keys)) > 2 else [each.key for each in contents]
 
 
 def _hashes_of_prompts(value: Conversation | str) -> list[bytes]:

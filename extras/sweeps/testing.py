@@ -1,5 +1,6 @@
 """A sweep's test_data, which is read as its runs' own data is, and must not be what they train on."""
 
+import bisect
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,9 @@ def check(test_data: str, run: Run) -> None:
             shared, total = shared_tokens(s, train.tokens, test.tokens, tokenizer, most=2**28), len(test.tokens)
             s.refuse_overlap(shared, total, tokenizer.chars_per_token)
         elif len(train) < ENDLESS and not s.allow_overlap:
-            asked = set(map(_prompt, getattr(train, "unvaried", train)))
-            seen = sum(_prompt(each) in asked for each in test)
+            texts = sorted(each.inputs.astype(int).tobytes() for each in getattr(train, "unvaried", train))
+            prompts = list(map(_prompt, test))
+            seen = sum(texts[bisect.bisect_left(texts, each) % len(texts)].startswith(each) for each in prompts)
             overlap = f"{seen:,} of its {len(test):,} rows ask what a training row asks"
             require(seen < len(test) / 3, f"{overlap}. Take them out, or pass --allow_overlap=True")
             if seen:
