@@ -18,7 +18,6 @@ from support import board
 from support.aliases import Config
 from support.attention import Mask
 from support.errors import require
-from support.kernels import under_torch_func
 
 _FEW_CELLS = 64  # up to here, one fused kernel with a mask is always faster than tiles
 _MANY_CELLS = 256  # from here on, tiles pay even if only some heads have them
@@ -89,13 +88,13 @@ def _attend_on_board(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
     sequence = torch.arange(B, device=q.device)[:, None]
     order = (sequence * T * H + plan.order[:, None]).flatten()  # of (H, B, T), as indices into B * T * H
     inverse = ((plan.slots[0] * B + sequence) * T + plan.slots[1]).flatten()
-    sorted_heads = (_permuted(t.transpose(1, 2).reshape(-1, D), order, inverse).view(H, B, T, D) for t in (q, k, v))
+    sorted_heads = (t.transpose(1, 2).reshape(-1, D).index_select(0, order).view(H, B, T, D) for t in (q, k, v))
     if len(plan.groups) == 1:
         out = _attend_in_tiles(plan.groups[0], *sorted_heads)
     else:
         parts = (t.split([group.n_heads for group in plan.groups]) for t in sorted_heads)
         out = torch.cat([_attend_in_tiles(*each) for each in zip(plan.groups, *parts, strict=True)])
-    return _permuted(out.reshape(-1, D), inverse, order).view(B, T, H, D).transpose(1, 2)
+    return out.reshape(-1, D).index_select(0, inverse).view(B, T, H, D).transpose(1, 2)
 
 
 def _attend_in_tiles(heads: _Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -109,22 +108,3 @@ def _attend_in_tiles(heads: _Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     scores = torch.add(heads.bias, q @ k.mT, alpha=q.size(-1) ** -0.5)
     scores = F.pad(scores, (0, _VECTOR - keys), value=-math.inf) if keys < _VECTOR else scores
     return (scores.softmax(-1)[..., :keys].to(v.dtype) @ v).flatten(2, 3)
-
-
-def _permuted(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    """x[order]"""
-    is_plain = torch.compiler.is_compiling() or under_torch_func()
-    return x.index_select(0, order) if is_plain else _Permutation.apply(x, order, inverse)
-
-
-class _Permutation(torch.autograd.Function):
-    """x[order]. Its gradient is one more gather, where index_select's fills with zeros and adds row by row."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        return x.index_select(0, order)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad.index_select(0, *ctx.saved_tensors), None, None
