@@ -97,15 +97,14 @@ def test_chat_ids_equal_transformers():
 def test_no_row_is_lost_unannounced(path, capsys):
     columns = ["--prompt_column=Question", "--response_column=Best Answer"] if path.suffix == ".csv" else []
     sft_lora.main(["config/sft_smollm.py", f"--data={path}", "--dry_run", *columns])
-    said, text = capsys.readouterr().out, path.read_text("utf-8")
-    counts = json.loads(said.splitlines()[-1])
+    (printed, said), text = capsys.readouterr(), path.read_text("utf-8")
+    counts = json.loads(printed.splitlines()[-1])
     rows = len(json.loads(text)) if path.suffix == ".json" else len(text.strip().split("\n")) - len(columns) // 2
     assert counts["examples"] + counts["dropped"] == counts["rows"] == rows and counts["examples"] > 0
     announced = re.findall(r"^  dropped (\d+) rows (.*)", said, re.MULTILINE)
     assert sum(int(count) for count, _ in announced) == counts["dropped"]
-    assert (
-        sum(int(count) for count, reason in announced if "tool calls" not in reason) < 0.02 * rows
-    )  # SmolLM2 has none
+    others = [int(count) for count, reason in announced if "tool calls" not in reason]  # which SmolLM2 can't spell
+    assert sum(others) < 0.02 * rows
 
 
 @with_data
