@@ -125,7 +125,7 @@ def main(argv: list[str]) -> None:
         _run_tasks(s, stored, tokenizer, world)
         return
 
-    by_difficulty = {n: problems_of(s, n, config, tokenizer) for n in s.difficulty}
+    by_difficulty = {n: problems_of(s, trained, n, config, tokenizer) for n in s.difficulty}
     data = by_difficulty[s.difficulty[0]] if s.difficulty else open_held_out(s, trained, config, tokenizer)
     if s.generate:
         _grade_answers(s, stored, tokenizer, world, data)
@@ -135,10 +135,10 @@ def main(argv: list[str]) -> None:
         is_a_text = isinstance(data.sequences, Windows)
         require(not (is_a_text and s.chat_template_kwargs), "chat_template_kwargs has no effect on a text")
         require(not s.limit, "limit has no effect without tasks, difficulty, generate or boards")
-    require(data.rows or not s.by, "by has no effect without generate=True, except on a file of boards")
+    require(data.rows or not s.by, "by has no effect without generate=True, except on a file of boards or labels")
     groups = grouped(data.rows, s.by) if s.by else []
 
-    micro_batch = s.micro_batch or (32 if config.grid or s.cached else 4)
+    micro_batch = s.micro_batch or (32 if config.grid or s.cached or tokenizer.reads_words else 4)
     scorer = Scorer(stored.load(world), tokenizer, world, micro_batch, bool(s.cached))
     with explain_out_of_memory("lower micro_batch"):
         if s.trace:

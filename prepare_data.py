@@ -29,7 +29,7 @@ class Settings(DataSettings):
     arch: str | None = None  # the file that defines init_from, if that is a model of your own
     overwrite: bool = False  # replace other shards in that folder
 
-    without = ("train_on", "seed", "difficulty", "augment", "reveal", *ROW_OPTIONS)
+    without = ("train_on", "seed", "difficulty", "names", "neutral_answer", "augment", "reveal", *ROW_OPTIONS)
 
 
 def main(argv: list[str]) -> None:

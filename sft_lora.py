@@ -57,7 +57,18 @@ class Settings(train.Settings):
     eval_interval: float = 100  # steps, or if below 1 a fraction of the run; a new best adapter is saved
     save_interval: float = 100  # steps, or if below 1 a fraction of the run
 
-    without = ("tokenizer", "max_tokens", "min_chars", "shard_tokens", "difficulty", "augment", "reveal", "ranks")
+    without = (
+        "tokenizer",
+        "max_tokens",
+        "min_chars",
+        "shard_tokens",
+        "difficulty",
+        "names",
+        "neutral_answer",
+        "augment",
+        "reveal",
+        "ranks",
+    )
     trains_adapters = True
 
     def __post_init__(self) -> None:

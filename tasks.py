@@ -2,6 +2,7 @@
 
 A problem is two lines of text, one token per character. Below each input is what the model should predict there, or a
 space for no target. The model only ever reads the first line, so it can't lean on an earlier target.
+A problem in words is a story with its question, and then the answer.
 """
 
 import functools
@@ -23,7 +24,7 @@ class Problem(NamedTuple):
 
 class Task(NamedTuple):
     pose: Callable[[int, Random], Problem]  # from a difficulty, and the source of all its randomness
-    alphabet: str  # every character of the inputs and the targets
+    alphabet: str = ""  # every character of the inputs and the targets; none: they are words, for train_on=label
     feeds_back: bool = False  # instead, the targets are text that follows the inputs, written and read as by any LM
     unasked: str = ""  # inputs that never have a target, under which sample.py therefore prints nothing
 
@@ -91,6 +92,40 @@ def sudoku(blanks: int, rng: Random) -> Problem:
     return Problem(inputs, "".join(digits[solution[cell]] for cell in cells))
 
 
+_PEOPLE = ["Alex", "Eva", "Max", "Sally", "Tom"]
+_KINDS = [f"{a}{b}{c}pus" for a in "bdfgjklnprstvwyz" for b in "aeiou" for c in "lmr"]
+
+
+def prosqa(hops: int, rng: Random) -> Problem:
+    """In the wording of ProsQA (arXiv 2412.06769): which of two kinds does a chain of so many sentences lead to?
+
+    Tom is a lorpus. Eva is a wumpus. Every wumpus is a zelpus. Every lorpus is a dirpus. Is Tom a zelpus or dirpus?
+    Tom is a dirpus.
+
+    The graph has two mirrored halves, and the options are each other's image, so no count tells them apart.
+    """
+    # One half. Node 0 is the person, the chain leads to node `hops`, and no edge skips a level
+    clutter = rng.choice([0, 0, 4, 8])  # the rule is learned from plain problems, and made robust by the others
+    levels = [*range(hops + 1), *rng.choices(range(1, hops + 2), k=clutter)]
+    nodes = sorted(range(len(levels)), key=levels.__getitem__)
+    possible = [(a, b) for a, b in itertools.combinations(nodes, 2) if levels[b] <= levels[a] + 1]
+    edges = {*itertools.pairwise(range(hops + 1)), *rng.choices(possible, k=2 * clutter)}
+
+    # The halves share the kinds that lead nowhere, or that nothing leads to, so an edge's direction matters
+    sources, targets = map(set, zip(*edges, strict=True))
+    own = sources & targets | {hops}
+    if 2 * len(nodes) > len(_KINDS):
+        raise ValueError(f"difficulty={hops} is too large: there are {len(_KINDS)} kinds")
+    kinds = rng.sample(_KINDS, 2 * len(nodes))
+    names, mirrored = kinds[::2], [kinds[2 * node + (node in own)] for node in range(len(nodes))]
+    names[0], mirrored[0] = rng.sample(_PEOPLE, 2)
+
+    facts = sorted({f"{'Every ' * (a > 0)}{half[a]} is a {half[b]}." for half in (names, mirrored) for a, b in edges})
+    rng.shuffle(facts)
+    options = " or ".join(rng.sample([names[hops], mirrored[hops]], 2))
+    return Problem(f"{' '.join(facts)} Is {names[0]} a {options}?", f"{names[0]} is a {names[hops]}.")
+
+
 TASKS = {
     "s3": Task(functools.partial(running_product, 3), _NAMES[:6]),
     "s4": Task(functools.partial(running_product, 4), _NAMES[:24]),
@@ -98,4 +133,5 @@ TASKS = {
     "pointers": Task(pointers, _NODES + _NODES.upper() + "=.", unasked=_NODES + _NODES.upper() + "="),
     "addition": Task(addition, string.digits + ",=", unasked=string.digits),
     "sudoku": Task(sudoku, ".123456789"),
+    "prosqa": Task(prosqa),
 }

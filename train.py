@@ -39,7 +39,7 @@ from support.budget import BUDGETS
 from support.checkpoint import Progress
 from support.data.micro_batches import Sharing, micro_batches
 from support.data.sequences import Data, Draw, evenly_spaced, hash_ints
-from support.data.settings import DataSettings
+from support.data.settings import PROBLEMS, DataSettings
 from support.errors import joined, note, require, say
 from support.evaluate import Scores, score
 from support.files import locked
@@ -131,8 +131,7 @@ class Settings(DataSettings):
         steps, budgets = self.earlier_budgets[::2], self.earlier_budgets[1::2]
         are_pairs = len(steps) == len(budgets) and all(map(operator.le, steps, budgets))
         require(are_pairs, "earlier_budgets takes pairs of a step and the budget until then")
-        has_puzzles = self.kind in ("boards", "task")
-        require(has_puzzles or self.best_by != "exact_match", "best_by=exact_match needs a task or boards")
+        require(self.kind in PROBLEMS or self.best_by != "exact_match", "best_by=exact_match needs puzzles or labels")
         require(
             self.sharing != "packed" or not self.carry_loops,
             "carry_loops needs a state per sequence: pass --packing=False",
@@ -538,7 +537,7 @@ def set_up(s: Any, arguments: Arguments, with_weights: bool = True) -> tuple[Any
     if s.carry_loops and not s.predates_0_5:
         require(s.max_steps or s.max_flops, "carry_loops has no fixed epochs: give max_steps or max_flops")
         config.test_loops = config.test_loops or s.carry_loops
-    checks.of_depths(config, arguments, s.loops_from, s.carry_loops, s.draws_depths, has_difficulties=s.kind == "task")
+    checks.of_depths(config, arguments, s.loops_from, s.carry_loops, s.draws_depths, s.kind in ("task", "labels"))
 
     # Text is tokenized once, into shards of uint16, and data.train[i] is then the i-th window of seq_len + 1 tokens,
     # read with np.memmap. Tasks, boards and chats are indexed in the same way.
@@ -621,7 +620,7 @@ def begin(
         from support import run_files
 
         run_files.rewind(s.folder, resumed, progress)
-    run_folder.begin(s.folder, options_of(s), base and base.stored.origin["name"], archs.module_of(model))
+    run_folder.begin(s.folder, options_of(s), base and base.stored.origin["name"])
     if base:
         base.pin_for(model)
     if s.wandb_project or s.trackio_project or s.trackio_space:

@@ -62,6 +62,8 @@ def _example_of(data: Data) -> str:
         return f"⟦{decode(example.inputs.tolist())}⟧"
     if isinstance(data.train, Chats):
         return data.train.show(0, data.tokenizer)
+    if data.tokenizer.reads_words:
+        return f"{decode(example.inputs)}⟦{decode(example.targets[-1:])}⟧"
     first = int(example.inputs[0] == data.tokenizer.bos)  # a start token is not shown
     targets = "".join(" " if i == NO_TARGET else decode([i]) for i in example.targets[first:])
     title = f"difficulty {example.difficulty}" if example.difficulty else "a board"
@@ -82,7 +84,7 @@ def report(
     """`done` is the progress at the start, which for a branch is its parent's."""
     if data.fingerprint:  # else it has not been fetched
         say(f"\n{_example_of(data)}\n")
-    warn_if_flops_are_off(model, batch_at(0)[0].size[0])
+    warn_if_flops_are_off(model, data)
     memory = Memory(s, model, batch_at, done.steps, world)
     looped = range(max(done.shallow_steps, done.step), done.steps)
     batches = [batch_at(step) for step in looped[:: 1 + len(looped) // _STEPS_LOOKED_AT] or [0]]

@@ -2,16 +2,18 @@
 
 from model import Attention, LanguageModel
 from support.archs import is_ours
+from support.data.sequences import Data
 from support.errors import note
 from support.trial import counted_flops, with_random_weights
 
 _TOLERANCE = 0.15
 
 
-def warn_if_flops_are_off(model: LanguageModel, length: int) -> None:
-    if is_ours(model) or not model.overrides("flops"):
+def warn_if_flops_are_off(model: LanguageModel, data: Data) -> None:
+    """It is tried on random ids, which are no sentences to a model that reads words."""
+    if is_ours(model) or not model.overrides("flops") or data.tokenizer.reads_words:
         return
-    claimed, counted = claimed_and_counted(model, length, model.config.n_loops)
+    claimed, counted = claimed_and_counted(model, data.train.size(0)[0], model.config.n_loops)
     if abs(claimed / counted - 1) > _TOLERANCE:
         note(
             f"warning: by {type(model).__name__}.flops a token takes {claimed:.3g} FLOPs, but torch counts "

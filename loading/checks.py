@@ -33,7 +33,7 @@ def of_depths(
         not 0 < carry_loops <= config.n_loops, f"carry_loops has no effect unless it is above n_loops={config.n_loops}"
     )
     if sampling == "difficulty":
-        require(has_difficulties, "depth_sampling=difficulty needs data=task:NAME, whose problems have a difficulty")
+        require(has_difficulties, "depth_sampling=difficulty needs problems that have one: a task's, or labels")
         require(not carry_loops, "carry_loops does not go with depth_sampling=difficulty")
 
 

@@ -28,7 +28,7 @@ def model_schemas(arguments: Arguments) -> Iterator[Any]:
     """The configs whose options a script accepts, the likeliest first. This imports the file of a user's model."""
     named = arguments.get("arch")
     NAMED.clear()
-    if is_a_file(named) or arguments.get("model") or arguments.get("init_from"):
+    if is_a_file(named) or is_a_file(arguments.get("data")) or arguments.get("model") or arguments.get("init_from"):
         from loading.model_files import load_for
 
         load_for(arguments)

@@ -7,7 +7,7 @@ from loading.tokenizers import load_tokenizer, read_tokenizer
 from model import ModelConfig
 from support import folders
 from support.data.sequences import Data, Windows
-from support.data.settings import DataSettings
+from support.data.settings import PROBLEMS, DataSettings
 from support.data.shards import Shards, find_shards, open_shards
 from support.data.sources import place_of_shards, sources_of
 from support.data.tokenizer import Tokenizer
@@ -21,7 +21,7 @@ def open_data(s: DataSettings, config: ModelConfig, tokenizer: Tokenizer | None 
         from extras.chat.examples import open_chats
 
         return open_chats(s, config, tokenizer)
-    if s.kind in ("boards", "task"):
+    if s.kind in PROBLEMS:
         from extras.puzzles.opening import open_puzzles
 
         return open_puzzles(s, config, tokenizer)
@@ -38,7 +38,7 @@ def refuse_peeking(config: ModelConfig) -> None:
 
 def tokenizer_option(s: DataSettings, arguments: Arguments, of_base: Tokenizer | None) -> str | None:
     """A base model, or shards, bring their own tokenizer. That of a config file which came before them gives way."""
-    if not s.tokenizer or s.kind in ("boards", "task"):
+    if not s.tokenizer or s.kind in PROBLEMS:
         return s.tokenizer
     folder = find_shards(s.data)
     own, owner = (of_base, "init_from") if of_base else (folder and read_shards(folder)[1], "data")

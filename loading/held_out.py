@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from loading.data import open_corpus, open_data
+from loading.model_files import load_task
 from loading.stored import Stored
 from model import ModelConfig
 from support import paths
@@ -18,7 +19,7 @@ from support.data.readers import splits_of
 from support.data.records import Record
 from support.data.rows import ANSWERS, PROMPTS, TURNS, Columns, Row
 from support.data.sequences import Sequences, Subset, Windows
-from support.data.settings import TASK, DataSettings
+from support.data.settings import PROBLEMS, TASK, DataSettings
 from support.data.sources import sources_of
 from support.data.tokenizer import Tokenizer
 from support.errors import note, require
@@ -97,9 +98,12 @@ def open_named(s: HeldOutSettings, config: ModelConfig, tokenizer: Tokenizer, tr
 
     if are_boards:
         from extras.puzzles.boards import boards_to_score
+        from extras.puzzles.labels import labels_to_score
 
         records: Any = list(itertools.islice(read(), s.limit))
         require(records, f"data={s.data} has no rows")
+        if tokenizer.reads_words:
+            return HeldOut(*labels_to_score(records, named, tokenizer), are_puzzles=True)
         return HeldOut(boards_to_score(records, columns, config, tokenizer), records, are_puzzles=True)
     if s.generate or s.prompt_column or not _is_text(read(), columns, tokenizer):
         from extras.chat.answering import rows_to_score
@@ -121,15 +125,17 @@ def open_named(s: HeldOutSettings, config: ModelConfig, tokenizer: Tokenizer, tr
     return _windows(s, tokens, config, n_bytes / max(tokenizer.count_bytes(tokens), 1))
 
 
-def problems_of(s: HeldOutSettings, difficulty: int, config: ModelConfig, tokenizer: Tokenizer) -> HeldOut:
+def problems_of(
+    s: HeldOutSettings, trained: Stored, difficulty: int, config: ModelConfig, tokenizer: Tokenizer
+) -> HeldOut:
     """From the stream that no run trains on."""
-    from extras.puzzles.problems import Problems, read_difficulty, tokenizer_of
+    from extras.puzzles.problems import Problems, read_difficulty
 
     data = s.data or tokenizer.name
     whose = f"data={s.data} is not one" if s.data else f"{s.model} was not trained on one"
     require(data.startswith(TASK), f"difficulty is that of a task's problems, and {whose}")
-    problems = Problems(data, read_difficulty(difficulty), count=s.limit or _PROBLEMS, grid=config.grid)
-    tokenizer_of(data, tokenizer)  # to refuse a model of another task
+    load_task(data, trained.source, trained.run)
+    problems = Problems(data, read_difficulty(difficulty), None, s.limit or _PROBLEMS, config.grid, tokenizer)
     return HeldOut(problems, are_puzzles=True)
 
 
@@ -164,6 +170,7 @@ def _own_split(s: HeldOutSettings, trained: Stored, config: ModelConfig, tokeniz
     if s.data_dir:
         values["data_dir"] = s.data_dir
     own = DataSettings(**values)
+    load_task(own.data, trained.source, trained.run)
     has_answers = own.kind == "chat" or not s.generate
     require(has_answers, f"generate needs rows with answers, and {s.model} was not trained on such; give --data")
     is_cut_anew = own.kind in ("text", "shards") or config.seq_len == trained.config.seq_len
@@ -172,14 +179,14 @@ def _own_split(s: HeldOutSettings, trained: Stored, config: ModelConfig, tokeniz
     if own.kind == "text" and own.tokenizer == "char" and not options.get("init_from"):
         data = open_data(own, config)  # it made its own tokenizer, and its shards are filed under that name
     else:
-        data = open_data(replace(own, tokenizer=tokenizer.name), config, tokenizer)
+        data = open_data(own if own.kind in PROBLEMS else replace(own, tokenizer=tokenizer.name), config, tokenizer)
     is_the_same = same_content(trained.data, data.fingerprint)
     require(is_the_same, f"{own.data} is no longer the data that {trained.run} was trained on; give --data")
     split = data.test if s.split == "test" else data.val
     require(split, f"{s.model} held out no test split")
     sequences = Subset(split, range(len(split))[: s.limit]) if s.limit else split
     if not s.generate:
-        return HeldOut(sequences, are_puzzles=own.kind in ("boards", "task"))
+        return HeldOut(sequences, are_puzzles=own.kind in PROBLEMS)
 
     from extras.chat.questions import question_of
     from extras.chat.rendering import Chat

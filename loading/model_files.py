@@ -1,4 +1,4 @@
-"""A model of one's own, by its file. Nothing that came with a stored run is imported, unless the user names it."""
+"""A model or a task of one's own, by its file. Nothing in a stored run is imported, unless the user names it."""
 
 import inspect
 import os
@@ -12,9 +12,10 @@ from configurator import Arguments
 from model import LanguageModel, ModelConfig
 from support import checkpoint, code, folders
 from support.archs import ARCHS, NAMED, is_a_file
+from support.data.settings import TASK
 from support.errors import UserError, require
 from support.files import read_json
-from support.moved_paths import model_file_of
+from support.moved_paths import named_for
 from support.upgrade import upgrade_export
 from support.users_files import import_file, imported_by
 
@@ -24,19 +25,23 @@ _IN_A_STORED_MODEL += ["../state.json", "../metrics.jsonl"]
 
 
 # The hash of each version of our recipes. A run of one goes on opening with today's
-RELEASED_RECIPES = {"db8f00c82ab5aa22", "fad0b39a20281278", "3692e541d60805d4"}
+RELEASED_RECIPES = {"db8f00c82ab5aa22", "fad0b39a20281278", "3692e541d60805d4", "b65cd85dc053cd74"}
 
 
 def load_for(arguments: Arguments) -> None:
-    """The file that `arch` names, and that of a stored model."""
-    if is_a_file(named := arguments.get("arch")):
-        if (file := arguments.given["arch"].file) and file.suffix == ".json":  # it may have come with a stranger's run
+    """The files that `arch` and `data` name, and that of a stored model."""
+    for key, prefix, load in ("arch", "", _load_model), ("data", TASK, _load_task):
+        if not (is_a_file(value := arguments.get(key)) and value.startswith(prefix)):
+            continue
+        named, file = value.removeprefix(prefix), arguments.given[key].file
+        if file and file.suffix == ".json":  # it may have come with a stranger's run
             run = file.parent if checkpoint.peek(file.parent) else Path(str(arguments.get("out_dir"))).expanduser()
-            load_recorded(checkpoint.peek(run) | {"arch": named}, run)
+            if path := _find(Path(named).name, checkpoint.peek(run).get("source", {}), run, f"--{key}={prefix}"):
+                load(path)
         else:
             found = [path for path in (Path(named).expanduser(), _ROOT / named) if path.is_file()]
-            require(found, f"arch={named}: there is no such file")
-            _load(found[0])
+            require(found, f"{key}={value}: there is no such file")
+            load(found[0])
             NAMED.add(found[0].name)
     for place in filter(None, map(arguments.get, ("model", "init_from"))):
         folder = Path(str(place)).expanduser()
@@ -53,27 +58,46 @@ def record_of(folder: Path) -> dict[str, Any]:
 
 
 def load_recorded(record: dict[str, Any], folder: Path) -> None:
-    """The file of the model in this folder, if it is where it was, in the working folder or in recipes/, unchanged."""
-    arch, source = record.get("arch", ""), record.get("source", {})
-    if not is_a_file(arch) or arch in NAMED:
-        return
+    """The file of the model in this folder."""
+    if path := _find(record.get("arch", ""), record.get("source", {}), folder, "--arch="):
+        _load_model(path)
+
+
+def load_task(data: str, source: dict[str, str], run: Path | None) -> None:
+    """The file of the task that a stored model was trained on."""
+    if data.startswith(TASK) and (
+        path := _find(Path(data.removeprefix(TASK)).name, source, run or Path(), f"--data={TASK}")
+    ):
+        _load_task(path)
+
+
+def _find(name: str, source: dict[str, str], folder: Path, flag: str) -> Path | None:
+    """A file that is not named must be where it was, in the working folder or in recipes/, and be unchanged."""
+    if not is_a_file(name) or name in NAMED:
+        return None
     places = [_ROOT / "recipes"] if any(map(os.path.exists, _IN_A_STORED_MODEL)) else [Path.cwd(), _ROOT / "recipes"]
-    paths = [*model_file_of(folder), *(place / arch for place in places if Path(arch).name == arch)]
+    paths = [*named_for(folder, name), *(place / name for place in places if Path(name).name == name)]
     found = [path for path in paths if path.is_file()]
     for path in found:
         now = code.hashes(imported_by(path)).items()
-        if all(
-            source.get(name, digest) == digest or {source[name], digest} <= RELEASED_RECIPES for name, digest in now
-        ):
-            return _load(path)
-    yours = found[0] if found else f"PATH/{Path(arch).name}"
-    copies = sorted(path for path in folder.glob("**/code/*.py") if path.name == arch)
-    as_trained = f"--arch={copies[-1]} for the code that it was trained with, or " if copies else ""
+        if all(source.get(file, new) == new or {source[file], new} <= RELEASED_RECIPES for file, new in now):
+            return path
+    yours = found[0] if found else f"PATH/{Path(name).name}"
+    copies = sorted(path for path in folder.glob("**/code/*.py") if path.name == name)
+    as_trained = f"{flag}{copies[-1]} for the code that it was trained with, or " if copies else ""
     cause = "has changed, or a file that it imports" if found else "is not in the working folder"
-    raise UserError(f"{folder} is a model of {arch}, which {cause}; pass {as_trained}--arch={yours} for your own")
+    raise UserError(f"{folder} was made by {name}, which {cause}; pass {as_trained}{flag}{yours} for your own")
 
 
-def _load(path: Path) -> None:
+def _load_task(path: Path) -> None:
+    from tasks import TASKS, Task
+
+    task: Any = getattr(import_file(path, TASK + path.name), "TASK", None)
+    require(isinstance(task, Task), f"{path} should have a line TASK = Task(function, ...)")
+    TASKS[path.name] = task
+
+
+def _load_model(path: Path) -> None:
     """From now on its arch is the file's name."""
     module = import_file(path)
     models = _defined_in(module, LanguageModel)

@@ -17,7 +17,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     if name == "gpt2":  # tiktoken's own host is out of many clusters' reach; the Hub has the same files
         folder = hub.fetch("openai-community/gpt2", GPT2_FILES, cache_first=True)
         return _gpt2(folder)
-    with blaming("tokenizer takes gpt2, bytes, char or a pretrained model: "):
+    with blaming("tokenizer takes gpt2, bytes, char, a pretrained model, or words with train_on=label: "):
         return read_tokenizer(hub.fetch(name, hub.SMALL_FILES), name)
 
 
@@ -37,6 +37,10 @@ def read_tokenizer(
             from extras.puzzles.tokenizer import PuzzleTokenizer
 
             return PuzzleTokenizer(files)
+        if kind == "words":
+            from support.data.word_tokenizer import WordTokenizer
+
+            return WordTokenizer(files)
         if kind == "char":
             from support.data.char_tokenizer import CharTokenizer
 

@@ -20,8 +20,8 @@ PRETRAINED_ONLY = {
 }
 REPEATED = {"transformer": "repeated", "gpt2": "repeated_gpt2", "deepseek": "repeated_deepseek"}  # with looped layers
 
-FILES: dict[str, dict[str, bytes]] = {}  # by the module of a user's model: its files, as they were when it was imported
-NAMED: set[str] = set()  # the file that --arch names, if it does
+FILES: dict[str, dict[str, bytes]] = {}  # by the module of a user's model or task: its files, as they were imported
+NAMED: set[str] = set()  # the files that --arch and --data name, if they do
 OUR_MODELS = ("model", "ultron", "looped_qwen", "repeated", "latent_attention", "extras")
 
 

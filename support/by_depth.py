@@ -15,7 +15,7 @@ from support.data.sequences import Sequences
 from support.data.tokenizer import Tokenizer
 from support.evaluate import Scores, batches_of, count_bytes, evaluating, scores_of
 from support.hardware import World
-from support.tracing import outputs_by_depth
+from support.tracing import outputs_by_depth, trace
 from support.writing import exact_match
 
 _MOST_STATES = 4096  # of a batch's sequences, over all the loops that are kept
@@ -55,10 +55,10 @@ class Scorer:
         totals, count = torch.zeros(n_loops, 2, dtype=torch.float64), 0
         with evaluating(self.model, self.world):
             for batch in self._batches(sequences, n_loops, n_loops):
-                trace = self.model.trace(batch.tokens, n_loops)
-                depth = batch.at_targets(trace.depth)  # (N,)
+                traced = trace(self.model, batch.tokens, n_loops, batch.padding)
+                depth = batch.at_targets(traced.depth)  # (N,)
                 before = torch.zeros((), device=depth.device)  # h_0
-                for t, state in enumerate(trace.states):
+                for t, state in enumerate(traced.states):
                     h = batch.at_targets(state).float()  # (N, C)
                     change = (h - before).norm(dim=-1) / h.norm(dim=-1).clamp(min=1e-30)
                     totals[t] += torch.stack([change.sum(), (depth <= t).sum()]).cpu()

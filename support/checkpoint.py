@@ -88,6 +88,7 @@ def save(
     with atomic_write(folder) as scratch:
         tokenizer.save(scratch / "tokenizer")
         code.keep(module, scratch)
+        code.keep(tokenizer.name, scratch)  # a task's module has its tokenizer's name
         for name, values in tensors.items():
             with (scratch / f"{name}.pt").open("wb") as file:
                 try:

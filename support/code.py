@@ -33,7 +33,7 @@ def of_run(model: nn.Module) -> dict[str, str]:
 
 
 def keep(module: str, folder: Path) -> None:
-    """Copy the user's files that define a model into a checkpoint or an export. They are imported only if named."""
+    """Copy the files of a user's model or task into a checkpoint or an export. They are imported only if named."""
     for name, source in FILES.get(module, {}).items():
         (folder / "code" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "code" / name).write_bytes(source)

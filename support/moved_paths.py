@@ -20,10 +20,10 @@ def candidates(key: str, name: str, beside: Path) -> Iterator[Path]:
         yield from (folder.joinpath(*path.parts[-n:]) for folder in around[1:] for n in (1, 2, 3))  # if it was moved
 
 
-def model_file_of(folder: Path) -> Iterator[Path]:
-    """What --arch named for this run. A copy of the run, which might be a stranger's, has another inode, and none."""
+def named_for(folder: Path, name: str) -> Iterator[Path]:
+    """Where this run's user had a file. A copy of the run, which might be a stranger's, has another inode, and none."""
     for run in [folder.resolve(), *folder.resolve().parents][:3]:
-        if (run / PRIVATE).is_file() and (path := read_json(run / PRIVATE).get(f"arch {run.stat().st_ino}")):
+        if (run / PRIVATE).is_file() and (path := read_json(run / PRIVATE).get(f"{name} {run.stat().st_ino}")):
             yield Path(path)
 
 

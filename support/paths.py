@@ -15,6 +15,8 @@ PRIVATE = ".paths"
 
 def shareable(name: Any) -> Any:
     """A checkpoint or an adapter keeps the name of its run, too."""
+    if str(name).startswith("task:/"):  # its file is found by its name
+        return f"task:{Path(name).name}"
     if not (isinstance(name, str) and Path(name).is_absolute()):
         return name
     path = Path(name)

@@ -20,6 +20,7 @@ class Positions:
     rotation: tuple[Tensor, Tensor] | None  # (T, D) each: cos, and sin negated in its first half; None: rope_theta=0
     mask: Mask  # for `attend`
     padding: Tensor | None  # (B, T) the Batch's
+    tokens: Tensor  # (B, T) their ids
 
     def real(self, x: Tensor) -> Tensor:
         """(B, T) which of the positions of x are not padding."""
@@ -47,7 +48,7 @@ def positions_of(
         from support.board_attention import on_board
 
         mask = on_board(mask, config, tokens)
-    return Positions(index, _rotation(index, config) if config.rope_theta else None, mask, padding)
+    return Positions(index, _rotation(index, config) if config.rope_theta else None, mask, padding, tokens)
 
 
 def _rotation(index: Tensor, config: Config) -> tuple[Tensor, Tensor]:

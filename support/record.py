@@ -9,6 +9,7 @@ import torch
 
 from support import code, paths
 from support.aliases import Model
+from support.archs import FILES
 from support.budget import BUDGETS
 from support.data.sequences import Data
 
@@ -36,7 +37,7 @@ def plain_record(options: dict[str, Any], model: Model, data: Data, rules: int) 
         "model": asdict(model.config),
         "experiment": paths.shareable_options(experiment),
         "seed": options["seed"],
-        "source": code.of_run(model),
+        "source": code.of_run(model) | code.hashes(FILES.get(data.tokenizer.name, {})),
         "rules": rules,
         "trained_on_chats": data.are_chats,
         **dict.fromkeys(["origin", "base", "lora"]),

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from support import checkpoint, code, folders, paths
+from support.archs import FILES
 from support.checkpoint import Progress, by_step
 from support.data.tokenizer import Tokenizer
 from support.errors import UserError
@@ -17,11 +18,12 @@ def is_empty(run: Path) -> bool:
     return all(path.name == ".lock" for path in run.iterdir())
 
 
-def begin(run: Path, options: dict[str, Any], base: str | None, module: str) -> None:
-    """The log comes first, since a config.json is ours only beside one. `module` is the model's."""
+def begin(run: Path, options: dict[str, Any], base: str | None) -> None:
+    """The log comes first, since a config.json is ours only beside one."""
     (writes_to(run) / "metrics.jsonl").touch()
     write_json(writes_to(run) / "config.json", paths.shareable_options(options))
-    paths.remember(writes_to(run), options | {"base": base, f"arch {run.stat().st_ino}": str(code.file_of(module))})
+    files = {f"{path.name} {run.stat().st_ino}": str(path) for path in map(code.file_of, FILES)}  # see named_for
+    paths.remember(writes_to(run), options | files | {"base": base})
 
 
 def writes_to(run: Path) -> Path:

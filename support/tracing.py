@@ -26,12 +26,12 @@ class Trace:
         return torch.stack(self._compute_logits())
 
 
-def trace(model: Model, tokens: Tensor, n_loops: int) -> Trace:
+def trace(model: Model, tokens: Tensor, n_loops: int, padding: Tensor | None = None) -> Trace:
     depths = range(1, n_loops + 1)
     with autocast_for(model.head):
-        x, pos = model.embed(tokens)
+        x, pos = model.embed(tokens, padding=padding)
         outputs, reads_depth = ([], True) if model.overrides("hidden") else _one_pass(model, x, pos, depths)
-        states = [h_of(out.loop_state) for out in outputs]
+        states = [h for out in outputs if (h := h_of(out.loop_state)).shape[:2] == tokens.shape]  # else the outputs
         if reads_depth:
             outputs = _a_pass_each(model, x, pos, depths)
         normed = [model.norm(out.states) for out in outputs]

@@ -43,9 +43,9 @@ def _imports(tree: ast.AST) -> list[str]:
     return [name.replace(".", "/") for name in names]
 
 
-def import_file(path: Path) -> ModuleType:
+def import_file(path: Path, name: str = "") -> ModuleType:
     """Again only if it, or a helper, has changed or comes from elsewhere. FILES then has what was imported."""
-    path, name = path.resolve(), re.sub(r"\W|^(?=\d)", "_", path.stem)
+    path, name = path.resolve(), name or re.sub(r"\W|^(?=\d)", "_", path.stem)
     files = imported_by(path)
     is_taken = name in sys.modules and name not in FILES and path.name not in _imported
     if is_taken or name in _NOT_THE_USERS:  # as a user's own model.py would

@@ -120,7 +120,6 @@ def test_a_run_on_rows_resumes_and_needs_no_template_file_to_be_used():
         (["--chat_template=raw"], "chat_template has no effect with train_on=text"),
         ([], "--train_on=assistant"),
         ([*ON_ROWS, "--max_tokens=9"], "max_tokens has no effect"),
-        ([*ON_ROWS, "--data=task:s3"], "no rows with answers"),
         ([*ON_ROWS, "--chat_template=gone.jinja"], "no file gone.jinja"),
         ([*ON_ROWS, "--chat_template=rows.jsonl"], "chat_template=rows.jsonl can't be used"),
         ([*ON_ROWS, "--seq_len=1"], "no examples for the train split"),
@@ -129,6 +128,11 @@ def test_a_run_on_rows_resumes_and_needs_no_template_file_to_be_used():
 def test_bad_settings_of_training(flags, message):
     with pytest.raises(UserError, match=message):
         pretrain(write_jsonl("rows.jsonl", ROWS), TINY, *flags)
+
+
+def test_a_task_has_no_rows_with_answers():
+    with pytest.raises(UserError, match="no rows with answers"):
+        pretrain("task:s3", ["--train_on=assistant", "--tokenizer=bytes"])
 
 
 # Templates

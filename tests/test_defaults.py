@@ -416,7 +416,7 @@ def test_a_sweep_picks_by_its_result_and_reports_seeds_that_did_not_pick(capsys)
 
 
 def test_best_by_picks_the_checkpoint_and_is_refused_without_its_figure(corpus, few_validation_problems, monkeypatch):
-    with pytest.raises(UserError, match="best_by=exact_match needs a task or boards"):
+    with pytest.raises(UserError, match="best_by=exact_match needs"):
         pretrain(corpus, TRANSFORMER, "--best_by=exact_match")
     found = iter([(3.0, 0.1), (2.0, 0.7), (1.0, 0.4)])
     monkeypatch.setattr(train, "score", lambda *_, **__: dict(zip(["loss", "exact_match"], next(found), strict=True)))

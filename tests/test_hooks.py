@@ -139,7 +139,7 @@ def test_an_error_in_the_model_keeps_its_traceback(corpus):
         ("def after_update(self, tally): return {'grad_norm': 1}", [], "other names"),
         ("def configure_optimizers(self, s): return {'params': torch.ones(1)}", [], "no parameter of the model"),
         ("pass", ["--carry_loops=3"], "no effect unless it is above n_loops=3"),
-        ("pass", ["--best_by=exact_match"], "needs a task or boards"),
+        ("pass", ["--best_by=exact_match"], "needs puzzles"),
         ("pass", ["--arch=missing.py"], "there is no such file"),
     ],
 )

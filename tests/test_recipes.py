@@ -55,8 +55,9 @@ def cells(*boards):
 def test_a_recipe_uses_only_documented_names(path):
     page, nodes = (ROOT / "docs/your-model.md").read_text("utf-8"), list(ast.walk(ast.parse(path.read_text("utf-8"))))
     imported = {node.module: [alias.name for alias in node.names] for node in nodes if isinstance(node, ast.ImportFrom)}
-    assert imported.keys() <= {"dataclasses", "typing", "torch", "model"}
-    assert [name for name in imported["model"] if not re.search(rf"\b{name}\b", page)] == []
+    ours = imported.pop("model") + imported.pop("support.data.word_tokenizer", [])
+    assert imported.keys() <= {"dataclasses", "typing", "torch"}
+    assert [name for name in ours if not re.search(rf"\b{name}\b", page)] == []
 
 
 @pytest.mark.parametrize("name", RECIPES)

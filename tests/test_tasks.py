@@ -66,7 +66,9 @@ def test_additions_are_pythons(digits):
         assert targets.replace(" ", "")[::-1] == str(a + b).zfill(digits + 1) and answer_length == 0
 
 
-@pytest.mark.parametrize("name", sorted(tasks.TASKS.keys() - {"sudoku"}))  # whose clues are targets too
+@pytest.mark.parametrize(
+    "name", sorted(tasks.TASKS.keys() - {"sudoku", "prosqa"})
+)  # clues are targets; see test_labels.py
 @pytest.mark.slow
 def test_no_input_gives_a_target_away(name):
     """No one position of what the model reads tells the last digit, product or hop much better than chance."""
@@ -180,11 +182,10 @@ def test_the_dry_run_shows_a_problem_and_writes_nothing(capsys):
 
 
 @pytest.mark.slow
-def test_the_docs_task_trains_and_a_changed_one_does_not_resume(monkeypatch):
-    source, line = re.findall(r"```python\n(.*?)```", (ROOT / "docs/puzzles.md").read_text("utf-8"), re.DOTALL)
-    names = dict(vars(tasks))
-    exec(source, names)
-    [(name, task)] = eval("{" + line + "}", names).items()
+def test_the_docs_task_trains_by_a_short_name_and_a_changed_one_does_not_resume(monkeypatch):
+    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/puzzles.md").read_text("utf-8"), re.DOTALL)
+    exec(source, names := {})
+    name, task = "parity", names["TASK"]
     monkeypatch.setitem(tasks.TASKS, name, task)
     assert scores(pretrain(f"task:{name}", TASK), "--difficulty=20")[0]["rows"] == 256
     monkeypatch.setitem(tasks.TASKS, name, task._replace(pose=lambda n, rng: tasks.Problem("0" * n, "1" * n)))
@@ -231,10 +232,10 @@ def test_a_faulty_task_is_named(monkeypatch, pose, message):
         (["--difficulty="], "a range such as 2..12"),
         (["--difficulty=2.."], "a range such as 2..12"),
         (["--difficulty=2..99"], "seq_len=16 is too short.*100 tokens"),
-        (["--data=text.txt", "--tokenizer=bytes"], "depth_sampling=difficulty needs data=task"),
+        (["--data=text.txt", "--tokenizer=bytes"], "depth_sampling=difficulty needs"),
         (["--data=text.txt", "--difficulty=3"], "difficulty has no effect"),
         (["--epochs=2"], "no epochs"),
-        (["--tokenizer=bytes"], "tokenizer has no effect with a task"),
+        (["--tokenizer=bytes"], "tokenizer has no effect"),
         (["--depth_sampling=fixed", "--depth_slack=1"], "depth_slack has no effect"),
         (["--sliding_window=-1"], "sliding_window=-1"),
     ],

@@ -1,5 +1,6 @@
 """Opening a Hugging Face model, a PEFT adapter or an export of ours, for `open_model` in loading/models.py."""
 
+import json
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from loading.skeleton import skeleton
 from loading.stored import Stored
 from loading.tokenizers import read_tokenizer
 from support import folders, hub
-from support.data.tokenizer import Tokenizer, described
+from support.data.tokenizer import OURS, Tokenizer
 from support.errors import note, require
 from support.files import digest, file_digest, read_json
 from support.placing import Weights
@@ -39,7 +40,7 @@ def open_pretrained(folder: Path, name: str, revision: str | None) -> Stored:
         if "_puzzles" in raw:
             from extras.puzzles.tokenizer import PuzzleTokenizer
 
-            return PuzzleTokenizer(described("task", task=raw["_puzzles"]["task"], chars=raw["_puzzles"]["chars"]))
+            return PuzzleTokenizer({OURS: json.dumps(raw["_puzzles"]).encode()})
         return read_tokenizer(folder, name).trained_on(raw.get("_trained_on_chats"))
 
     return Stored(arch, config, tokenizer, weights, _origin(folder, name, revision, "*model*"), seed)

@@ -202,6 +202,9 @@ def in_hf_format(tokenizer: Tokenizer, starts_texts: bool | None = None) -> Pret
     """`starts_texts` says whether it puts a BOS before every text; by default, if it has one."""
     if isinstance(tokenizer, PretrainedTokenizer):
         return tokenizer
+    require(
+        not tokenizer.reads_words, "a model with tokenizer=words has no export, chat or --generate: it picks answers"
+    )
     starts_texts = tokenizer.bos is not None if starts_texts is None else starts_texts
     return _from_vocabulary(*_vocabulary_of(tokenizer), starts_texts, tokenizer.other_spellings())
 

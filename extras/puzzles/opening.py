@@ -2,29 +2,40 @@
 
 from dataclasses import dataclass, replace
 from random import Random
+from typing import Any
 
 import numpy as np
 
 from extras.puzzles.boards import Board, check_sudokus, open_boards
-from extras.puzzles.problems import Problems, read_difficulty, tokenizer_of
+from extras.puzzles.labels import open_labels
+from extras.puzzles.problems import Problems, read_difficulty
 from model import ModelConfig
 from support.board import box_shape
-from support.data.sequences import NO_TARGET, Data, Example, Sequences, hash_ints
-from support.data.settings import DataSettings
+from support.data.sequences import ENDLESS, NO_TARGET, Data, Example, Sequences, hash_ints
+from support.data.settings import TASK, DataSettings
 from support.data.tokenizer import Tokenizer
+from support.data.word_tokenizer import numbered, word_tokenizer
 from support.errors import UserError, blaming, note, require
 from support.symmetries import square_symmetries, sudoku_symmetry
 
 _VAL_PROBLEMS = 512
 
 
-def open_puzzles(s: DataSettings, config: ModelConfig, tokenizer: Tokenizer | None) -> Data:
+def open_puzzles(s: DataSettings, config: ModelConfig, tokenizer: Any) -> Data:
+    if s.kind == "labels":
+        fits = not tokenizer or (tokenizer.reads_words and s.names in (None, tokenizer.names))
+        require(fits, "train_on=label needs a model that was trained with it, and with the same names")
+        require(s.tokenizer in (None, "words"), f"train_on=label takes tokenizer=words, and not {s.tokenizer}")
+        if not s.data.startswith(TASK):
+            return open_labels(s, tokenizer)
+    joins = s.augment == "transitive" or s.neutral_answer
+    require(not joins, "augment=transitive and neutral_answer are for a file of stories, with train_on=label")
     grid = config.grid
     if s.augment:
         with blaming(f"augment={s.augment} can't be used: "):
             require(grid, "give the board's size, as in grid=9x9")
             (box_shape if s.augment == "sudoku" else square_symmetries)(grid)
-    data = _open_task(s, config, tokenizer) if s.kind == "task" else open_boards(s, config, tokenizer)
+    data = open_boards(s, config, tokenizer) if s.kind == "boards" else _open_task(s, config, tokenizer)
     if not (s.augment or s.reveal):
         return data
 
@@ -40,18 +51,23 @@ def open_puzzles(s: DataSettings, config: ModelConfig, tokenizer: Tokenizer | No
 
 def _open_task(s: DataSettings, config: ModelConfig, tokenizer: Tokenizer | None) -> Data:
     require(not s.val_data, f"val_data has no effect with data={s.data}, which generates its own")
-    tokenizer, difficulties = tokenizer_of(s.data, tokenizer), read_difficulty(s.difficulty)
-    train = Problems(s.data, difficulties, s.seed, grid=config.grid)
-    val = Problems(s.data, difficulties, count=_VAL_PROBLEMS, grid=config.grid)
-    data = Data(tokenizer, train, val, val.fingerprint(), targets_are_inputs=train.task.feeds_back)
+    difficulties = read_difficulty(s.difficulty)
+    if s.kind == "labels" and not tokenizer:
+        sample = Problems(s.data, difficulties, seed=0)
+        require(not sample.task.alphabet, f"data={s.data} has an alphabet, so it is no task for train_on=label")
+        problems = [numbered(*sample.pose(i)[1][:2], s.names) for i in range(_VAL_PROBLEMS)]
+        tokenizer = word_tokenizer(sample.data, s.names, problems)
+    train = Problems(s.data, difficulties, s.seed, ENDLESS, config.grid, tokenizer)
+    val = Problems(s.data, difficulties, None, _VAL_PROBLEMS, config.grid, tokenizer)
+    data = Data(train.tokenizer, train, val, val.fingerprint(), targets_are_inputs=train.task.feeds_back)
 
-    hardest = Problems(s.data, difficulties[-1:], grid=config.grid)
+    hardest = Problems(s.data, difficulties[-1:], None, ENDLESS, config.grid, tokenizer)
     longest = max(hardest.size(i)[0] for i in range(16))
     if longest > config.seq_len:
         raise UserError(
             f"seq_len={config.seq_len} is too short: a problem of difficulty {difficulties[-1]} has {longest} tokens"
         )
-    if s.augment == "sudoku" and tokenizer.answers_in_place:
+    if s.augment == "sudoku" and train.tokenizer.answers_in_place:
         check_sudokus([Board(f"data={s.data}", *train.pose(i)[1][:2]) for i in range(16)], config.grid)
     return data
 

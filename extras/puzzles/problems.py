@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from extras.puzzles.tokenizer import PuzzleTokenizer, find_task
+from extras.puzzles.tokenizer import PuzzleTokenizer, find_task, name_of
 from model import ModelConfig
 from support import board
 from support.data.sequences import ENDLESS, NO_TARGET, Example, Sequences, hash_ints
-from support.data.tokenizer import Tokenizer, described
-from support.errors import UserError, blaming
+from support.data.tokenizer import described
+from support.data.word_tokenizer import numbered
+from support.errors import UserError, blaming, require
 from support.files import digest
 
 if TYPE_CHECKING:
@@ -37,24 +38,39 @@ def read_difficulty(given: int | str) -> range:
     return range(low, high + 1)
 
 
-def tokenizer_of(data: str, required: Tokenizer | None = None) -> PuzzleTokenizer:
-    """The task's own. A trained model's, if there is one, is `required` to mean the same by its ids."""
-    tokenizer = PuzzleTokenizer(described("task", task=data, chars="".join(dict.fromkeys(find_task(data).alphabet))))
-    if required and required.fingerprint != tokenizer.fingerprint:
-        raise UserError(f"data={data} has a vocabulary of its own, but the model's tokenizer is {required.name}")
-    return tokenizer
-
-
 class Problems(Sequences):
     """Problem i is a function of (seed, i). With no seed it is the scored stream, which is the same for every run."""
 
     def __init__(
-        self, data: str, difficulties: range, seed: int | None = None, count: int = ENDLESS, grid: str = ""
+        self,
+        data: str,
+        difficulties: range,
+        seed: int | None = None,
+        count: int = ENDLESS,
+        grid: str = "",
+        required: Any = None,
     ) -> None:
-        self.data, self.difficulties, self._count, self._grid = data, difficulties, count, grid
-        self.task, self.tokenizer = find_task(data), tokenizer_of(data)
+        self.data, self.difficulties, self._count, self._grid = name_of(data), difficulties, count, grid
+        self.task, self._required = find_task(data), required
         self._stream = (_SCORED,) if seed is None else (_TRAINING, seed)
         self._example = functools.lru_cache(4096)(self._make_example)  # a step asks for its size before it reads it
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The task's own. A trained model's, if there is one, is `required` to mean the same by its ids."""
+        task, required = self.task, self._required
+        if not task.alphabet:
+            require(required and required.reads_words, f"data={self.data} is in words, which takes --train_on=label")
+            return required
+        chars = "".join(dict.fromkeys(task.alphabet))
+        own = PuzzleTokenizer(
+            described("task", task=self.data, chars=chars, feeds_back=task.feeds_back, unasked=task.unasked)
+        )
+        if required and required.fingerprint != own.fingerprint:
+            raise UserError(
+                f"data={self.data} has a vocabulary of its own, but the model's tokenizer is {required.name}"
+            )
+        return own
 
     def __len__(self) -> int:
         return self._count
@@ -82,6 +98,8 @@ class Problems(Sequences):
 
     def _make_example(self, i: int) -> Example:
         difficulty, (inputs, targets, answer_length) = self.pose(i)
+        if not self.task.alphabet:
+            return self.tokenizer.example(numbered(inputs, targets, self.tokenizer.names), difficulty)
         self._check(inputs, targets)
         id_of = self.tokenizer.chars.index
         read = [self.tokenizer.bos, *map(id_of, inputs)]

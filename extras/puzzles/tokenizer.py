@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -38,15 +39,23 @@ class PuzzleTokenizer(CharTokenizer):
 
     def __init__(self, files: dict[str, bytes]) -> None:
         super().__init__(files)
-        self.name = json.loads(files[OURS])["task"]
-        self.bos = self.eos
+        self._stored = json.loads(files[OURS])
+        self.name, self.bos = self._stored["task"], self.eos
+
+    def _of_the_task(self, field: str) -> Any:
+        """Release 0.4 did not store these, and boards have no task."""
+        return (
+            self._stored[field]
+            if field in self._stored
+            else self.name != CELLS and getattr(find_task(self.name), field)
+        )
 
     def start(self) -> list[int]:
         return Tokenizer.start(self)
 
     @property
     def answers_in_place(self) -> bool:
-        return self.name == CELLS or not find_task(self.name).feeds_back
+        return not self._of_the_task("feeds_back")
 
     def has_start_token(self, config: ModelConfig) -> bool:
         return not config.grid and self.name != CELLS
@@ -74,7 +83,7 @@ class PuzzleTokenizer(CharTokenizer):
             out = model.hidden(*model.embed(tokens), [n_loops], None)
             logits = model.apply_head(model.norm(out.states[0, -len(inputs) :]))  # (T, V)
         said = self.decode(how.choose(logits[:, : self.eos]).tolist())
-        unasked = "" if self.name == CELLS else find_task(self.name).unasked
+        unasked = self._of_the_task("unasked") or ""
         text = "".join(" " if char in unasked else answer for char, answer in zip(inputs, said, strict=True))
         depths = [1] * len(text) if out.depth is None else out.depth[0, -len(text) :].long().tolist()
         figures = {name: values.item() for name, values in (out.figures or {}).items()}
@@ -82,10 +91,16 @@ class PuzzleTokenizer(CharTokenizer):
         return Filled(None if ran_out else text, depths, figures)
 
 
+def name_of(data: str) -> str:
+    """As a run records it. A task's file is known by its name, as a model's is."""
+    return TASK + Path(data.removeprefix(TASK)).name
+
+
 def find_task(data: str) -> "Task":
+    """One in a file of its own has been imported by loading/model_files.py."""
     from tasks import TASKS, Task  # not sooner: a program that uses none may have a tasks.py of its own
 
-    if (name := data.removeprefix(TASK)) not in TASKS:
+    if (name := name_of(data).removeprefix(TASK)) not in TASKS:
         raise UserError(f"data={data}: there is no task {name!r} in tasks.py; there are {', '.join(TASKS)}")
     if not isinstance(TASKS[name], Task):
         raise UserError(f"data={data}: its line in TASKS should be Task(function, alphabet)")

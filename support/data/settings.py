@@ -13,6 +13,7 @@ MOST_COMPARED = 1 << 22  # validation tokens that are looked for in the training
 _A_FEW_LINES = 1000  # characters
 
 _OF_CHATS = ("packing", "chat_template", "chat_template_kwargs")
+PROBLEMS = ("boards", "task", "labels")  # the kinds of data whose sequences are solved or not
 ROW_OPTIONS = ("test_fraction", "prompt_column", "response_column", *_OF_CHATS)
 _OF_TEXT = ("max_tokens", "min_chars", "shard_tokens")
 _OF_FILES = ("val_fraction", "text_column", "encoding", "guess_splits", *_OF_TEXT)
@@ -21,14 +22,14 @@ _OF_FILES = ("val_fraction", "text_column", "encoding", "guess_splits", *_OF_TEX
 @dataclass(frozen=True)
 class DataSettings(Options):
     data: str = ""  # a file, folder, glob, URL, Hub dataset (owner/name[:subset]), stdlib, or a folder of shards
-    train_on: Literal["text", "assistant", "all", "cells"] = "text"  # assistant, all: chat data; cells: boards
+    train_on: Literal["text", "assistant", "all", "cells", "label"] = "text"  # or chats; boards; problems in words
     val_data: str | None = None  # validation data; none: the data's own split, or val_fraction of it
     val_fraction: float = 0.1  # the fraction that is held out when there is no validation data
     allow_overlap: bool = False  # train although much of the validation text is in the training text
     encoding: str | None = None  # of files that are neither UTF-8 nor UTF-16, such as cp1252
     data_dir: str = "data"  # where shards and downloads are kept
     guess_splits: bool = True  # by the names of files and folders, such as valid.txt
-    tokenizer: str | None = None  # gpt2, bytes, char, or a pretrained model; none: that of the shards or model, or gpt2
+    tokenizer: str | None = None  # gpt2, bytes, char, words or a pretrained model; none: the data's, a base's or gpt2
     seed: int = 42  # of the weights, the order of the data, the depths and dropout
 
     # Text
@@ -47,7 +48,9 @@ class DataSettings(Options):
 
     # Puzzles
     difficulty: int | str = "2..12"  # of the problems of data=task:NAME: a number, or a range to draw from
-    augment: Literal["sudoku", "square"] | None = None  # train on each board under a random one of these symmetries
+    names: str | None = None  # with tokenizer=words, a regular expression for the words that are names
+    augment: Literal["sudoku", "square", "transitive"] | None = None  # boards' symmetries; transitive: join stories
+    neutral_answer: str | None = None  # with augment=transitive, the answer that is no step, such as overlap
     reveal: float = 0.0  # in training, up to this fraction of a board's cells show their answers, and mostly far fewer
 
     # Not an option. A stored run keeps the rules that it began with, such as those of its splits: see upgrade.py
@@ -75,7 +78,9 @@ class DataSettings(Options):
         return self.rules < 3
 
     @cached_property
-    def kind(self) -> Literal["text", "shards", "chat", "boards", "task"]:
+    def kind(self) -> Literal["text", "shards", "chat", "boards", "task", "labels"]:
+        if self.train_on == "label":
+            return "labels"
         if self.train_on in ("assistant", "all"):
             return "chat"
         if self.data.startswith(TASK):
@@ -96,31 +101,21 @@ class DataSettings(Options):
             note(overlap)
 
     def inert(self) -> dict[str, str]:
-        kind = self.kind
+        kind, is_a_task = self.kind, self.data.startswith(TASK)
         return (
             inert_if(self.val_data, "val_data", "val_fraction")
-            | inert_if(kind != "task", "data that is not a task", "difficulty")
-            | inert_if(
-                kind == "task", "a task, which is generated", "allow_overlap", *_OF_FILES, *ROW_OPTIONS, "tokenizer"
-            )
+            | inert_if(not is_a_task, "data that is not a task", "difficulty")
             | inert_if(kind == "shards", "data that is in shards already", *_OF_FILES, "val_data")
             | inert_if(kind == "chat", f"train_on={self.train_on}", *_OF_TEXT)
-            | inert_if(
-                kind == "boards",
-                "boards from a file",
-                *_OF_TEXT,
-                *_OF_CHATS,
-                "allow_overlap",
-                "tokenizer",
-                "text_column",
-            )
+            | inert_if(kind in PROBLEMS, "puzzles", *_OF_TEXT, *_OF_CHATS, "allow_overlap", "text_column")
+            | inert_if(is_a_task, "a task, which is generated", *_OF_FILES, *ROW_OPTIONS)
+            | inert_if(kind in ("boards", "task"), "a character for each token", "tokenizer")
+            | inert_if(kind != "labels", "data that is not for train_on=label", "names", "neutral_answer")
             | inert_if(
                 kind in ("text", "shards"), "train_on=text; rows with answers take train_on=assistant", *ROW_OPTIONS
             )
+            | inert_if(kind not in PROBLEMS, f"train_on={self.train_on}; boards take train_on=cells", "augment")
             | inert_if(
-                kind not in ("boards", "task"),
-                f"train_on={self.train_on}; boards take train_on=cells",
-                "augment",
-                "reveal",
+                kind not in ("boards", "task"), f"train_on={self.train_on}; boards take train_on=cells", "reveal"
             )
         )

@@ -34,6 +34,7 @@ class Tokenizer:
     chars_per_token = 4  # roughly; sizes the validation split before anything is encoded
     is_pretrained = False  # then the start of a text may be encoded unlike its middle, as by SentencePiece
     is_for_puzzles = False  # then a text is one problem
+    reads_words = False  # then its answer is one of a closed set
     fallback_ids: frozenset[int] = frozenset()  # SentencePiece's single bytes, which are decoded run by run
 
     _trained_on_chats: bool | None = None
@@ -129,6 +130,6 @@ def read_files(folder: Path, names: list[str]) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
 
 
-def described(kind: str, **more: str) -> dict[str, bytes]:
+def described(kind: str, **more: object) -> dict[str, bytes]:
     """The file from which one of our own tokenizers is made."""
     return {OURS: json.dumps({"kind": kind} | more).encode()}

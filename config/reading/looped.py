@@ -1,0 +1,3 @@
+"""The reader as it is."""
+
+links = True

@@ -1,0 +1,3 @@
+"""The same loop, but with full attention, and an embedding for each name."""
+
+links = False
