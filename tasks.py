@@ -111,7 +111,10 @@ def prosqa(hops: int, rng: Random) -> Problem:
     possible = [(a, b) for a, b in itertools.combinations(nodes, 2) if levels[b] <= levels[a] + 1]
     edges = {*itertools.pairwise(range(hops + 1)), *rng.choices(possible, k=2 * clutter)}
 
-    # The halves share the kinds that lead nowhere, or that nothing leads to, so an edge's direction matters
+    # The halves share the kinds that lead nowhere, or that nothing leads to. One follows both the person and the
+    # option, so that both options are equally near if the edges' directions are ignored
+    nodes.append(len(nodes))
+    edges |= {(0, nodes[-1]), (hops, nodes[-1])}
     sources, targets = map(set, zip(*edges, strict=True))
     own = sources & targets | {hops}
     if 2 * len(nodes) > len(_KINDS):

@@ -4,7 +4,7 @@ data = "task:prosqa"
 difficulty = "1..5"
 train_on = "label"
 tokenizer = "words"
-names = r"(?!(?:Every|Is|is|an?|or)$)\w+"  # people and kinds
+names = r"(?!(?i:every|is|an?|or|not?|all|some|are|and)$)\w+"  # people and kinds: any word but those of logic
 
 arch = "recipes/reader.py"
 dim = 48
@@ -15,7 +15,7 @@ tie_embeddings = False
 prelude_layers = 1
 name_share = 0.35
 depth_slack = 6  # so that it learns to keep an answer that it has found
-min_loops = 8  # a chain of 5 needs 6 loops, and the last two have a loss
+min_loops = 8  # with too few loops for its chain, a problem teaches it to guess
 test_loops = 12
 
 batch_size = 16

@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from types import ModuleType
@@ -36,8 +37,7 @@ def load_for(arguments: Arguments) -> None:
         named, file = value.removeprefix(prefix), arguments.given[key].file
         if file and file.suffix == ".json":  # it may have come with a stranger's run
             run = file.parent if checkpoint.peek(file.parent) else Path(str(arguments.get("out_dir"))).expanduser()
-            if path := _find(Path(named).name, checkpoint.peek(run).get("source", {}), run, f"--{key}={prefix}"):
-                load(path)
+            _load_unchanged(load, Path(named).name, checkpoint.peek(run).get("source", {}), run, f"--{key}={prefix}")
         else:
             found = [path for path in (Path(named).expanduser(), _ROOT / named) if path.is_file()]
             require(found, f"{key}={value}: there is no such file")
@@ -59,29 +59,27 @@ def record_of(folder: Path) -> dict[str, Any]:
 
 def load_recorded(record: dict[str, Any], folder: Path) -> None:
     """The file of the model in this folder."""
-    if path := _find(record.get("arch", ""), record.get("source", {}), folder, "--arch="):
-        _load_model(path)
+    _load_unchanged(_load_model, record.get("arch", ""), record.get("source", {}), folder, "--arch=")
 
 
 def load_task(data: str, source: dict[str, str], run: Path | None) -> None:
-    """The file of the task that a stored model was trained on."""
-    if data.startswith(TASK) and (
-        path := _find(Path(data.removeprefix(TASK)).name, source, run or Path(), f"--data={TASK}")
-    ):
-        _load_task(path)
+    """The file of the task that a stored model was trained on. With no hash of it, the user has to name it."""
+    if data.startswith(TASK):
+        name = Path(data.removeprefix(TASK)).name
+        _load_unchanged(_load_task, name, {name: ""} | source, run or Path(), f"--data={TASK}")
 
 
-def _find(name: str, source: dict[str, str], folder: Path, flag: str) -> Path | None:
+def _load_unchanged(load: Callable[[Path], None], name: str, source: dict[str, str], folder: Path, flag: str) -> None:
     """A file that is not named must be where it was, in the working folder or in recipes/, and be unchanged."""
     if not is_a_file(name) or name in NAMED:
-        return None
+        return
     places = [_ROOT / "recipes"] if any(map(os.path.exists, _IN_A_STORED_MODEL)) else [Path.cwd(), _ROOT / "recipes"]
     paths = [*named_for(folder, name), *(place / name for place in places if Path(name).name == name)]
     found = [path for path in paths if path.is_file()]
     for path in found:
         now = code.hashes(imported_by(path)).items()
         if all(source.get(file, new) == new or {source[file], new} <= RELEASED_RECIPES for file, new in now):
-            return path
+            return load(path)
     yours = found[0] if found else f"PATH/{Path(name).name}"
     copies = sorted(path for path in folder.glob("**/code/*.py") if path.name == name)
     as_trained = f"{flag}{copies[-1]} for the code that it was trained with, or " if copies else ""

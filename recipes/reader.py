@@ -42,7 +42,7 @@ class ReaderConfig(ModelConfig):
     depth_sampling: Literal["difficulty", "fixed", "poisson"] = "difficulty"  # a harder problem gets more loops
     depth_slack: int = 3  # up to so many more than its difficulty
     min_loops: int = 1  # the fewest that a problem gets
-    loop_loss: Literal["last", "every"] = "every"  # here, every is the last two
+    loop_loss: Literal["last", "every"] = "every"  # every: the last two loops have a loss
     links: bool = True  # false, as a control: in the loop all names see each other, and each has its own embedding
     untied: bool = False  # true, as a control: each of n_loops loops has its own blocks
     name_share: float = 0.2  # of the words, those that are kept; it only serves the count of FLOPs

@@ -123,7 +123,10 @@ def test_a_run_is_scored_by_depth_by_column_and_by_loop_and_answers_typed_storie
     capsys.readouterr()
     whole, deeper, *groups = scores(run, f"--data={write_jsonl('test.jsonl', rows)}", "--n_loops=2,5", "--by=label")
     said = capsys.readouterr().err
-    assert "the word 'beside'" in said and "counted as wrong: 1 rows whose answer was not trained on" in said
+    assert (
+        "1 words, first at test.jsonl, line 21: 'beside'" in said
+        and "counted as wrong: 1 rows whose answer was not trained on" in said
+    )
     assert whole["rows"] == 21 and whole["loss"] != deeper["loss"] and groups[-1]["label"] == "near"
     assert groups[-1]["exact_match"] == 0
     assert [line["difficulty"] for line in scores(run, "--data=test.jsonl", "--by=difficulty")[1:]] == [2, 3, 4]
@@ -213,7 +216,7 @@ def test_a_sweep_compares_the_controls_by_exact_match(capsys):
         (["--tokenizer=bytes"], "takes tokenizer=words"),
         (["--augment=transitive"], "for a file of stories"),
         (["--neutral_answer=level"], "for a file of stories"),
-        (["--names=Nobody"], "a name in every question"),
+        (["--names=Nobody"], "not in the model's set"),
         (["--names=("], "not a regular expression"),
         (["--data=task:s3"], "has an alphabet"),
         (["--difficulty=200"], "too large"),
@@ -244,10 +247,27 @@ def test_stories_that_cannot_be_joined_are_refused(options, message):
         )
 
 
+def test_a_model_is_not_trained_on_answers_that_it_lacks_or_rows_that_are_too_long():
+    run = pretrain(write_jsonl("rows.jsonl", stories(30)), READER)
+    other = write_jsonl("other.jsonl", [row | {"label": "yes"} for row in stories(30)])
+    flags = [f"--init_from={run}", "--max_steps=1", "--out_dir=tuned"]
+    for data in other, "task:prosqa":
+        with pytest.raises(UserError, match="not in the model's set"):
+            train.main([*flags, "--train_on=label", f"--data={data}"])
+    with pytest.raises(UserError, match="seq_len=8"):
+        train.main([*READER, "--data=rows.jsonl", "--seq_len=8", "--out_dir=short"])
+
+
 def test_words_and_the_reader_need_train_on_label(corpus):
     for flags in ["--data=task:prosqa"], [f"--data={corpus}", "--tokenizer=words"]:
         with pytest.raises(UserError, match="train_on=label"):
             train.main([*flags, "--max_steps=1"])
+
+
+def test_the_reader_refuses_a_question_with_no_name():
+    run = pretrain(write_jsonl("rows.jsonl", stories(30)), READER)
+    with pytest.raises(UserError, match="a name in every question"):
+        sample.main([f"--model={run}", "--prompt=A is before B. What of it?"])
 
 
 def test_the_readers_flops_are_those_that_torch_counts():
@@ -259,6 +279,14 @@ def test_the_readers_flops_are_those_that_torch_counts():
 
 
 # task:prosqa
+
+
+def steps_to(kind, person, edges):
+    reached = {person}
+    for steps in itertools.count():
+        if kind in reached:
+            return steps
+        reached |= {name for edge in edges if reached.intersection(edge) for name in edge}
 
 
 def test_a_generated_problem_needs_its_hops_and_has_no_shortcut():
@@ -279,6 +307,7 @@ def test_a_generated_problem_needs_its_hops_and_has_no_shortcut():
             "the first option": options[0],
             "more edges in": max(options, key=[b for _, b in edges].count),
             "more edges out": max(options, key=[a for a, _ in edges].count),
+            "nearer, whatever the direction": min(options, key=lambda kind: hops > 1 and steps_to(kind, person, edges)),
             "named first": min(options, key=text.index),
             "named last": max(options, key=text.rpartition(" Is ")[0].rindex),
             "nearer to the person in the text": min(
@@ -286,7 +315,7 @@ def test_a_generated_problem_needs_its_hops_and_has_no_shortcut():
             ),
         }
         tries.update(name for name, guess in guesses.items() if guess == right)
-    assert len(tries) == 6 and all(abs(count / 2000 - 0.5) < 0.04 for count in tries.values()), tries
+    assert len(tries) == 7 and all(abs(count / 2000 - 0.5) < 0.04 for count in tries.values()), tries
 
 
 # A task in a file
@@ -330,3 +359,26 @@ def test_a_task_in_a_file_is_kept_and_found_again_as_a_models_file_is(kind, caps
             use()
     shutil.rmtree("mine")
     assert scores(run, f"--data={kept}", "--difficulty=4", "--limit=8")[0]["rows"] == 8
+
+
+def test_a_task_in_words_reports_what_is_new_and_is_kept_by_a_run_that_goes_on_from_another(capsys):
+    Path("first.py").write_text(IN_WORDS)
+    Path("second.py").write_text(IN_WORDS.replace('"tock"]', '"tock" if n < 9 else "boom"]'))
+    flags = ["--train_on=label", "--difficulty=2..3", "--max_steps=2", "--batch_size=2"]
+    train.main([*flags, "--data=task:first.py", "--dim=16", "--n_heads=2", "--n_layers=1", "--out_dir=first"])
+    train.main([*flags, "--data=task:second.py", "--init_from=first", "--out_dir=second"])
+    assert Path("second/checkpoints/step_000002/code/second.py").is_file()
+    capsys.readouterr()
+    scores("second", "--difficulty=9", "--limit=16")
+    said = capsys.readouterr().err
+    assert said.count("the word 'boom'") == said.count("counted as wrong: the answer 'boom'") == 1
+
+
+def test_an_export_does_not_make_a_file_of_the_working_folder_run():
+    Path("own.py").write_text(the_docs_task())
+    pretrain("task:own.py", ["--dim=16", "--n_heads=2", "--n_layers=1", "--max_steps=1", "--batch_size=2"])
+    export.main(["--model=run", "--out_dir=exported"])
+    assert scores("exported", "--data=task:own.py", "--difficulty=4", "--limit=8")[0]["rows"] == 8
+    Path("own.py").write_text("raise SystemExit('imported')")
+    with pytest.raises(UserError, match="--data=task:"):
+        scores("exported", "--difficulty=4")

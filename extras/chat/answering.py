@@ -4,14 +4,12 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from extras.chat.conversations import Conversation
 from extras.chat.examples import Chats, Encoder
 from extras.chat.grading import Grader
 from extras.chat.questions import Question, encode_prompts, read_questions, rows_of
 from extras.chat.rendering import Chat
 from extras.chat.responses import Response
 from model import LanguageModel, ModelConfig
-from support.data.ledger import Unread
 from support.data.readers import splits_of
 from support.data.records import Record
 from support.data.rows import Columns, Row, without_our_columns
@@ -73,13 +71,10 @@ def read_prompts(named: DataSettings, system: str, tokenizer: Tokenizer) -> list
     records = [record for read in readers.values() for record in read()]
     if tokenizer.answers_in_place:
         from extras.puzzles.boards import as_prompts
-        from extras.puzzles.labels import take_prompt
+        from extras.puzzles.labels import as_stories
 
-        rows = list(rows_of(records, columns))
-        if tokenizer.reads_words:
-            turns = ({"role": "user", "content": take_prompt(Unread(row.fields), named, row.where)} for row in rows)
-            return [Question(row, Conversation([turn]), "") for row, turn in zip(rows, turns, strict=True)]
-        given = as_prompts(rows, columns, tokenizer)
+        rows = rows_of(records, columns)
+        given = as_stories(rows, named) if tokenizer.reads_words else as_prompts(rows, columns, tokenizer)
         flat = read_questions([prompt for _, prompt in given], columns, named.data)
         questions = [question._replace(row=row) for question, (row, _) in zip(flat, given, strict=True)]
     else:

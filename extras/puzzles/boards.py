@@ -75,7 +75,7 @@ def open_boards(s: DataSettings, config: ModelConfig, tokenizer: Any) -> Data:
         described("task", task=CELLS, chars=_alphabet_of([*itertools.chain(*found.values())]))
     )
     require(
-        tokenizer.is_for_puzzles,
+        isinstance(tokenizer, PuzzleTokenizer),
         f"train_on=cells needs a model of boards, but this one has the tokenizer {tokenizer.name}",
     )
     found = {name: [_fitted(board, tokenizer) for board in boards] for name, boards in found.items()}

@@ -37,7 +37,7 @@ class Labels(Sequences):
         return self.tokenizer.example(self.problems[i])
 
 
-def open_labels(s: DataSettings, tokenizer: Any) -> Data:
+def open_labels(s: DataSettings, seq_len: int, tokenizer: Any) -> Data:
     """`tokenizer` is the model's, if it has been trained before."""
     ledger, names = Ledger(), tokenizer.names if tokenizer else s.names
     readers = readers_of(s, sources_of(s), Columns.of(s).names())
@@ -45,6 +45,9 @@ def open_labels(s: DataSettings, tokenizer: Any) -> Data:
     fractions = splits.fractions_to_hold_out(s, readers)
     by_split = splits.of_rows(found, fractions, ledger, s.predates_0_5)
     tokenizer = tokenizer or word_tokenizer("words", names, [row.problem for row in by_split["train"]])
+    for problem, where, _ in by_split["train"]:
+        require(problem.answer in tokenizer.answers, f"{where}: the answer is not in the model's set, which can't grow")
+        require(problem.text.count(" ") < seq_len, f"{where}: the problem has more words than seq_len={seq_len}")
     train, val, test = (_checked(rows, tokenizer, ledger) for rows in by_split.values())
 
     sizes = f"problems: {len(train):,} train, {len(val):,} val, {len(test):,} test; {len(tokenizer.answers):,} answers"
@@ -64,12 +67,18 @@ def labels_to_score(rows: list[Row], s: DataSettings, tokenizer: Any) -> tuple[L
     return examples, [row.with_fields({"difficulty": example.difficulty} | row.fields) for row, example in pairs]
 
 
+def as_stories(rows: Iterable[Row], s: DataSettings) -> list[tuple[Row, Row]]:
+    """For sample.py: each row, and one that has only its story and question, as a text."""
+    column = normalized_name(s.prompt_column or "prompt")
+    return [(row, row.with_fields({column: _take_prompt(Unread(row.fields), s, row.where)})) for row in rows]
+
+
 def _read(rows: Iterable[Any], s: DataSettings, names: str | None, ledger: Ledger) -> Iterator[Labelled]:
     answers = [normalized_name(s.response_column)] if s.response_column else [*RESPONSES, "label"]
     for row in rows:
         require(isinstance(row, Row), f"data={s.data} is a text; problems come in a table, with question and answer")
         with without_our_columns(row, Columns.of(s)).reading(ledger) as fields:
-            prompt = take_prompt(fields, s, row.where)
+            prompt = _take_prompt(fields, s, row.where)
             answer = as_text(fields.take(*answers), row.where, "answer")
         require(answer.strip(), f"{row.where}: no answer among {list(row.fields)}; see --response_column")
         with blaming(f"{row.where}: "):
@@ -77,7 +86,7 @@ def _read(rows: Iterable[Any], s: DataSettings, names: str | None, ledger: Ledge
         yield Labelled(problem, row.where, splits.key_of(problem.text.encode(), s))
 
 
-def take_prompt(fields: Unread, s: DataSettings, where: str) -> str:
+def _take_prompt(fields: Unread, s: DataSettings, where: str) -> str:
     """The story, which may be a list of sentences, and then the question."""
     question = fields.take(*[normalized_name(s.prompt_column)] if s.prompt_column else PROMPTS)
     require(question, f"{where}: no question among {list(fields)}; see --prompt_column")
@@ -94,7 +103,7 @@ def _checked(rows: Iterable[Labelled], tokenizer: WordTokenizer, ledger: Ledger)
     for problem, where, _ in rows:
         labels.problems.append(problem)
         for word in tokenizer.unknown_in(problem):
-            ledger.add(f"never seen in training: the word {word!r},", "times", where)
+            ledger.add("never seen in training:", "words", f"{where}: {word!r}")
         if problem.answer not in tokenizer.answers:
             ledger.add("counted as wrong:", "rows whose answer was not trained on", where)
     return labels
@@ -103,8 +112,9 @@ def _checked(rows: Iterable[Labelled], tokenizer: WordTokenizer, ledger: Ledger)
 class _Chained(Labels):
     """augment=transitive: a story that relates A to B is joined to one that relates B to C in the same way.
 
-    That is then the answer for A and C, by a longer path. So it is if the other story has the neutral answer. Without
-    those, a long path would never end near its start, and a model learns that. Indices from len on are varied.
+    The answer for A and C is then the same, and the path to it is longer. The other story may also have the neutral
+    answer, or else no long path would end near its start, and a model would rely on that. Indices below len give the
+    stories as they are.
     """
 
     def __init__(self, stories: Labels, s: DataSettings) -> None:

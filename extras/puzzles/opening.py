@@ -27,7 +27,7 @@ def open_puzzles(s: DataSettings, config: ModelConfig, tokenizer: Any) -> Data:
         require(fits, "train_on=label needs a model that was trained with it, and with the same names")
         require(s.tokenizer in (None, "words"), f"train_on=label takes tokenizer=words, and not {s.tokenizer}")
         if not s.data.startswith(TASK):
-            return open_labels(s, tokenizer)
+            return open_labels(s, config.seq_len, tokenizer)
     joins = s.augment == "transitive" or s.neutral_answer
     require(not joins, "augment=transitive and neutral_answer are for a file of stories, with train_on=label")
     grid = config.grid

@@ -15,7 +15,7 @@ from support import board
 from support.data.sequences import ENDLESS, NO_TARGET, Example, Sequences, hash_ints
 from support.data.tokenizer import described
 from support.data.word_tokenizer import numbered
-from support.errors import UserError, blaming, require
+from support.errors import UserError, blaming, note, require
 from support.files import digest
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _TRAINING, _SCORED = 0, 1
 _HARDEST = 10_000
+_note_once = functools.cache(note)
 
 
 def read_difficulty(given: int | str) -> range:
@@ -61,7 +62,7 @@ class Problems(Sequences):
         task, required = self.task, self._required
         if not task.alphabet:
             require(required and required.reads_words, f"data={self.data} is in words, which takes --train_on=label")
-            return required
+            return required.for_task(self.data)
         chars = "".join(dict.fromkeys(task.alphabet))
         own = PuzzleTokenizer(
             described("task", task=self.data, chars=chars, feeds_back=task.feeds_back, unasked=task.unasked)
@@ -99,7 +100,7 @@ class Problems(Sequences):
     def _make_example(self, i: int) -> Example:
         difficulty, (inputs, targets, answer_length) = self.pose(i)
         if not self.task.alphabet:
-            return self.tokenizer.example(numbered(inputs, targets, self.tokenizer.names), difficulty)
+            return self._in_words(inputs, targets, difficulty)
         self._check(inputs, targets)
         id_of = self.tokenizer.chars.index
         read = [self.tokenizer.bos, *map(id_of, inputs)]
@@ -112,6 +113,16 @@ class Problems(Sequences):
             wanted = [NO_TARGET, *(NO_TARGET if char == " " else id_of(char) for char in targets)]
         first = 1 if self._grid else 0  # a board has no start token
         return Example(np.array(read[first:]), np.array(wanted[first:]), difficulty, answer_length or len(wanted))
+
+    def _in_words(self, inputs: str, targets: str, difficulty: int) -> Example:
+        problem = numbered(inputs, targets, self.tokenizer.names)
+        for word in self.tokenizer.unknown_in(problem):
+            _note_once(f"the model has no id for the word {word!r}")
+        if problem.answer not in self.tokenizer.answers:
+            unknown = f"the answer {problem.answer!r}, which is not in the model's set"
+            require(self._stream == (_SCORED,), f"data={self.data} can't be trained on, since it has {unknown}")
+            _note_once(f"counted as wrong: {unknown}")
+        return self.tokenizer.example(problem, difficulty)
 
     def _check(self, inputs: str, targets: str) -> None:
         spelled = inputs + (targets if self.task.feeds_back else targets.replace(" ", ""))

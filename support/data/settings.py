@@ -22,7 +22,7 @@ _OF_FILES = ("val_fraction", "text_column", "encoding", "guess_splits", *_OF_TEX
 @dataclass(frozen=True)
 class DataSettings(Options):
     data: str = ""  # a file, folder, glob, URL, Hub dataset (owner/name[:subset]), stdlib, or a folder of shards
-    train_on: Literal["text", "assistant", "all", "cells", "label"] = "text"  # or chats; boards; problems in words
+    train_on: Literal["text", "assistant", "all", "cells", "label"] = "text"  # cells: boards; label: stories
     val_data: str | None = None  # validation data; none: the data's own split, or val_fraction of it
     val_fraction: float = 0.1  # the fraction that is held out when there is no validation data
     allow_overlap: bool = False  # train although much of the validation text is in the training text

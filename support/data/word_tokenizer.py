@@ -58,6 +58,9 @@ class WordTokenizer(Tokenizer):
         self.pieces = [f"{text} ".encode() for text in [*self._ids, *self.answers, "<other>"]]
         self.eos = len(self.pieces) - 1
 
+    def for_task(self, name: str) -> "WordTokenizer":
+        return WordTokenizer(described(**json.loads(self.files[OURS]) | {"task": name}))
+
     def unknown_in(self, problem: Numbered) -> list[str]:
         return [word for word in problem.text.split() if word not in self._ids]
 
