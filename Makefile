@@ -3,13 +3,14 @@
 # To use installed packages instead, as on Colab: make TARGET VENV=
 VENV ?= .venv
 RUN = $(if $(VENV),$(VENV)/bin/python,$(or $(PYTHON),python3))
+TUNED_UNTIED = --n_loops=12 --muon_lr=0.008 --max_steps=550
 HARD_SUDOKU = 8..........36......7..9.2...5...7.......457.....1...3...1....68..85...1..9....4..
 
 .PHONY: reason search sudoku think quickstart test test-all test-real lint gpu-check core plot dev
 
 reason: plot
 	export OMP_NUM_THREADS=1; \
-	$(RUN) train.py config/prosqa.py config/reading/untied.py --out_dir=runs/prosqa_untied > /dev/null & \
+	$(RUN) train.py config/prosqa.py config/reading/untied.py $(TUNED_UNTIED) --out_dir=runs/prosqa_untied > /dev/null & \
 	$(RUN) train.py config/prosqa.py && wait $$!
 	$(RUN) bench/reason.py runs/prosqa runs/prosqa_untied --out=runs/prosqa/reason.png --story=runs/prosqa/story.txt
 	$(RUN) sample.py --model=runs/prosqa --prompt_file=runs/prosqa/story.txt --n_loops=24

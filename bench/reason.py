@@ -58,7 +58,7 @@ def draw_chain(chain: list[str], believed: torch.Tensor, n_sentences: int, axes:
     sentences = [f"{'Every ' * (i > 0)}{chain[i]} is a {chain[i + 1]}." for i in range(HOPS)]
     axes.set_yticks(range(HOPS), sentences, size=8)
     axes.set(xlabel="loops", xticks=[1, *range(4, LOOPS + 1, 4)])
-    axes.set_title(f"Is {chain[0]} one of those? The chain, among {n_sentences} shuffled sentences", size=10)
+    axes.set_title(f"One chain among {n_sentences} sentences. Each row asks if {chain[0]} is of its kind", size=10)
     axes.figure.colorbar(cells, label="the model's probability of the right answer")
 
 
@@ -68,7 +68,7 @@ def draw_accuracy(run: str, untied: str, axes: Any) -> None:
     curves = {
         f"looped, {MANY_LOOPS} loops": ([line for line in looped if line["n_loops"] == MANY_LOOPS], BLUE, "-"),
         f"the same, {FEW_LOOPS} loops": ([line for line in looped if line["n_loops"] == FEW_LOOPS], BLUE, ":"),
-        "untied, with the same links": (score(untied, *problems), ORANGE, "-"),
+        "untied, 12 pairs of blocks": (score(untied, *problems), ORANGE, "-"),
     }
     for label, (lines, colour, dashes) in curves.items():
         hops, solved = ([line[key] for line in lines] for key in ("difficulty", "exact_match"))
