@@ -72,7 +72,7 @@ def draw_accuracy(run: str, untied: str, axes: Any) -> None:
     }
     for label, (lines, colour, dashes) in curves.items():
         hops, solved = ([line[key] for line in lines] for key in ("difficulty", "exact_match"))
-        axes.plot(hops, solved, dashes, color=colour, marker="o", markersize=3, label=label)
+        axes.plot(hops, solved, dashes, color=colour, linewidth=2.5, zorder=2 + (colour == BLUE), label=label)
         print(f"{label:>28}:", *(f"{share:.2f} at {n}," for n, share in zip(hops, solved, strict=True)))
     axes.axvspan(0, 5, color="0.92", label="the hops of training")
     axes.set(xlabel="hops", ylabel="problems solved (chance is 0.5)", xlim=0, ylim=(0.3, 1.02))

@@ -6,6 +6,12 @@ FOLDER has the files that docs/development.md lists. Parcae needs `pip install e
 A side whose checkout is not given is left out.
 --dtype is ours alone: the peers run in float32, as they do on a CPU by default.
 Times are of training only, with compilation and without start-up, evaluation or saving.
+
+Tried, and none gains 5% of an uncompiled looped step on a CPU:
+- joined matmuls for queries, keys and values, or for the SwiGLU; or its activation fused into them;
+- one matmul for a shared weight's gradient over all the loops; or that gradient without its transposed copy;
+- attention in pieces, or as batched matmuls;
+- logits in pieces that fit the cache, a reused buffer for them, or huge pages.
 """
 
 import argparse
