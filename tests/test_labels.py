@@ -196,6 +196,7 @@ def test_a_sweep_compares_the_controls_by_exact_match(capsys):
         f"--data={data}",
         f"--test_data={test}",
         "--max_flops=3e8",
+        "--neutral_answer=level",
         "--over=seed=0",
         "--more_seeds=",
         "--out_dir=s",

@@ -102,6 +102,7 @@ class DataSettings(Options):
 
     def inert(self) -> dict[str, str]:
         kind, is_a_task = self.kind, self.data.startswith(TASK)
+        has_cells = kind in ("boards", "task")
         return (
             inert_if(self.val_data, "val_data", "val_fraction")
             | inert_if(not is_a_task, "data that is not a task", "difficulty")
@@ -109,13 +110,11 @@ class DataSettings(Options):
             | inert_if(kind == "chat", f"train_on={self.train_on}", *_OF_TEXT)
             | inert_if(kind in PROBLEMS, "puzzles", *_OF_TEXT, *_OF_CHATS, "allow_overlap", "text_column")
             | inert_if(is_a_task, "a task, which is generated", *_OF_FILES, *ROW_OPTIONS)
-            | inert_if(kind in ("boards", "task"), "a character for each token", "tokenizer")
+            | inert_if(has_cells, "boards or generated problems, whose tokens are characters", "tokenizer")
             | inert_if(kind != "labels", "data that is not for train_on=label", "names", "neutral_answer")
             | inert_if(
                 kind in ("text", "shards"), "train_on=text; rows with answers take train_on=assistant", *ROW_OPTIONS
             )
             | inert_if(kind not in PROBLEMS, f"train_on={self.train_on}; boards take train_on=cells", "augment")
-            | inert_if(
-                kind not in ("boards", "task"), f"train_on={self.train_on}; boards take train_on=cells", "reveal"
-            )
+            | inert_if(not has_cells, f"train_on={self.train_on}; boards take train_on=cells", "reveal")
         )
